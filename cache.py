@@ -1,0 +1,61 @@
+"""Files that are made once and kept: never half written, and never stale."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Write a file or folder under another name, and rename it only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
+            draft.replace(path)
+    finally:
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+
+
+def key(*inputs: object) -> str:
+    """A name for what is made from these files and settings. If any changes, so does the name."""
+    facts = [
+        (os.path.abspath(x), (s := x.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) if isinstance(x, Path) else x
+        for x in inputs
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def stacked(folder: Path, inputs: Iterable[object], frames: Iterable[np.ndarray]) -> Path:
+    """The .npy file of these frames. Pass a generator: it runs only if the file is not there yet."""
+    path = folder / f"{key(*inputs)}.npy"
+    if not path.exists():
+        with atomic(path) as draft, draft.open("wb") as file:
+            for count, frame in enumerate(frames, 1):
+                # One frame at a time, as a clip may not fit in memory. NumPy leaves room in the
+                # header for the first axis to grow.
+                header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
+                file.seek(0)
+                np.lib.format.write_array_header_1_0(file, header)
+                file.seek(0, os.SEEK_END)
+                file.write(frame.tobytes())
+    return path
+
+
+def free_space(folder: Path) -> int:
+    """Free bytes on the disk where this folder is, or will be."""
+    return shutil.disk_usage(next(path for path in [folder, *folder.absolute().parents] if path.exists())).free
+
+
+def reserve(folder: Path, size: float, what: str) -> None:
+    """Say what is about to be written, and refuse if it cannot fit."""
+    plan = f"{what}: about {size / 1e9:.2f} GB into {folder}, where {free_space(folder) / 1e9:.1f} GB are free"
+    if size > free_space(folder):
+        raise OSError(f"not enough disk for {plan}")
+    print(plan)

@@ -1,0 +1,94 @@
+"""checkpoint.pt: what it holds, and how a model is made from it.
+
+    python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import cache
+import cli
+import dinosaur
+import motok
+import slot_attention
+
+# To add a model, write a file with Config, preset and Model like these, and name it here.
+MODELS: dict[str, Any] = {"motok": motok, "dinosaur": dinosaur, "slot_attention": slot_attention}
+FORMAT = 1
+
+
+def build(settings: dict[str, Any]) -> Any:
+    module = MODELS[settings["model"]]
+    return module.Model(cli.fill(module.Config, settings))
+
+
+def weights(model: torch.nn.Module) -> dict[str, Tensor]:
+    """All but the frozen encoder, which is large and can be downloaded again."""
+    return {name: x for name, x in model.state_dict().items() if not name.startswith("frozen.")}
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    with cache.atomic(path) as draft, draft.open("wb") as file:
+        torch.save({"format": FORMAT} | content, file)
+        file.flush()
+        os.fsync(file.fileno())  # on the disk before it replaces the last one
+
+
+def load(run: str | Path) -> dict[str, Any]:
+    """The checkpoint of a run's folder, or a checkpoint file."""
+    path = Path(run) / "checkpoint.pt" if Path(run).is_dir() else Path(run)
+    if not path.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {path}")
+    try:
+        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        version, model = content["format"], content["settings"]["model"]
+    except Exception:  # a damaged file can fail in many ways
+        raise ValueError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
+    if version > FORMAT or model not in MODELS:
+        raise ValueError(f"{path} needs a newer nanoslots: it has format {version} and model {model}")
+    return content
+
+
+def restore(model: torch.nn.Module, saved: dict[str, Tensor]) -> None:
+    """Load weights, also into a model with another frame size or number of slots."""
+    own, fitted = weights(model), dict(saved)
+    for name in sorted(own.keys() | saved.keys()):
+        if name in own and name in saved and own[name].shape != saved[name].shape:
+            if name.endswith(".table"):  # a learned code for each position
+                fitted[name] = F.interpolate(saved[name].float(), own[name].shape[2:], mode="bilinear")
+            if name == "first_slots":  # keep the learned ones, and draw any more as at the start of training
+                more = torch.randn(len(own[name]), saved[name].shape[1], generator=torch.Generator().manual_seed(0))
+                fitted[name] = torch.cat([saved[name], more])[: len(more)]
+        if name not in own or name not in saved or own[name].shape != fitted[name].shape:
+            raise ValueError(f"the checkpoint does not fit this model, at {name}; use its --model, --preset and widths")
+    model.load_state_dict(fitted, strict=False)
+
+
+def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
+    """A trained model, ready to use, and its settings. `changes` overrides some: slots=5."""
+    content = load(run)
+    if unknown := changes.keys() - content["settings"].keys():
+        raise ValueError(f"--{unknown.pop()} does not apply to {content['settings']['model']}")
+    settings = content["settings"] | changes
+    model = build(settings)
+    restore(model, content["weights"])
+    return model.to(device).eval(), settings
+
+
+if __name__ == "__main__":
+    parser = cli.Parser(__doc__)
+    parser.add_argument("run", help="a run's folder or checkpoint")
+    parser.add_argument("out", type=Path, help="the file to write")
+    args = parser.parse_args()
+    with cli.plain_errors():
+        if args.out.exists():
+            raise FileExistsError(f"{args.out} exists already")
+        full = load(args.run)
+        shared = {k: v for k, v in full["settings"].items() if k not in ("out", "data_dir", "cache_dir", "data_url", "init_from")}
+        halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
+        save(args.out, {"settings": shared, "step": full["step"], "weights": halved})

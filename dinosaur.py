@@ -1,0 +1,398 @@
+"""DINOSAUR: Bridging the Gap to Real-World Object-Centric Learning (Seitzer et al., ICLR 2023,
+arXiv 2209.14860).
+
+A few vectors, the slots, compete for the patches of a photo and must then redraw it. Asked to
+redraw pixels, they split real photos by colour and place. So they are asked to redraw the features
+of a frozen, self-supervised vision transformer instead. Those are alike all over a dog, whatever
+its fur and light, and the cheapest way to redraw them is to give the dog one slot.
+
+    photo -> frozen ViT -> features h -> slot attention -> slots z -> decoder -> y, and masks
+                               |                                                 |
+                               +-------------------- Eq. 1: |y - h|^2 -----------+
+
+Shapes: B photos of H x W pixels, h x w = N patches, F numbers in a feature, K slots of D numbers.
+A batch has a time axis T like any other; its frames are taken as separate photos.
+
+Departures from the paper:
+  - Eq. 1 is a mean square, as in the authors' code.
+  - In evaluation every photo starts from the same random slots, so that scores repeat.
+  - The MLP decoder's position code starts as random waves, and is resized for other grids.
+  - The Transformer decoder's masks are the mean over its heads; the paper does not say.
+  - Under "Not in the paper" in Config stand the changes of the `quick` preset. `paper` has none.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+ENCODERS = {  # short names for --encoder; any other is a repository on the hub, or a file
+    "dino_vits8": "timm/vit_small_patch8_224.dino",
+    "dino_vits16": "timm/vit_small_patch16_224.dino",
+    "dino_vitb8": "timm/vit_base_patch8_224.dino",
+    "dino_vitb16": "timm/vit_base_patch16_224.dino",
+    "dinov2_small": "facebook/dinov2-small",
+    "dinov2_base": "facebook/dinov2-base",
+    "supervised_vitb16": "google/vit-base-patch16-224",
+}
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's for COCO (Table 14). Each comment is also its flag's help."""
+
+    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, a hub repository, or a file
+    slots: int = 7  # too few merge objects, too many split them into parts
+    dim: int = 256  # numbers in a slot
+    iterations: int = 3  # rounds of competition among the slots
+    decoder: Literal["mlp", "transformer"] = "transformer"  # the second tends to join like objects
+    layers: int = 4  # linear layers of the MLP decoder, or blocks of the Transformer decoder
+    hidden: int = 2048  # width of the MLP decoder
+    heads: int = 8  # attention heads of the Transformer decoder
+    masks: Literal["decoder", "attention"] = "decoder"  # whose masks are scored and drawn (Table 13)
+    height: int = 224  # photos are resized and cropped to this many rows
+    width: int = 224  # and this many columns
+    frames: int = 9  # on video data, how many frames of each clip become photos
+    flip: bool = True  # mirror half of the training samples; doubles the feature cache
+    crop: bool = False  # crop photos at random, not centrally; features can then not be cached
+    steps: int = 500_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 10_000  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+    # Not in the paper:
+    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
+    input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
+    sample: int = 0  # MLP decoder: train on this many random patches of each photo; 0 is all
+    top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
+    zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
+
+    def __post_init__(self) -> None:
+        if self.layers < 2 and self.decoder == "mlp":
+            raise ValueError("the MLP decoder needs --layers 2 or more")
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Table 14. `quick` takes minutes on a CPU."""
+    if name == "paper":
+        movi = Config(encoder="dino_vitb8", dim=128, decoder="mlp", hidden=1024, flip=False)
+        if data.startswith("movi"):
+            return replace(movi, slots=24 if data in ("movi_d", "movi_e") else 11)
+        return Config(slots=6, heads=4, crop=True, steps=250_000) if data == "voc" else Config()
+    quick = Config(
+        encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
+        frames=1, flip=False, final_norm=True, input_mlp=False, sample=64,
+        steps=4000, batch_size=16, lr=1e-3, warmup=100, schedule="linear",
+    )  # fmt: skip
+    return quick
+
+
+# ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
+
+
+class Block(nn.Module):
+    """One Transformer block: patches exchange what they know, then each works on it alone."""
+
+    def __init__(self, dim: int, eps: float, scaled: bool) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(dim, eps), nn.LayerNorm(dim, eps)
+        self.qkv, self.proj = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.fc1, self.fc2 = nn.Linear(dim, 4 * dim), nn.Linear(4 * dim, dim)
+        # DINOv2 has a learned scale on each branch; the others have none.
+        self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if scaled else 1.0 for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        read = F.scaled_dot_product_attention(q, k, v)  # softmax(q k^T / 8) v: (B, heads, 1 + N, 64)
+        x = x + self.scale1 * self.proj(read.transpose(1, 2).flatten(2))  # (B, 1 + N, F)
+        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
+
+
+# timm and transformers name the same tensors differently. These turn either's names into ours.
+RENAMES = {
+    r"^vit\.|embeddings\.(?=cls|pos|patch)|attn\.|mlp\.|attention\.attention\.": "",
+    r"patch_embed\.proj|patch_embeddings\.projection": "patchify",
+    r"pos_embed|position_embeddings": "positions",
+    r"encoder\.layer": "blocks",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"layernorm": "norm",
+    r"attention\.output\.dense": "proj",
+    r"intermediate\.dense": "fc1",
+    r"output\.dense": "fc2",
+    r"(?:layer_scale|ls)(\d)\.(?:lambda1|gamma)": r"scale\1",
+}
+
+
+class ViT(nn.Module):
+    """A pretrained vision transformer (Dosovitskiy et al. 2021). Its sizes come from its weights."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.file, weights = read_weights(name)
+        # Google's ImageNet classifier saw pixels in -1..1; the DINO models saw them standardised.
+        supervised = "classifier.weight" in weights
+        mean, std = ([0.5] * 3, [0.5] * 3) if supervised else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        self.mean = nn.Buffer(torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.std = nn.Buffer(torch.tensor(std).view(3, 1, 1), persistent=False)
+        eps = 1e-12 if supervised else 1e-6
+        try:
+            self.dim, _, self.patch, _ = weights["patchify.weight"].shape
+            depth = 1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks."))
+            self.patchify = nn.Conv2d(3, self.dim, self.patch, self.patch)
+            self.cls_token = nn.Parameter(weights["cls_token"].float())
+            self.positions = nn.Parameter(weights["positions"].float())  # (1, 1 + side * side, F)
+            self.blocks = nn.ModuleList(Block(self.dim, eps, "blocks.0.scale1" in weights) for _ in range(depth))
+            self.norm = nn.LayerNorm(self.dim, eps)
+            # Every tensor must be found. A half-random encoder would train without complaint.
+            self.load_state_dict({key: weights[key] for key in self.state_dict()})
+        except KeyError as key:
+            raise ValueError(f"{self.file} is not a whole ViT: it lacks {key}") from None
+        self.requires_grad_(False).eval()
+
+    def forward(self, photos: Tensor, depth: int | None = None) -> Tensor:
+        """Photos (B, 3, H, W) in 0..1 give the output (B, h, w, F) of the last block, or of block `depth`."""
+        x = self.patchify((photos - self.mean) / self.std)  # (B, F, h, w)
+        grid, side = x.shape[2:], round((self.positions.shape[1] - 1) ** 0.5)
+        positions = self.positions[:, 1:].mT.unflatten(2, (side, side))  # learned for one size of photo
+        x = (x + F.interpolate(positions, grid, mode="bicubic")).flatten(2).mT  # (B, N, F)
+        x = torch.cat([(self.cls_token + self.positions[:, :1]).expand(len(x), -1, -1), x], 1)
+        for block in self.blocks[:depth]:
+            x = block(x)
+        return x[:, 1:].unflatten(1, grid)  # the class token has no place in the photo
+
+
+def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
+    """The file that `name` stands for, downloaded if need be, and its tensors under our names."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    try:
+        local = Path(name).suffix in (".safetensors", ".pth", ".pt", ".bin")
+        file = Path(name if local else hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
+        found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except Exception as error:  # the hub and both formats each have their own kinds
+        raise OSError(f"cannot load the encoder {name}: {str(error).strip().partition(chr(10))[0]}") from None
+    weights = {}
+    for key, tensor in found.items():
+        for pattern, ours in RENAMES.items():
+            key = re.sub(pattern, ours, key)
+        weights[key] = tensor
+    for key in [key for key in weights if ".query." in key]:  # transformers keeps q, k and v apart
+        parts = [key.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in weights for part in parts):
+            weights[key.replace("query", "qkv")] = torch.cat([weights[part] for part in parts])
+    return file, weights
+
+
+# ---- Grouping (Section 3, Appendix C.1) --------------------------------------------------------
+
+
+class SlotAttention(nn.Module):
+    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
+
+    def __init__(self, dim: int, iterations: int) -> None:
+        super().__init__()
+        self.iterations = iterations
+        self.mean = nn.Parameter(torch.zeros(dim))
+        self.log_std = nn.Parameter(torch.zeros(dim))
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.norm = nn.LayerNorm(dim)
+        self.key, self.value = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim, bias=False)
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
+
+    def first_slots(self, photos: int, slots: int) -> Tensor:
+        """All slots are drawn from one Gaussian. None has a role, so their number is free."""
+        if self.training:
+            noise = torch.randn(photos, slots, len(self.mean), device=self.mean.device)
+        else:
+            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
+        return self.mean + self.log_std.exp() * noise.to(self.mean.device).expand(photos, -1, -1)
+
+    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
+        x = self.norm(features)
+        for _ in range(self.iterations):
+            # logits = q k^T / sqrt(D), with k = x W_k^T. As (q W_k) x^T, the matrix W_k meets
+            # K slots, not N patches. The values below are spared in the same way.
+            logits = self.query(slots) @ self.key.weight @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
+
+            # A Transformer would take this softmax over patches, and every slot could then look at
+            # the same object. Over slots, each patch has one unit of attention to give away, so
+            # what one slot wins the others lose. This competition is what separates objects.
+            masks = logits.float().softmax(dim=1)
+
+            # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
+            read = self.value(F.normalize(masks + 1e-8, p=1, dim=2) @ x)  # (B, K, D)
+            slots = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1)).view_as(slots)
+            slots = slots.float() + self.mlp(slots)
+        return slots, masks
+
+
+# ---- Decoders (Section 3, Appendix C.1) --------------------------------------------------------
+
+
+class MLPDecoder(nn.Module):
+    """Each slot alone says, for every patch, what is there and how sure it is that the patch is its own."""
+
+    def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
+        super().__init__()
+        # Random waves: neighbours start out alike, which white noise would take long to learn.
+        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
+        waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
+        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
+        self.first = nn.Linear(dim, hidden)
+        self.middle = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(layers - 2))
+        self.feature, self.alpha = nn.Linear(hidden, features), nn.Linear(hidden, 1, bias=False)
+
+    def positions(self, h: int, w: int) -> Tensor:
+        """The learned code of each patch of an h x w grid: (N, D)."""
+        return F.interpolate(self.table, (h, w), mode="bilinear")[0].flatten(1).T
+
+    def forward(self, slots: Tensor, positions: Tensor, top: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and positions (N, D) give y (B, N, F) and masks (B, K, N).
+
+        `top` (B, k, N) names the only slots that may draw each patch, which saves the others' work.
+        """
+        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is linear,
+        # W (z + p) = W z + W p, so it takes K + N products in place of K x N.
+        x = self.first(slots)  # (B, K, hidden)
+        x = x[:, :, None] if top is None else F.embedding(top + x.shape[1] * torch.arange(len(x), device=x.device).view(-1, 1, 1), x.flatten(0, 1))
+        x = (x + F.linear(positions, self.first.weight)).relu_()  # (B, K or k, N, hidden)
+        for layer in self.middle:
+            x = layer(x).relu_()
+
+        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The masks sum to 1 and the last
+        # layer is linear, so it can come after the sum, and run once a patch, not K times.
+        masks = self.alpha(x)[..., 0].float().softmax(dim=1)  # (B, K or k, N)
+        y = self.feature((x * masks[..., None].to(x.dtype)).sum(1))  # (B, N, F)
+        if top is not None:
+            masks = masks.new_zeros(*slots.shape[:2], len(positions)).scatter(1, top, masks)
+        return y, masks
+
+
+class DecoderBlock(nn.Module):
+    """A pre-norm Transformer decoder block: read earlier patches, read the slots, think."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.earlier = nn.MultiheadAttention(dim, heads, batch_first=True)
+        self.slots = nn.MultiheadAttention(dim, heads, batch_first=True)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
+
+    def forward(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        normed = self.norm1(x)
+        x = x + self.earlier(normed, normed, normed, attn_mask=future, is_causal=True, need_weights=False)[0]
+        read, attention = self.slots(self.norm2(x), slots, slots)  # (B, N, F), (B, N, K)
+        x = x + read
+        return x + self.mlp(x), attention
+
+
+class TransformerDecoder(nn.Module):
+    """y_n = Decoder(y_<n; z): patches are predicted in reading order, from the slots and those before."""
+
+    def __init__(self, dim: int, features: int, layers: int, heads: int) -> None:
+        super().__init__()
+        if features % heads:
+            raise ValueError(f"--heads must divide the encoder's width, {features}")
+        self.start = nn.Parameter(torch.randn(1, 1, features) * 0.02)
+        self.embed_patches = nn.Sequential(nn.Linear(features, features, bias=False), nn.LayerNorm(features))
+        self.embed_slots = nn.Sequential(nn.Linear(dim, features, bias=False), nn.LayerNorm(features))
+        self.blocks = nn.ModuleList(DecoderBlock(features, heads) for _ in range(layers))
+
+    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and the true features (B, N, F) give y (B, N, F) and masks (B, K, N)."""
+        # Shifted by one, so that no patch is shown its own answer. The features know their places.
+        x = self.embed_patches(torch.cat([self.start.expand(len(target), -1, -1), target[:, :-1]], 1))
+        slots = self.embed_slots(slots)  # (B, K, F)
+        for block in self.blocks:
+            x, attention = block(x, slots)
+        return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """DINOSAUR. A batch holds "video" (B, T, 3, H, W) in 0..1, or its "features" from `encode`."""
+
+    temporal = False  # it trains on photos, and is scored photo by photo
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video"]
+        self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
+        width, patch = self.frozen.dim, self.frozen.patch
+        if c.height % patch or c.width % patch:
+            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
+        hidden = [nn.Linear(width, width), nn.ReLU()] if c.input_mlp else []
+        self.project = nn.Sequential(*([] if c.final_norm else [nn.LayerNorm(width)]), *hidden, nn.Linear(width, c.dim))
+        self.slot_attention = SlotAttention(c.dim, c.iterations)
+        self.decoder: MLPDecoder | TransformerDecoder
+        if c.decoder == "mlp":
+            self.decoder = MLPDecoder(c.dim, width, c.hidden, c.layers, c.height // patch, c.width // patch)
+        else:
+            self.decoder = TransformerDecoder(c.dim, width, c.layers, c.heads)
+
+    def train(self, mode: bool = True) -> "Model":
+        super().train(mode)
+        self.frozen.eval()
+        return self
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """h: (B, T, h, w, F). It never changes, so it can be computed once and kept."""
+        features = self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
+        return self.frozen.norm(features) if self.config.final_norm else features
+
+    def forward(self, batch: dict[str, Tensor], state: Tensor | None = None) -> dict[str, Any]:
+        """Losses, slots (B, T, K, D) and masks (B, T, K, h, w). `state` is slots to start from."""
+        c = self.config
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        B, T, h, w, _ = features.shape
+        target = features.float().reshape(B * T, h * w, -1)  # (BT, N, F)
+
+        first = self.slot_attention.first_slots(B * T, c.slots) if state is None else state
+        slots, attention = self.slot_attention(first, self.project(target))  # (BT, K, D), (BT, K, N)
+
+        if isinstance(self.decoder, MLPDecoder):
+            # Patches are drawn independently, so a random few give the same gradient on average.
+            some = torch.randperm(h * w)[: c.sample] if c.sample and self.training else slice(None)
+            top = attention[..., some].topk(c.top_k, dim=1).indices if 0 < c.top_k < c.slots else None
+            y, masks = self.decoder(slots, self.decoder.positions(h, w)[some], top)
+            target = target[:, some]
+        else:
+            y, masks = self.decoder(slots, target)
+
+        # Eq. 1: L_rec = |y - h|^2
+        loss = F.mse_loss(y.float(), target)
+
+        if c.masks == "attention" or masks.shape != attention.shape:  # a sample has no whole masks
+            masks = attention
+        return {
+            "loss": loss,
+            "losses": {"features": loss},
+            "slots": slots.unflatten(0, (B, T)),
+            "masks": masks.reshape(B, T, -1, h, w),
+            "state": slots,
+        }
+
+
+if __name__ == "__main__":
+    model = Model(preset("quick", "coco"))  # downloads DINOv2-small once, 88 MB
+    out = model({"video": torch.rand(2, 1, 3, 224, 224)})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -1,0 +1,104 @@
+"""Downloads that go on after a cut, and that can take a few files out of a large zip."""
+
+import io
+import shutil
+import time
+import zipfile
+from collections.abc import Callable
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from tqdm import tqdm
+
+import cache
+
+PAUSES = (0, 0.5, 1, 2, 4)  # seconds before each try
+
+
+class Remote(io.RawIOBase):
+    """A file on a web server, to read and seek like a local one. A cut connection is opened again."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.position, self.size = url, 0, 0
+        self.response: Any = None
+        self.retry(self.connect)
+
+    def retry(self, action: Callable[[], Any]) -> Any:
+        for pause in PAUSES:
+            time.sleep(pause)
+            try:
+                return action()
+            except (OSError, HTTPException) as error:
+                self.response, cause = None, error
+                if isinstance(error, HTTPError) and error.code < 500 and error.code != 429:
+                    break  # the server has said no, and will again
+        raise ConnectionError(f"cannot download {self.url} ({cause}); --data toy needs no network")
+
+    def connect(self) -> None:
+        self.response = urlopen(Request(self.url, headers={"Range": f"bytes={self.position}-"}), timeout=20)
+        start = self.position if self.response.status == 206 else 0
+        if self.response.length is None:
+            raise OSError("the server does not say how long the file is")
+        self.size = start + self.response.length
+        for done in range(start, self.position, 2**20):  # a server without ranges starts from the top
+            wanted = min(2**20, self.position - done)
+            if len(self.response.read(wanted)) < wanted:
+                raise OSError("the connection was cut")
+
+    def readinto(self, buffer: Any) -> int:
+        def read() -> int:
+            if self.response is None:
+                self.connect()
+            count: int = self.response.readinto(buffer)
+            if not count:
+                raise OSError("the connection was cut")
+            return count
+
+        count = self.retry(read) if self.position < self.size else 0
+        self.position += count
+        return count
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self.position, self.size)[whence]
+        if position != self.position:
+            self.response, self.position = None, position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+def fetch(url: str, path: Path, announce: bool = False) -> None:
+    """Download a file, unless it is there. An earlier attempt's `.part` file is continued."""
+    if path.exists():
+        return
+    remote, part = Remote(url), path.with_name(path.name + ".part")
+    if announce:
+        cache.reserve(path.parent, 2 * remote.size, f"downloading and unpacking {url}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with part.open("ab") as file:
+        start = remote.seek(file.tell())
+        with tqdm.wrapattr(file, "write", remote.size, initial=start, desc=path.name, leave=False) as counted:
+            shutil.copyfileobj(remote, counted)
+    part.replace(path)
+
+
+def unzip(url: str, folder: Path, prefix: str, limit: int | None = None) -> None:
+    """Unpack the first `limit` files whose names start with `prefix`. The rest is never downloaded."""
+    try:
+        with zipfile.ZipFile(io.BufferedReader(Remote(url))) as archive:
+            members = [m for m in archive.infolist() if m.filename.startswith(prefix) and not m.is_dir()]
+            # Only the last part of a name is used, so that no archive can write outside `folder`.
+            missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
+            cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")
+            for member in tqdm(missing, "downloading", unit="file", leave=False):
+                with cache.atomic(folder / Path(member.filename).name) as draft:
+                    draft.write_bytes(archive.read(member))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{url} is damaged: {error}") from None

@@ -1,0 +1,139 @@
+"""TRI-PD and KITTI, in their official layouts and those of MoTok's authors, converted once for data.py."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import cache
+import footage
+import media
+import motion
+from data import Clip, Size
+
+WHERE = {
+    "tri_pd": "https://drive.google.com/drive/folders/1q5AjqhoivJb67h9MZCgUtqb4CooDrZhC "
+    "(test set: https://drive.google.com/drive/folders/19NNo-EiTEXwFMFifugRakCGCxP6WcqB4)",
+    "kitti": "https://www.cvlibs.net/datasets/kitti/ (the synced raw drives, and data_semantics.zip to score)",
+}
+PD_SIZE, KITTI_SIZE = (480, 968), (368, 1248)  # the paper's; scores are taken at a quarter of them
+PD_CAMERAS = [f"camera_0{n}" for n in (1, 5, 6, 7, 8, 9)]
+PD_BANNED = {  # scenes that the authors leave out for their extreme light or weather
+    "train": {
+        2, 8, 12, 18, 29, 38, 40, 43, 44, 49, 50, 53, 63, 79, 90, 94, 100, 103, 106, 111, 112, 124, 125, 127,
+        148, 159, 166, 169, 170, 171, 187, 191, 200, 202, 217, 218, 225, 229, 232, 236, 237, 245, 249,
+    },
+    "val": {25, 31},
+}  # fmt: skip
+PD_MASKS = {"files": "est_masks", "gt": "moving_masks", "all": "ari_masks"}
+BYTES = {"video": 3, "motion": 1, "flow": 8, "depth": 4}  # for each converted pixel
+
+
+def renumber(maps: Iterable[np.ndarray], smallest: int = 0) -> Iterator[np.ndarray]:
+    """Ids as 1, 2, ... in each frame, without objects that have not yet been larger than `smallest` pixels."""
+    seen: set[int] = set()
+    for ids in maps:
+        areas = np.bincount(ids.ravel())
+        seen |= set(np.flatnonzero(areas > smallest).tolist()) - {0}
+        kept = sorted(seen.intersection(np.flatnonzero(areas).tolist()))[:254]
+        table = np.zeros(len(areas), np.uint8)
+        table[kept] = np.arange(1, len(kept) + 1)
+        yield table[ids]
+
+
+def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
+    """What is in the cache already need not fit again."""
+    done = sum(file.stat().st_size for kind in ("driving", "footage") for file in (cache_dir / kind).glob("*.npy"))
+    total = frames * size[0] * size[1] * sum(BYTES[name] for name in {"video", *names})
+    if total > done:
+        cache.reserve(cache_dir, total - done, "converting frames")
+
+
+def pd_read(path: Path, name: str) -> np.ndarray:
+    """One TRI-PD file as the paper uses it: halved, and without the top 128 rows of sky."""
+    if name == "flow":  # 16 bits each for dx and dy, low byte first, spanning -1 to 1 times the frame
+        with media.opened(path) as image:
+            r, g, b, a = np.moveaxis(np.asarray(image, np.float32), -1, 0)
+        array = (np.stack([b + 256 * a, r + 256 * g], -1) / 65535 * 2 - 1) * np.array(r.shape, np.float32)
+    elif name == "depth":
+        array = np.load(path)["data"].clip(0, 999).astype(np.float32)
+    else:
+        array = media.read_photo(path) if name == "video" else media.read_ids(path)
+    return media.resized(array, (PD_SIZE[0] + 128, PD_SIZE[1]))[128:]
+
+
+def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Only objects over 500 pixels in the first frame that has any are scored; later ones are background."""
+    kept = np.array([], int)
+    for ids in maps:
+        if not len(kept):
+            kept = np.flatnonzero(np.bincount(ids.ravel())[1:] > 500)[:254] + 1
+        ids = media.resized(ids, (PD_SIZE[0] // 4, PD_SIZE[1] // 4))
+        yield np.where(np.isin(ids, kept), np.searchsorted(kept, ids) + 1, 0).astype(np.uint8)
+
+
+def tri_pd(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str) -> list[Clip]:
+    def converted(name: str, paths: list[Path]) -> Iterator[np.ndarray]:
+        from_flow = name == "motion" and source == "flow"
+        arrays: Iterable[np.ndarray] = (pd_read(path, "flow" if from_flow else name) for path in paths)
+        if name == "motion":
+            arrays = map(motion.moving_objects, arrays) if from_flow else renumber(arrays, 300)
+        yield from pd_truth(arrays) if name == "truth" else (media.resized(array, size) for array in arrays)
+
+    top = root / "test" if split == "val" else root / "train" if (root / "train").is_dir() else root
+    scenes = [s for s in sorted(top.glob("scene_*[0-9]")) if int(s.name.split("_")[-1]) not in PD_BANNED[split]]
+    videos = [(s, camera) for s in scenes for camera in PD_CAMERAS if (s / "rgb" / camera).is_dir()][:limit]
+    step = 4 if split == "val" else 1  # the paper scores at 5 frames a second
+    frames = [media.files(scene / "rgb" / camera, {".png"})[::step] for scene, camera in videos]
+    names = ["video", "truth"] if split == "val" else ["video", *names]
+    reserve(cache_dir, sum(map(len, frames)), [name for name in names if name != "truth"], size)
+
+    clips = []
+    for (scene, camera), rgb in zip(tqdm(videos, f"converting {split}", leave=False), frames, strict=True):
+        kinds = {"video": "rgb", "truth": "ari_masks", "flow": "motion_vectors_2d", "depth": "depth"}
+        kinds["motion"] = PD_MASKS.get(source, kinds["flow"])
+        if kinds["motion"] == "est_masks" and (scene / "raft_seg").is_dir():  # its name in an earlier release
+            kinds["motion"] = "raft_seg"
+        files = {}
+        for name in names:
+            paths = [scene / kinds[name] / camera / (f.stem + (".npz" if name == "depth" else ".png")) for f in rgb]
+            if missing := [path for path in paths if not path.exists()]:
+                raise FileNotFoundError(f"{missing[0]} is missing; get it from {WHERE['tri_pd']}")
+            files[name] = cache.stacked(cache_dir / "driving", [name, size, motion.VERSION, *paths], converted(name, paths))
+        clips.append(Clip(files, range(len(rgb))))
+    return clips
+
+
+def kitti_truth(path: Path, official: bool) -> Iterator[np.ndarray]:
+    """Officially a value is 256 * class + instance, and instance 0 is road, sky and the like."""
+    ids = media.read_ids(path)
+    ids = np.where(ids % 256 > 0, ids, 0) if official else ids
+    yield from renumber([media.resized(ids.astype(np.int32), (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))])
+
+
+def kitti(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str) -> list[Clip]:
+    clips = []
+    if split == "val":  # 200 single frames
+        for images in (root / "training/image_2", root / "data_semantics/training/image_2", root / "test/rgb", root / "rgb"):
+            if images.is_dir():
+                for image in media.files(images, media.PHOTOS)[:limit]:
+                    mask = images.with_name("instance") / image.name
+                    clips.append(footage.convert(image, [], size, cache_dir))
+                    truth = kitti_truth(mask, official=images.name == "image_2")
+                    clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
+                break
+        return clips
+
+    cameras = "*_sync/image_0[23]/data"  # the official layout has a folder for each date above these
+    videos = sorted([*root.glob(cameras), *root.glob(f"*/{cameras}")], key=lambda path: path.parts[-3:])[:limit]
+    reserve(cache_dir, sum(len(footage.sources(video)) for video in videos), names, size)
+    for video in tqdm(videos, "converting train", leave=False):
+        clips.append(footage.convert(video, [n for n in names if n != "motion" or source == "flow"], size, cache_dir))
+        if "motion" in names and source == "files":
+            paths = [video.with_name("raft_seg") / frame.name for frame in footage.sources(video)]
+            if missing := [path for path in paths if not path.exists()]:
+                raise FileNotFoundError(f"{missing[0]} is missing; use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}")
+            masks = renumber(media.resized(media.read_ids(path), size) for path in paths)
+            clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
+    return clips

@@ -1,0 +1,58 @@
+"""The optimisers, and their learning rate over time."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def rate(step: int, config: Any) -> float:
+    """The share of the peak learning rate at a step: a linear warm-up, times a decay."""
+    done = step / config.steps
+    decay = {
+        "exponential": 0.5 ** (step / config.half_life),  # both papers
+        "cosine": (1 + math.cos(math.pi * done)) / 2,  # their Slot Attention baseline
+        "linear": min(1, (1 - done) / 0.4),  # level, then down to 0 over the last 40%: best for short runs
+    }
+    return float(min(1, (step + 1) / max(config.warmup, 1)) * decay[config.schedule])
+
+
+def orthogonal(x: Tensor) -> Tensor:
+    """The matrix with x's singular vectors and all singular values near 1, by a Newton-Schulz iteration."""
+    if len(x) > x.shape[1]:
+        return orthogonal(x.T).T * (len(x) / x.shape[1]) ** 0.5
+    x = x / (x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, with each matrix's update made orthogonal (Jordan et al. 2024). In neither paper.
+
+    A gradient is dominated by a few directions. Muon steps equally far in all of them, so the rare
+    ones are learned sooner. PyTorch's own takes no convolutions, and its bfloat16 is slow on a CPU.
+    """
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.1)
+            update = orthogonal(weight.grad.lerp(momentum, 0.9).flatten(1))
+            weight.sub_(update.reshape(weight.shape), alpha=group["lr"])
+
+
+def optimizers(model: torch.nn.Module, config: Any) -> list[torch.optim.Optimizer]:
+    """Adam; or Muon for the layers' matrices and Adam for the rest. A group's "peak" is its top rate."""
+    learned = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if config.optimizer == "adam":
+        return [torch.optim.Adam([{"params": list(learned.values()), "peak": config.lr}], fused=True)]
+    matrices = [name for name, p in learned.items() if "weight" in name and min(len(p), p[0].numel()) >= 8]
+    rest = [p for name, p in learned.items() if name not in matrices]
+    return [
+        torch.optim.Adam([{"params": rest, "peak": config.lr}], betas=(0.9, 0.95), fused=True),
+        Muon([learned[name] for name in matrices], {"peak": 5 * config.lr, "lr": 0.0}),
+    ]

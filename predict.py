@@ -1,0 +1,138 @@
+"""Find the objects in your own photos and videos with a trained model.
+
+    python predict.py checkpoints/dinosaur.pt photo.jpg --out found
+
+A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at. A clip c (a GIF,
+a video file, or for MoTok a folder of frames) gives c/00000.png, c/00001.png, ... and c_overlay.gif.
+"""
+
+import sys
+import unicodedata
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+import checkpoint
+import cli
+import inference
+import media
+import visualize
+
+
+def save_ids(ids: np.ndarray, path: Path) -> None:
+    image = Image.fromarray(ids)
+    image.putpalette(visualize.PALETTE.tobytes())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+def segment(model: Any, path: Path) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """Each frame of a file, with its id maps at the frame's own size: "masks", and "tokens" if there are any."""
+    frame = np.empty(0)
+
+    def inputs() -> Iterator[dict[str, torch.Tensor]]:
+        nonlocal frame  # the one that the model is at
+        for frame in media.frames(path):
+            small = media.resized(frame, inference.input_size(model, frame.shape[:2]))
+            yield {"video": torch.from_numpy(small).permute(2, 0, 1)[None] / 255}
+
+    for out in inference.stream(model, inputs()):
+        maps = {"masks": inference.harden(out["masks"], frame.shape[:2]).numpy()}
+        if "tokens" in out:
+            maps["tokens"] = media.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
+        yield frame, maps
+
+
+def outputs(path: Path, stem: Path) -> dict[str, Path]:
+    ids, overlay = (".png", ".jpg") if media.is_photo(path) else ("", ".gif")
+    endings = {"masks": ids, "tokens": f"_tokens{ids}", "overlay": f"_overlay{overlay}"}
+    return {kind: stem.with_name(stem.name + ending) for kind, ending in endings.items()}
+
+
+def write(model: Any, path: Path, to: dict[str, Path], tokens: bool) -> None:
+    def overlays() -> Iterator[np.ndarray]:
+        for t, (frame, maps) in enumerate(tqdm(segment(model, path), path.name, unit="frame", leave=False)):
+            for kind in ["masks", "tokens"][: 1 + tokens]:
+                save_ids(maps[kind], to[kind] if media.is_photo(path) else to[kind] / f"{t:05d}.png")
+            # The overlay is only to look at; a GIF at a video's full size would be huge.
+            scale = min(1, (2048 if media.is_photo(path) else 640) / max(frame.shape))
+            size = max(1, round(frame.shape[0] * scale)), max(1, round(frame.shape[1] * scale))
+            yield visualize.overlay(media.resized(frame, size), media.resized(maps["masks"], size))
+
+    pictures = overlays()
+    first = next(pictures)  # an unreadable input fails here, before anything is written
+    if media.is_photo(path):
+        Image.fromarray(first).save(to["overlay"], quality=90)
+        return
+    for kind in ["masks", "tokens"][: 1 + tokens]:  # an earlier result under this name may have been longer
+        for stale in to[kind].glob("[0-9]" * 4 + "[0-9].png"):
+            if stale.name != "00000.png":
+                stale.unlink()
+    visualize.write_gif(to["overlay"], chain([first], pictures))
+
+
+def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
+    """Where each input's results go. Inputs of one name get x, x_2, ...; no input is ever written over."""
+
+    def plain(path: Path) -> str:  # as file systems that ignore case and accents' encoding see it
+        return unicodedata.normalize("NFC", str(path.resolve())).casefold()
+
+    inputs = {plain(path) for path in paths}
+    taken, planned = set(), {}
+    for path in dict.fromkeys(paths):
+        name = path.resolve().name if path.is_dir() else path.stem
+        for n in range(1, 3 * len(paths) + 2):
+            to = outputs(path, out / (name if n == 1 else f"{name}_{n}"))
+            places = set(map(plain, to.values()))
+            if not places & taken:
+                break
+        folders = [plain(p) for p in to.values() if p.is_dir()]
+        if places & inputs or (folders and any(plain(p.parent) in folders for p in paths)):
+            raise ValueError(f"the results for {path} would overwrite an input; choose another --out")
+        taken |= places
+        planned[path] = to
+    return planned
+
+
+@cli.plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.Parser(__doc__)
+    parser.add_argument("run", help="a run's folder, or a checkpoint file")
+    parser.add_argument("inputs", nargs="+", type=Path, help="photos, GIFs, video files and folders")
+    parser.add_argument("--out", type=Path, default=Path("predictions"), help="the folder for the results")
+    parser.add_argument("--slots", type=cli.number(int), help="use another number of slots than in training")
+    parser.add_argument("--zoom", type=cli.number(float), help="DINOSAUR: enlarge photos by this much, for finer masks")
+    parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps, as x_tokens")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
+    args = parser.parse_args(argv)
+    changes = {name: value for name, value in vars(args).items() if name in ("slots", "zoom")}
+    model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **changes)
+    if args.tokens and settings.get("space") != "vq":
+        raise ValueError("--tokens needs a MoTok model that was trained with --space vq")
+
+    paths, problems = [], []
+    for given in args.inputs:
+        found = [p for p in media.find(given, model.temporal)] if given.is_dir() else [given]
+        if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
+            found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
+        paths += found
+        if not found:
+            problems.append(f"{given} holds no photo or video")
+    for path, to in plan(paths, args.out).items():
+        try:
+            write(model, path, to, args.tokens)
+            print(f"{path} -> {to['overlay']}")
+        except (ValueError, ModuleNotFoundError) as error:  # one bad file must not lose the others
+            problems.append(cli.explain(error))
+    if problems:
+        sys.exit("\n".join(f"error: {problem}" for problem in problems))
+
+
+if __name__ == "__main__":
+    main()

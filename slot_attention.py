@@ -1,0 +1,188 @@
+"""Lesson zero: Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), the baseline of both papers.
+
+A few vectors, the slots, compete for the positions of an image. Each slot then paints a picture on
+its own, and the pictures, blended, must give the image back. A slot is too small to hold a whole
+scene, so the work gets split. On plain shapes it is split by object. On textures and real photos it
+is split by colour and place, which is the problem that motok.py and dinosaur.py solve.
+
+    image -> ResNet -> slot attention -> slots -> each paints RGB and alpha -> blend -> image
+
+Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of D numbers.
+A batch has a time axis T like any other; its frames are taken as separate images.
+
+The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. Departures:
+  - In evaluation every image starts from the same random slots, so that scores repeat.
+  - The position code has two coordinates, not four: the other two are their negatives.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's. Each comment is also its flag's help."""
+
+    slots: int = 11  # the most objects in a scene, plus one for the background
+    dim: int = 256  # numbers in a slot
+    iterations: int = 3  # rounds of competition among the slots
+    channels: int = 64  # width of the decoder and of the ResNet's first stage; a multiple of 8
+    stages: int = 4  # of the ResNet-34, 1 to 4; each after the first halves the grid
+    doublings: int = 4  # the decoder starts from a grid this many halvings below the image
+    height: int = 128  # images are resized and cropped to this many rows
+    width: int = 128  # and this many columns
+    frames: int = 9  # on video data, how many frames of each clip become images
+    flip: bool = False  # mirror half of the training samples
+    crop: bool = False  # crop photos at random, not centrally
+    steps: int = 500_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 2e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 2500  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "cosine"  # how the rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+
+    def __post_init__(self) -> None:
+        if self.channels % 8 or self.stages > 4 or self.height % 2**self.doublings or self.width % 2**self.doublings:
+            raise ValueError("--channels must be a multiple of 8, --stages at most 4, and the size a multiple of 2^doublings")
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Table 15. `quick` takes minutes on a CPU."""
+    if name == "paper":
+        return Config(slots=24 if data in ("movi_d", "movi_e") else 11, flip=data in ("coco", "voc"), crop=data == "voc")
+    return Config(
+        slots=7, dim=48, channels=16, stages=1, doublings=2, height=32, width=32, flip=True,
+        steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
+    )  # fmt: skip
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    """GroupNorm, unlike BatchNorm, treats each image alone."""
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(layer, nn.GroupNorm(32 if outputs % 32 == 0 else 4, outputs))
+
+
+class Residual(nn.Module):
+    """ResNet's basic block. Where it widens, it also halves the grid."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
+        self.skip = conv(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.skip(x) + self.body(x))
+
+
+class Position(nn.Module):
+    """Adds to each position a learned linear function of its (y, x). Convolutions alone cannot tell where they are."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.code = nn.Linear(2, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h, w = x.shape[2:]
+        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w)).to(x.device)  # (N, 2)
+        return x + self.code(grid).T.reshape(-1, h, w)
+
+
+class SlotAttention(nn.Module):
+    """K slots share out N features, in a few rounds. It is k-means, made soft and learned."""
+
+    def __init__(self, dim: int, iterations: int) -> None:
+        super().__init__()
+        self.iterations = iterations
+        self.mean, self.log_std = nn.Parameter(torch.zeros(dim)), nn.Parameter(torch.zeros(dim))
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim))
+
+    def first_slots(self, images: int, slots: int) -> Tensor:
+        """All slots are drawn from one Gaussian. None has a role, so any slot can take any object."""
+        if self.training:
+            noise = torch.randn(images, slots, len(self.mean), device=self.mean.device)
+        else:
+            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
+        return self.mean + self.log_std.exp() * noise.to(self.mean.device).expand(images, -1, -1)
+
+    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
+        keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
+        for _ in range(self.iterations):
+            logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # (B, K, N)
+
+            # A Transformer would take this softmax over positions, and every slot could then look
+            # at the same object. Over slots, each position has one unit of attention to give away,
+            # so what one slot wins the others lose. This competition is what separates objects.
+            masks = logits.float().softmax(dim=1)
+
+            # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
+            read = F.normalize(masks + 1e-8, p=1, dim=2) @ values  # (B, K, D)
+
+            # Where k-means would jump to that mean, a GRU learns how far to move.
+            slots = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1)).view_as(slots)
+            slots = slots.float() + self.mlp(slots)
+        return slots, masks
+
+
+class Model(nn.Module):
+    """The autoencoder. A batch holds "video" (B, T, 3, H, W) in 0..1."""
+
+    temporal = False  # it trains on images, and is scored image by image
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video"]
+        widths = [c.channels << stage for stage, blocks in enumerate((3, 4, 6, 3)[: c.stages]) for _ in range(blocks)]
+        stem = [conv(3, c.channels, 7), nn.ReLU()]  # no stride and no pooling: masks need a fine grid
+        top = widths[-1]
+        self.encoder = nn.Sequential(*stem, *map(Residual, [c.channels, *widths], widths), Position(top))
+        self.project = nn.Sequential(nn.LayerNorm(top), nn.Linear(top, c.dim), nn.ReLU(), nn.Linear(c.dim, c.dim))
+        self.slot_attention = SlotAttention(c.dim, c.iterations)
+        layers: list[nn.Module] = [Position(c.dim)]
+        for inputs in [c.dim] + [c.channels] * (c.doublings - 1):
+            layers += [nn.ConvTranspose2d(inputs, c.channels, 5, 2, 2, output_padding=1), nn.ReLU()]
+        self.decoder = nn.Sequential(*layers, nn.ConvTranspose2d(c.channels, 4, 5, padding=2))
+
+    def forward(self, batch: dict[str, Tensor], state: Tensor | None = None) -> dict[str, Any]:
+        """Losses, slots (B, T, K, D) and masks (B, T, K, H, W). `state` is slots to start from."""
+        c = self.config
+        B, T, _, H, W = batch["video"].shape
+        images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
+        features = self.project(self.encoder(images).flatten(2).mT)  # (BT, N, D)
+        first = self.slot_attention.first_slots(B * T, c.slots) if state is None else state
+        slots, _ = self.slot_attention(first, features)  # (BT, K, D)
+
+        # The spatial broadcast decoder: copy a slot to every cell of a grid, tell each cell where
+        # it is, and convolve. Slots do not see each other, so each must describe something whole.
+        grid = slots.reshape(-1, c.dim, 1, 1).expand(-1, -1, H >> c.doublings, W >> c.doublings)
+        rgb, alpha = self.decoder(grid).reshape(B, T, c.slots, 4, H, W).split([3, 1], dim=3)
+
+        # image = sum_k rgb_k softmax_k(alpha_k): the slots compete again, now for the right to paint.
+        masks = alpha.float().softmax(dim=2)  # (B, T, K, 1, H, W)
+        redrawn = (rgb * masks).sum(dim=2)  # (B, T, 3, H, W)
+        loss = F.mse_loss(redrawn.flatten(0, 1), images)
+        return {
+            "loss": loss,
+            "losses": {"pixels": loss},
+            "slots": slots.unflatten(0, (B, T)),
+            "masks": masks[:, :, :, 0],
+            "reconstruction": redrawn,
+            "state": slots,
+        }
+
+
+if __name__ == "__main__":
+    out = Model(preset("quick", "toy"))({"video": torch.rand(2, 1, 3, 32, 32)})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())
