@@ -1,6 +1,6 @@
 """checkpoint.pt: what it holds, and how a model is made from it.
 
-    python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
+python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
 """
 
 import os
@@ -20,10 +20,13 @@ import slot_attention
 # To add a model, write a file with Config, preset and Model like these, and name it here.
 MODELS: dict[str, Any] = {"motok": motok, "dinosaur": dinosaur, "slot_attention": slot_attention}
 FORMAT = 1
+AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth")  # settings that can still change
 
 
 def build(settings: dict[str, Any]) -> Any:
     module = MODELS[settings["model"]]
+    if settings["slots"] > 255:
+        raise ValueError("--slots can be 255 at most, as id maps have 8 bits")
     return module.Model(cli.fill(module.Config, settings))
 
 
@@ -80,6 +83,15 @@ def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: A
     return model.to(device).eval(), settings
 
 
+def add_changes(parser: cli.Parser) -> None:
+    title = "changes to the trained model (default: as trained; for MoTok only --slots)"
+    parser.add_settings(title, dinosaur.Config(), AFTER_TRAINING.__contains__, defaults=False)
+
+
+def changes(args: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in AFTER_TRAINING}
+
+
 if __name__ == "__main__":
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder or checkpoint")
@@ -89,6 +101,10 @@ if __name__ == "__main__":
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists already")
         full = load(args.run)
-        shared = {k: v for k, v in full["settings"].items() if k not in ("out", "data_dir", "cache_dir", "data_url", "init_from")}
+        shared = {
+            k: v
+            for k, v in full["settings"].items()
+            if k not in ("out", "data_dir", "cache_dir", "data_url", "init_from")
+        }
         halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
         save(args.out, {"settings": shared, "step": full["step"], "weights": halved})

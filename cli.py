@@ -14,7 +14,17 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import torch
 
 EXTRAS = {"cv2": "video", "pycocotools": "coco"}
-MAY_BE_ZERO = {"seed", "warmup", "workers", "sample", "top_k", "motion_weight", "contrast_weight"}
+MAY_BE_ZERO = {
+    "seed",
+    "warmup",
+    "workers",
+    "sample",
+    "top_k",
+    "extra_iterations",
+    "smooth",
+    "motion_weight",
+    "contrast_weight",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,12 +32,20 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None, **options: Any) -> None:
         raw = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, formatter_class=raw, argument_default=argparse.SUPPRESS, allow_abbrev=False, **options)
+        super().__init__(
+            description=description,
+            formatter_class=raw,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+            **options,
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
 
-    def add_settings(self, title: str, settings: Any, only: Callable[[str], bool] = lambda name: True) -> None:
+    def add_settings(
+        self, title: str, settings: Any, only: Callable[[str], bool] = lambda name: True, defaults: bool = True
+    ) -> None:
         """A group with one flag for each field of a dataclass instance. The field's comment is its help."""
         group, source = self.add_argument_group(title), inspect.getsource(type(settings))
         comments = dict(re.findall(r"^    (\w+): .*  # (.*)$", source, re.MULTILINE))
@@ -42,8 +60,10 @@ class Parser(argparse.ArgumentParser):
                 options = {"action": argparse.BooleanOptionalAction}
             else:
                 base = (get_args(kind) or [kind])[0]  # int, from `int | None`
-                options = {"type": str} if base is str else {"type": number(base, field.name in MAY_BE_ZERO), "metavar": "N"}
-            text = comments.get(field.name, "") + ("" if default is None else f" [{default}]")
+                options = (
+                    {"type": str} if base is str else {"type": number(base, field.name in MAY_BE_ZERO), "metavar": "N"}
+                )
+            text = comments.get(field.name, "") + ("" if default is None or not defaults else f" [{default}]")
             group.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **options)
 
 

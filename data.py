@@ -54,9 +54,15 @@ def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, cr
     else:
         with media.opened(path) as file:
             # Ids are names, not amounts: between objects 0 and 7 there is no object 3.
-            image, method = (file, Image.Resampling.NEAREST) if name in IDS else (file.convert("RGB"), Image.Resampling.BICUBIC)
+            image, method = (
+                (file, Image.Resampling.NEAREST) if name in IDS else (file.convert("RGB"), Image.Resampling.BICUBIC)
+            )
             if size:
-                image = ImageOps.fit(image, size[::-1], method, centering=crop) if crop else image.resize(size[::-1], method)
+                image = (
+                    ImageOps.fit(image, size[::-1], method, centering=crop)
+                    if crop
+                    else image.resize(size[::-1], method)
+                )
             array = np.array(image)[None]
     array = array.astype(np.int32 if name in IDS else np.float32)
     x = torch.from_numpy(array).reshape(*array.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)
@@ -113,7 +119,9 @@ class Batches(torch.utils.data.Dataset):
         clip = self.clips[shuffled(len(self.clips), self.seed, epoch)[place]]
         rng = np.random.default_rng([self.seed, epoch, place, 1])
         start = rng.integers(max(len(clip.frames) - self.frames, 0) + 1)
-        frames = [clip.frames[min(start + t, len(clip.frames) - 1)] for t in range(self.frames)]  # a short clip ends frozen
+        frames = [
+            clip.frames[min(start + t, len(clip.frames) - 1)] for t in range(self.frames)
+        ]  # a short clip ends frozen
         flip = self.flip and rng.random() < 0.5
         crop = (rng.random(), rng.random()) if self.crop else (0.5, 0.5)
         if self.names == ["features"]:  # a ViT's view of a mirrored photo is not its view, mirrored

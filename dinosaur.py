@@ -75,6 +75,8 @@ class Config:
     sample: int = 0  # MLP decoder: train on this many random patches of each photo; 0 is all
     top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
     zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
+    extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
+    smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
 
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
@@ -91,7 +93,8 @@ def preset(name: str, data: str) -> Config:
     quick = Config(
         encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
         frames=1, flip=False, final_norm=True, input_mlp=False, sample=64,
-        steps=4000, batch_size=16, lr=1e-3, warmup=100, schedule="linear",
+        zoom=1.5, extra_iterations=4, smooth=12,
+        steps=2000, batch_size=16, optimizer="muon", lr=2e-3, warmup=100, schedule="linear",
     )  # fmt: skip
     return quick
 
@@ -200,9 +203,8 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
 class SlotAttention(nn.Module):
     """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
 
-    def __init__(self, dim: int, iterations: int) -> None:
+    def __init__(self, dim: int) -> None:
         super().__init__()
-        self.iterations = iterations
         self.mean = nn.Parameter(torch.zeros(dim))
         self.log_std = nn.Parameter(torch.zeros(dim))
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
@@ -219,10 +221,10 @@ class SlotAttention(nn.Module):
             noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
         return self.mean + self.log_std.exp() * noise.to(self.mean.device).expand(photos, -1, -1)
 
-    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, slots: Tensor, features: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
         x = self.norm(features)
-        for _ in range(self.iterations):
+        for _ in range(iterations):
             # logits = q k^T / sqrt(D), with k = x W_k^T. As (q W_k) x^T, the matrix W_k meets
             # K slots, not N patches. The values below are spared in the same way.
             logits = self.query(slots) @ self.key.weight @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
@@ -237,6 +239,21 @@ class SlotAttention(nn.Module):
             slots = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1)).view_as(slots)
             slots = slots.float() + self.mlp(slots)
         return slots, masks
+
+
+def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
+    """Not in the paper: smooth masks (B, K, N) by a random walk on the features (B, h, w, F).
+
+    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
+    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
+    """
+    h, w = features.shape[1:3]
+    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, F)
+    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
+    walk = (10 * (x @ x.mT - torch.cdist(grid, grid).square())).softmax(dim=-1)  # (B, N, N)
+    for _ in range(steps):
+        masks = masks @ walk.mT
+    return masks
 
 
 # ---- Decoders (Section 3, Appendix C.1) --------------------------------------------------------
@@ -267,7 +284,7 @@ class MLPDecoder(nn.Module):
         # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is linear,
         # W (z + p) = W z + W p, so it takes K + N products in place of K x N.
         x = self.first(slots)  # (B, K, hidden)
-        x = x[:, :, None] if top is None else F.embedding(top + x.shape[1] * torch.arange(len(x), device=x.device).view(-1, 1, 1), x.flatten(0, 1))
+        x = x[:, :, None] if top is None else torch.stack(list(map(F.embedding, top, x)))
         x = (x + F.linear(positions, self.first.weight)).relu_()  # (B, K or k, N, hidden)
         for layer in self.middle:
             x = layer(x).relu_()
@@ -340,7 +357,7 @@ class Model(nn.Module):
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
         hidden = [nn.Linear(width, width), nn.ReLU()] if c.input_mlp else []
         self.project = nn.Sequential(*([] if c.final_norm else [nn.LayerNorm(width)]), *hidden, nn.Linear(width, c.dim))
-        self.slot_attention = SlotAttention(c.dim, c.iterations)
+        self.slot_attention = SlotAttention(c.dim)
         self.decoder: MLPDecoder | TransformerDecoder
         if c.decoder == "mlp":
             self.decoder = MLPDecoder(c.dim, width, c.hidden, c.layers, c.height // patch, c.width // patch)
@@ -366,7 +383,8 @@ class Model(nn.Module):
         target = features.float().reshape(B * T, h * w, -1)  # (BT, N, F)
 
         first = self.slot_attention.first_slots(B * T, c.slots) if state is None else state
-        slots, attention = self.slot_attention(first, self.project(target))  # (BT, K, D), (BT, K, N)
+        rounds = c.iterations + (0 if self.training else c.extra_iterations)
+        slots, attention = self.slot_attention(first, self.project(target), rounds)  # (BT, K, D), (BT, K, N)
 
         if isinstance(self.decoder, MLPDecoder):
             # Patches are drawn independently, so a random few give the same gradient on average.
@@ -382,6 +400,8 @@ class Model(nn.Module):
 
         if c.masks == "attention" or masks.shape != attention.shape:  # a sample has no whole masks
             masks = attention
+        if c.smooth and not self.training:
+            masks = spread(masks, features.flatten(0, 1).float(), c.smooth)
         return {
             "loss": loss,
             "losses": {"features": loss},

@@ -73,7 +73,9 @@ def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield np.where(np.isin(ids, kept), np.searchsorted(kept, ids) + 1, 0).astype(np.uint8)
 
 
-def tri_pd(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str) -> list[Clip]:
+def tri_pd(
+    split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str
+) -> list[Clip]:
     def converted(name: str, paths: list[Path]) -> Iterator[np.ndarray]:
         from_flow = name == "motion" and source == "flow"
         arrays: Iterable[np.ndarray] = (pd_read(path, "flow" if from_flow else name) for path in paths)
@@ -100,7 +102,9 @@ def tri_pd(split: str, root: Path, cache_dir: Path, limit: int | None, size: Siz
             paths = [scene / kinds[name] / camera / (f.stem + (".npz" if name == "depth" else ".png")) for f in rgb]
             if missing := [path for path in paths if not path.exists()]:
                 raise FileNotFoundError(f"{missing[0]} is missing; get it from {WHERE['tri_pd']}")
-            files[name] = cache.stacked(cache_dir / "driving", [name, size, motion.VERSION, *paths], converted(name, paths))
+            files[name] = cache.stacked(
+                cache_dir / "driving", [name, size, motion.VERSION, *paths], converted(name, paths)
+            )
         clips.append(Clip(files, range(len(rgb))))
     return clips
 
@@ -112,10 +116,17 @@ def kitti_truth(path: Path, official: bool) -> Iterator[np.ndarray]:
     yield from renumber([media.resized(ids.astype(np.int32), (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))])
 
 
-def kitti(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str) -> list[Clip]:
+def kitti(
+    split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str
+) -> list[Clip]:
     clips = []
     if split == "val":  # 200 single frames
-        for images in (root / "training/image_2", root / "data_semantics/training/image_2", root / "test/rgb", root / "rgb"):
+        for images in (
+            root / "training/image_2",
+            root / "data_semantics/training/image_2",
+            root / "test/rgb",
+            root / "rgb",
+        ):
             if images.is_dir():
                 for image in media.files(images, media.PHOTOS)[:limit]:
                     mask = images.with_name("instance") / image.name
@@ -133,7 +144,9 @@ def kitti(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size
         if "motion" in names and source == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in footage.sources(video)]
             if missing := [path for path in paths if not path.exists()]:
-                raise FileNotFoundError(f"{missing[0]} is missing; use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}")
+                raise FileNotFoundError(
+                    f"{missing[0]} is missing; use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}"
+                )
             masks = renumber(media.resized(media.read_ids(path), size) for path in paths)
             clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
     return clips

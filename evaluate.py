@@ -52,6 +52,7 @@ def kmeans(points: np.ndarray, k: int, restarts: int = 1) -> np.ndarray:
 def protocol(model: Any, **facts: Any) -> Report:
     c = model.config
     source = getattr(c, "masks", "attention" if model.temporal else "decoder")
+    facts |= {name: getattr(c, name) for name in ("zoom", "extra_iterations", "smooth") if hasattr(c, name)}
     return facts | {"mask_source": source, "slots": c.slots, "motion": getattr(c, "motion", "none")}
 
 
@@ -72,14 +73,22 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, baselines: 
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     tokens, under_tokens, sizes = [], [], set()
     for clip in tqdm(clips, "scoring", leave=False):
-        labels = {n: data.read(clip, n, PHOTO_MASKS if clip.is_photo else None) for n in ("truth", "classes") if n in clip.files}
+        labels = {
+            n: data.read(clip, n, PHOTO_MASKS if clip.is_photo else None)
+            for n in ("truth", "classes")
+            if n in clip.files
+        }
         T, height, width = next(iter(labels.values())).shape
         sizes.add(f"{height}x{width}")
         ids = []
         for t, out in enumerate(inference.run(model, clip)):
             ids.append(inference.harden(out["masks"], (height, width)))
             if "tokens" in out:  # against the classes or, lacking them, object and background
-                known = labels["classes"][t] if "classes" in labels else labels["truth"][t].where(labels["truth"][t] % metrics.VOID == 0, 1)
+                known = (
+                    labels["classes"][t]
+                    if "classes" in labels
+                    else labels["truth"][t].where(labels["truth"][t] % metrics.VOID == 0, 1)
+                )
                 tokens.append(out["tokens"].cpu().numpy().astype(np.int16).ravel())
                 under_tokens.append(media.resized(known.byte().numpy(), out["tokens"].shape).ravel())
         predictions: dict[str, Any] = {"model": torch.stack(ids)}
@@ -89,12 +98,15 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, baselines: 
             predictions["block_pattern"] = np.broadcast_to(blocks, (T, height, width))
         if baselines and hasattr(model, "frozen"):
             if "features" in clip.files:
-                x = data.read(clip, "features")[0]  # (h, w, F)
+                x = data.read(clip, "features")[0].float()  # (h, w, F)
             else:
                 video = data.read(clip, "video", inference.input_size(model))
                 x = model.encode(video[None].to(model.frozen.mean.device))[0, 0].cpu()
-            clusters = torch.from_numpy(kmeans(x.flatten(0, 1).float().numpy(), model.config.slots))
-            predictions["k_means"] = inference.harden(F.one_hot(clusters.long()).T.unflatten(1, x.shape[:2]).float(), (height, width))[None]
+            clusters = F.one_hot(torch.from_numpy(kmeans(x.flatten(0, 1).numpy(), model.config.slots)).long()).T.float()
+            for name, steps in {"k_means": 0, "k_means_smooth": model.config.smooth}.items():
+                if steps or name == "k_means":  # what the model's smoothing gains, k-means may gain too
+                    masks = dinosaur.spread(clusters[None], x[None], steps)[0].unflatten(1, x.shape[:2])
+                    predictions[name] = inference.harden(masks, (height, width))[None]
 
         for who, pred in predictions.items():
             if "truth" in labels:
@@ -154,10 +166,21 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
         for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
             vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu().numpy())
             columns.append(np.pad(table[:, k], (0, 256 - len(table))))
-    table = np.stack(columns, 1) @ np.eye(clusters)[kmeans(np.stack(vectors), clusters, restarts=20)]  # (classes, clusters)
+    table = (
+        np.stack(columns, 1) @ np.eye(clusters)[kmeans(np.stack(vectors), clusters, restarts=20)]
+    )  # (classes, clusters)
     miou, accuracy = metrics.matched_miou(table, background=kind == "objects")
-    facts = {"data": source.data, "samples": len(clips), "clusters": clusters, "classes_present": int(table.any(1).sum())}
-    view = {"sample": "centre crop", "mask_size": "320x320"} if crop else {"sample": "whole photo", "mask_size": "original"}
+    facts = {
+        "data": source.data,
+        "samples": len(clips),
+        "clusters": clusters,
+        "classes_present": int(table.any(1).sum()),
+    }
+    view = (
+        {"sample": "centre crop", "mask_size": "320x320"}
+        if crop
+        else {"sample": "whole photo", "mask_size": "original"}
+    )
     return percent({"miou": [miou], "pixel_accuracy": [accuracy]}) | {"protocol": protocol(model, **facts, **view)}
 
 
@@ -172,18 +195,20 @@ def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
     parser.add_argument("--task", choices=["discovery", "localization", "segmentation"], default="discovery")
-    parser.add_argument("--data", choices=[*prepare.DATA, "coco_stuff"], help="default: the run's own, and its slice of it")
+    parser.add_argument(
+        "--data", choices=[*prepare.DATA, "coco_stuff"], help="default: the run's own, and its slice of it"
+    )
     parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples"))
-    parser.add_argument("--list", type=Path, default=None, help="localization: a file of COCO image names, such as COCO-20k")
-    parser.add_argument("--slots", type=cli.number(int), help="use another number of slots than in training")
-    parser.add_argument("--masks", choices=["decoder", "attention"], help="DINOSAUR: whose masks to score")
-    parser.add_argument("--zoom", type=cli.number(float), help="DINOSAUR: enlarge photos by this much")
+    parser.add_argument(
+        "--list", type=Path, default=None, help="localization: a file of COCO image names, such as COCO-20k"
+    )
+    checkpoint.add_changes(parser)
     parser.add_argument("--encoder", default="dinov2_small", help="segmentation: the ViT for a model that has none")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     parser.add_argument("--json", type=Path, default=None, help="also write the scores to this file")
     args = parser.parse_args(argv)
     given, device = vars(args), cli.pick_device(args.device)
-    model, settings = checkpoint.load_model(args.run, device, **{k: given[k] for k in ("slots", "masks", "zoom") if k in given})
+    model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
     if given.get("data", settings["data"]) != settings["data"]:
         settings |= {"data_dir": None, "data_url": None}
     if "data" in given or "data_dir" in given:
@@ -202,7 +227,9 @@ def main(argv: list[str] | None = None) -> None:
         elif args.task == "discovery" and source.data == "coco_stuff":
             raise ValueError("coco_stuff has no instances; use it with --task segmentation")
         clips = prepare.clips(source, "val", model)
-        clips = samples(model, clips, source) if args.task == "discovery" else [c for c in clips if "classes" in c.files]
+        clips = (
+            samples(model, clips, source) if args.task == "discovery" else [c for c in clips if "classes" in c.files]
+        )
         if not clips:
             raise ValueError(f"there is no score: --data {source.data} has no labelled validation samples here")
         if args.task == "discovery":

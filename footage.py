@@ -26,9 +26,8 @@ def convert(path: Path, names: list[str], size: Size, cache_dir: Path) -> Clip:
     def frames(name: str) -> Iterator[np.ndarray]:
         arrays = media.frames(path, MAX_FRAMES)
         if name != "video":
-            arrays = motion.estimate_flow(arrays)
-        if name == "motion":
-            arrays = map(motion.moving_objects, arrays)
+            flows = motion.estimate_flow(arrays)
+            arrays = (motion.moving_objects(flow, proven) if name == "motion" else flow for flow, proven in flows)
         for array in tqdm(arrays, f"{name} of {path.name}", unit="frame", leave=False):
             yield media.resized(array, size)
 
@@ -45,7 +44,9 @@ def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
     copy = cache_dir / "footage" / f"{cache.key(path, size)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
-            ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0])).save(draft, compress_level=1)
+            ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0])).save(
+                draft, compress_level=1
+            )
     return Clip({"video": copy})
 
 
@@ -80,7 +81,9 @@ def davis_masks(path: Path, cache_dir: Path) -> dict[str, Path]:
     return {"truth": copy}
 
 
-def folder(split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], temporal: bool) -> list[Clip]:
+def folder(
+    split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], temporal: bool
+) -> list[Clip]:
     """Everything under `root`. Both splits are the same files; only "val" has their masks, if there are any."""
     clips = []
     paths = list(media.find(root, as_clips=temporal)) if root.is_dir() else [root]

@@ -169,7 +169,10 @@ def voc(split: str, root: Path, url: str | None, limit: int | None) -> list[Clip
         names = (listed or voc_names(root, "Segmentation/train", "Main/train", "Main/val")) - names
     clips = []
     for name in sorted(names)[:limit]:
-        labels = {"truth": root / "SegmentationObject" / f"{name}.png", "classes": root / "SegmentationClass" / f"{name}.png"}
+        labels = {
+            "truth": root / "SegmentationObject" / f"{name}.png",
+            "classes": root / "SegmentationClass" / f"{name}.png",
+        }
         labels = {kind: path for kind, path in labels.items() if split == "val" and path.exists()}
         clips.append(Clip({"video": root / "JPEGImages" / f"{name}.jpg"} | labels))
     return clips

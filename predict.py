@@ -106,15 +106,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
     parser.add_argument("inputs", nargs="+", type=Path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=Path, default=Path("predictions"), help="the folder for the results")
-    parser.add_argument("--slots", type=cli.number(int), help="use another number of slots than in training")
-    parser.add_argument("--zoom", type=cli.number(float), help="DINOSAUR: enlarge photos by this much, for finer masks")
-    parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps, as x_tokens")
+    checkpoint.add_changes(parser)
+    parser.add_argument(
+        "--tokens", action="store_true", default=False, help="MoTok: also write token maps, as x_tokens"
+    )
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
-    changes = {name: value for name, value in vars(args).items() if name in ("slots", "zoom")}
-    model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **changes)
-    if args.tokens and settings.get("space") != "vq":
-        raise ValueError("--tokens needs a MoTok model that was trained with --space vq")
+    model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **checkpoint.changes(args))
+    if args.tokens and (settings.get("space") != "vq" or settings["tokens"] > 256):
+        raise ValueError("--tokens needs a MoTok model with --space vq and at most 256 tokens")
 
     paths, problems = [], []
     for given in args.inputs:

@@ -70,7 +70,9 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
     what = first.add_argument_group("what to train")
     what.add_argument("--model", choices=checkpoint.MODELS, help="[motok]")
     what.add_argument("--data", choices=prepare.DATA, help="npy and folder are your own, in --data_dir [toy]")
-    what.add_argument("--preset", choices=["quick", "paper"], help="default: paper on CUDA with a paper's data, else quick")
+    what.add_argument(
+        "--preset", choices=["quick", "paper"], help="default: paper on CUDA with a paper's data, else quick"
+    )
     what.add_argument("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
     peek = cli.Parser(None, add_help=False, parents=[first])
     peek.add_argument("--out")
@@ -94,7 +96,9 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
 
     parser = cli.Parser(__doc__, parents=[first], usage="%(prog)s [flags]")
     parser.add_settings("data", cli.fill(prepare.Source, settings), lambda name: name != "data")
-    parser.add_settings(f"{settings['model']} and its training", cli.fill(checkpoint.MODELS[settings["model"]].Config, settings))
+    parser.add_settings(
+        f"{settings['model']} and its training", cli.fill(checkpoint.MODELS[settings["model"]].Config, settings)
+    )
     parser.add_settings("the run", cli.fill(Run, settings))
     given = {name: value for name, value in vars(parser.parse_args(argv)).items() if name != "resume"}
     for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder"}:  # so the run opens from anywhere
@@ -177,7 +181,9 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
     if RANK == 0:
-        print(f"{settings['model']} on {source.data}, preset {settings['preset']}, device {device}, {dtype}, into {out}")
+        print(
+            f"{settings['model']} on {source.data}, preset {settings['preset']}, device {device}, {dtype}, into {out}"
+        )
 
     # -- The model and the data
     with one_first():
@@ -195,7 +201,9 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         # A frozen encoder gives the same features every time, unless the crop changes.
         if hasattr(model, "frozen") and not crop and features.attach(model, clips, size, c.flip, source.cache):
             names = ["features"]
-    batches = data.Batches(clips, names, size, c.batch_size // parts, c.frames if model.temporal else 1, c.flip, crop, run.seed)
+    batches = data.Batches(
+        clips, names, size, c.batch_size // parts, c.frames if model.temporal else 1, c.flip, crop, run.seed
+    )
 
     # -- The optimiser, and where the run stands
     optimizers = optimize.optimizers(model, c)
@@ -209,10 +217,15 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
     def save() -> None:
         weights = checkpoint.weights(model)
         if not all(x.isfinite().all() for x in weights.values()):
-            raise FloatingPointError(f"the weights are not finite at step {step}; the last good checkpoint is kept. Try a lower --lr")
+            raise FloatingPointError(
+                f"the weights are not finite at step {step}; the last good checkpoint is kept. Try a lower --lr"
+            )
         # All randomness is drawn from the seed and the step, so those two are the random state.
         states = [part.state_dict() for part in stateful]
-        checkpoint.save(out / "checkpoint.pt", {"settings": settings, "step": step, "weights": weights, "optimizers": states, "log": log})
+        checkpoint.save(
+            out / "checkpoint.pt",
+            {"settings": settings, "step": step, "weights": weights, "optimizers": states, "log": log},
+        )
 
     if RANK == 0:
         learned = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -254,7 +267,9 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
                 dist.all_reduce(terms)
             *losses, interrupted = terms.tolist()
             if not math.isfinite(losses[0]):
-                raise FloatingPointError(f"the loss is not finite at step {step + 1}; the last good checkpoint is kept. Try a lower --lr")
+                raise FloatingPointError(
+                    f"the loss is not finite at step {step + 1}; the last good checkpoint is kept. Try a lower --lr"
+                )
 
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
@@ -274,14 +289,18 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
             scoring = step % eval_every == 0 or last
             if RANK == 0 and (step % math.ceil(c.steps / 100) == 0 or scoring):
                 means = torch.tensor(recent).mean(0).tolist()
-                row = {"step": step} | dict(zip(["loss", *(f"loss_{name}" for name in result["losses"])], means, strict=True))
+                row = {"step": step} | dict(
+                    zip(["loss", *(f"loss_{name}" for name in result["losses"])], means, strict=True)
+                )
                 speed = len(recent) * c.batch_size / (time.perf_counter() - clock)
                 row |= {"lr": c.lr * optimize.rate(step - 1, c), "samples_per_second": speed} | in_use(result)
                 log.append(row)
                 bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
                 if scoring and not last:
                     report(model, scored, shown, source, log, out, final=False)
-                    bar.write(f"step {step}: " + ", ".join(f"{k} {row[k]:.4g}" for k in ("loss", "fg_ari", "mbo") if k in row))
+                    bar.write(
+                        f"step {step}: " + ", ".join(f"{k} {row[k]:.4g}" for k in ("loss", "fg_ari", "mbo") if k in row)
+                    )
                 write_log(log, out / "log.csv")
                 recent, clock = [], time.perf_counter()
             if RANK == 0 and (step % save_every == 0 or last or interrupted):
@@ -298,10 +317,22 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         print(f"look at {out / 'masks.png'}")
 
 
-def report(model: Any, scored: list[data.Clip], shown: list[data.Clip], source: prepare.Source, log: list[dict[str, float]], out: Path, final: bool) -> None:
+def report(
+    model: Any,
+    scored: list[data.Clip],
+    shown: list[data.Clip],
+    source: prepare.Source,
+    log: list[dict[str, float]],
+    out: Path,
+    final: bool,
+) -> None:
     """Score into the log's last row, and draw. At the end, also write metrics.json, with the baselines."""
     model.eval()
-    scores = evaluate.discovery(model, scored, source, baselines=final) if scored else {"note": "there is no score, as this data has no masks"}
+    scores = (
+        evaluate.discovery(model, scored, source, baselines=final)
+        if scored
+        else {"note": "there is no score, as this data has no masks"}
+    )
     log[-1] |= {name: x for name, x in scores.items() if isinstance(x, float)}
     visualize.masks(model, shown, out)
     visualize.curves(log, out)

@@ -17,7 +17,9 @@ import media
 from data import Clip
 
 # Steps of the golden ratio around the colour wheel keep near ids far apart.
-PALETTE = np.array([colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)], np.uint8)
+PALETTE = np.array(
+    [colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)], np.uint8
+)
 TILE = 160  # the height of one panel
 
 
@@ -39,7 +41,9 @@ def pixels(x: Tensor, low: float = 0) -> np.ndarray:
 
 
 def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
-    images = [Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255)) for panel in panels.values()]
+    images = [
+        Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255)) for panel in panels.values()
+    ]
     for image, title in zip(images, panels, strict=True):
         ImageDraw.Draw(image).text((1, 1), title, "black")
     return np.hstack(images)

@@ -1,0 +1,140 @@
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+from safetensors.torch import save_file
+
+import download
+import train
+
+ROOT = Path(__file__).parent.parent
+TINY = "--steps 2 --batch_size 2 --device cpu".split()
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, home):
+    """Seeded, with no pauses between retries, and with the default cache outside the user's own."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(download, "PAUSES", (0,) * 5)
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("USERPROFILE", str(home))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def samples():
+    path = ROOT.parent / "shared" / "samples"
+    if not path.exists():
+        pytest.skip("needs real sample data in ../shared/samples")
+    return path
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Train for a moment with these flags. Returns the run's folder."""
+
+    def start(*flags, name="run"):
+        few = [] if "--data_dir" in flags or "--data_url" in flags else ["--train_samples", "6", "--val_samples", "2"]
+        train.main([*TINY, *few, "--out", str(tmp_path / name), *map(str, flags)])
+        return tmp_path / name
+
+    return start
+
+
+def fails(function, *arguments):
+    """The one line with which a command gives up."""
+    with pytest.raises(SystemExit) as stop:
+        function(*arguments)
+    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+    return stop.value.code
+
+
+def scores(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def picture(path, height=40, width=60, seed=0):
+    """Save a smooth random RGB image, and return it."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return image
+
+
+def id_map(path, ids, palette=False):
+    image = Image.fromarray(ids)
+    if palette:
+        image.putpalette(bytes(range(256)) * 3)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+def vit_weights(dim=64, patch=16, depth=2):
+    """A random ViT under the key names of timm and of the original DINO files."""
+    layers = {"patch_embed.proj": (dim, 3, patch, patch), "norm": (dim,)}
+    for i in range(depth):
+        block = {"norm1": (dim,), "norm2": (dim,), "attn.qkv": (3 * dim, dim), "attn.proj": (dim, dim)}
+        block |= {"mlp.fc1": (4 * dim, dim), "mlp.fc2": (dim, 4 * dim)}
+        layers |= {f"blocks.{i}.{name}": shape for name, shape in block.items()}
+    weights = {"cls_token": torch.randn(1, 1, dim), "pos_embed": torch.randn(1, 1 + (224 // patch) ** 2, dim) * 0.1}
+    for name, shape in layers.items():
+        weights[f"{name}.weight"] = torch.randn(shape) * 0.05 + (len(shape) == 1)
+        weights[f"{name}.bias"] = torch.randn(shape[0]) * 0.05
+    return weights
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("encoder") / "vit.safetensors"
+    save_file(vit_weights(), path)
+    return str(path)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A loopback file server. It cuts every answer after `cut` bytes, and can be told to ignore ranges."""
+    state = SimpleNamespace(root=tmp_path / "served", cut=None, ranges=True, requests=[])
+    state.root.mkdir()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = state.root / self.path.lstrip("/")
+            if not file.is_file():
+                return self.send_error(404)
+            start = int(self.headers["Range"][6:-1]) * state.ranges
+            state.requests.append((file.name, start))
+            body = file.read_bytes()[start:]
+            self.send_response(206 if state.ranges else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            try:
+                self.wfile.write(body[: state.cut])
+            except ConnectionError:
+                pass  # the client has read what it wanted
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        state.url = f"http://127.0.0.1:{http.server_port}"
+        yield state
+        http.shutdown()

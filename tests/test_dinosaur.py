@@ -1,0 +1,176 @@
+import json
+import sys
+from dataclasses import replace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import fails, picture, scores, vit_weights
+from huggingface_hub import hf_hub_download
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+import cache
+import checkpoint
+import data
+import dinosaur
+import features
+
+
+def small(encoder, **changes):
+    return dinosaur.Model(replace(dinosaur.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes))
+
+
+@pytest.mark.parametrize("name", ["dinov2_small", "supervised_vitb16"])
+@torch.no_grad()
+def test_real_weights_equal_transformers(name):
+    from transformers import AutoModel
+
+    try:
+        config = hf_hub_download(dinosaur.ENCODERS[name], "preprocessor_config.json")
+    except Exception as error:
+        pytest.skip(f"needs to download {name}: {type(error).__name__}")
+    with open(config) as file:
+        config = json.load(file)
+    mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("image_mean", "image_std"))
+    ours, photo = dinosaur.ViT(name), torch.rand(1, 3, 224, 224)
+    theirs = AutoModel.from_pretrained(dinosaur.ENCODERS[name])((photo - mean) / std, output_hidden_states=True)
+    assert_close(ours.norm(ours(photo)).flatten(1, 2), theirs.last_hidden_state[:, 1:], atol=1e-4, rtol=1e-4)
+    assert_close(ours(photo, depth=9).flatten(1, 2), theirs.hidden_states[9][:, 1:], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dino_vits8", "dino_vits16", "dino_vitb8", "dino_vitb16"])
+@torch.no_grad()
+def test_dino_layout_equals_a_random_timm_model(name, tmp_path, monkeypatch):
+    for part in [
+        "",
+        ".ops",
+        ".ops.misc",
+        ".transforms",
+        ".transforms.functional",
+        ".datasets",
+        ".models.feature_extraction",
+    ]:
+        monkeypatch.setitem(sys.modules, f"torchvision{part}", MagicMock())  # timm imports it; its ViT does not use it
+    timm = pytest.importorskip("timm", reason="needs timm: pip install --no-deps timm")
+    theirs = timm.create_model(dinosaur.ENCODERS[name].removeprefix("timm/"), depth=2).eval()
+    for p in theirs.parameters():
+        p += torch.randn_like(p) * 0.02
+    torch.save(theirs.state_dict(), tmp_path / "dino.pth")
+    ours, photo = dinosaur.ViT(str(tmp_path / "dino.pth")), torch.rand(1, 3, 224, 224)
+    mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = theirs.forward_features((photo - mean) / std)[:, 1:]
+    assert_close(ours.norm(ours(photo)).flatten(1, 2), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("key", ["cls_token", "blocks.1.mlp.fc2.bias", "norm.weight"])
+def test_a_missing_tensor_is_an_error(tmp_path, run, key):
+    save_file({k: v for k, v in vit_weights().items() if k != key}, tmp_path / "vit.safetensors")
+    assert "lacks" in fails(run, "--model", "dinosaur", "--encoder", tmp_path / "vit.safetensors")
+    assert "absent.pth" in fails(run, "--model", "dinosaur", "--encoder", tmp_path / "absent.pth")
+
+
+@pytest.mark.parametrize("changes", [{}, {"top_k": 2, "sample": 5}, {"decoder": "transformer", "input_mlp": True}])
+def test_all_learns_but_the_encoder(encoder, changes):
+    model = small(encoder, **changes).train()
+    before = {name: p.clone() for name, p in model.named_parameters()}
+    model({"video": torch.rand(2, 1, 3, 64, 64)})["loss"].backward()
+    torch.optim.Adam(model.parameters()).step()
+    assert not model.frozen.training
+    assert all(torch.equal(p, before[name]) == name.startswith("frozen.") for name, p in model.named_parameters())
+
+
+def test_slot_attention_equals_its_plain_form():
+    module, slots, x = dinosaur.SlotAttention(8), torch.randn(3, 8), torch.randn(5, 8)
+    fast = module(slots[None], x[None], 2)
+    keys, values = module.key(module.norm(x)), module.value(module.norm(x))
+    for _ in range(2):
+        masks = (module.query(slots) @ keys.T / 8**0.5).softmax(0)
+        slots = module.gru(masks / masks.sum(1, keepdim=True) @ values, slots)
+        slots = slots + module.mlp(slots)
+    assert_close(fast, (slots[None], masks[None]))
+
+
+@pytest.mark.parametrize("k", [None, 2, 4])
+def test_eq_2_against_a_loop(k):
+    decoder, slots = dinosaur.MLPDecoder(8, 5, 16, 4, 2, 3), torch.randn(2, 4, 8)
+    top = torch.rand(2, 4, 6).topk(k, dim=1).indices if k else None
+    y, masks = decoder(slots, decoder.positions(2, 3), top)
+    for b, n in np.ndindex(2, 6):
+        chosen = top[b, :, n] if k else torch.arange(4)
+        x = decoder.first(slots[b, chosen] + decoder.table[0, :, n // 3, n % 3]).relu()
+        x = decoder.middle[1](decoder.middle[0](x).relu()).relu()
+        m = decoder.alpha(x).softmax(0)
+        assert_close((y[b, n], masks[b, chosen, n]), ((decoder.feature(x) * m).sum(0), m[:, 0]))
+
+
+def test_eq_1(encoder):
+    model, h = small(encoder).eval(), torch.randn(2, 1, 4, 4, 64)
+    out = model({"features": h})
+    y, _ = model.decoder(out["slots"][:, 0], model.decoder.positions(4, 4))
+    assert_close(out["loss"], (y - h.flatten(1, 3)).square().mean())
+
+
+@pytest.mark.parametrize("training", [True, False])
+@torch.no_grad()
+def test_no_position_sees_itself_or_its_future(training):
+    decoder = dinosaur.TransformerDecoder(8, 16, 2, 4).train(training)
+    slots, target = torch.randn(1, 3, 8), torch.randn(1, 6, 16)
+    for n in range(5):
+        changed = target.clone()
+        changed[:, n] += torch.randn(16)
+        moved = (decoder(slots, changed)[0] - decoder(slots, target)[0]).abs().amax(2)[0] > 1e-6
+        assert moved.tolist() == [False] * (n + 1) + [True] * (5 - n)
+
+
+def test_spread_mends_a_speck_and_keeps_the_outline():
+    truth = (torch.arange(8) >= 3).long().expand(8, 8)
+    speckled = truth.clone()
+    speckled[4, 6] = 0
+    masks = dinosaur.spread(F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8)
+    assert torch.equal(masks[0].argmax(0), truth.flatten())
+    assert_close(masks.sum(1), torch.ones(1, 64))
+
+
+@torch.no_grad()
+def test_evaluation_is_independent_of_the_batch(encoder):
+    model, video = small(encoder, slots=11).eval(), torch.rand(3, 1, 3, 48, 96)
+    masks = model({"video": video})["masks"]
+    assert masks.shape == (3, 1, 11, 3, 6)
+    assert_close(masks[2:], model({"video": video[2:]})["masks"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name, slots, patches", [("movi_c", 11, 28), ("movi_e", 24, 28), ("voc", 6, 14), ("coco", 7, 14)]
+)
+def test_a_step_of_each_paper_architecture(name, slots, patches, tmp_path):
+    config = dinosaur.preset("paper", name)
+    assert (config.zoom, config.smooth, config.extra_iterations, config.sample, config.top_k) == (1, 0, 0, 0, 0)
+    save_file(vit_weights(768, int(config.encoder.removeprefix("dino_vitb")), depth=1), tmp_path / "vit.safetensors")
+    model = dinosaur.Model(replace(config, encoder=str(tmp_path / "vit.safetensors")))
+    out = model({"video": torch.rand(1, 1, 3, 224, 224)})
+    out["loss"].backward()
+    assert out["masks"].shape == (1, 1, slots, patches, patches) and model.slot_attention.mean.grad.isfinite().all()
+
+
+def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
+    save_file(vit_weights(depth=1), other := tmp_path / "other.safetensors")
+    picture(tmp_path / "a.png")
+    for changes in [{}, {"final_norm": False}, {"size": (32, 48)}, {"encoder": str(other)}, {"photo": 1}]:
+        if changes.pop("photo", None):
+            picture(tmp_path / "a.png", seed=1)
+        size, clips = changes.pop("size", (64, 64)), [data.Clip({"video": tmp_path / "a.png"})]
+        model = small(**{"encoder": encoder} | changes)
+        assert features.attach(model, clips, size, True, tmp_path)
+        cached, live = (data.Batches(clips, [name], size, 6, flip=True)[0][name] for name in ("features", "video"))
+        assert len(live.unique(dim=0)) == 2  # mirrored and not
+        assert_close(cached.float(), model.encode(live), atol=1e-3, rtol=1e-3)
+
+
+def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(cache, "free_space", lambda _: 0)
+    out = run("--model", "dinosaur", "--encoder", encoder, "--cache_dir", tmp_path)
+    assert "computed live" in capsys.readouterr().out and not (tmp_path / "features").exists()
+    assert "k_means" in scores(out) and not any("frozen" in name for name in checkpoint.load(out)["weights"])

@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from sklearn.metrics import adjusted_rand_score, jaccard_score
+from sklearn.metrics.cluster import contingency_matrix
+
+import inference
+import metrics
+
+id_maps = st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 2, 7, 255])), min_size=1).map(np.transpose)
+
+
+@given(id_maps)
+def test_fg_ari_equals_scikit_learn(maps):
+    pred, truth = maps
+    objects = truth % 255 != 0
+    assert metrics.fg_ari(pred, truth) == approx(adjusted_rand_score(truth[objects], pred[objects]))
+
+
+@given(id_maps)
+def test_mbo_and_purity_equal_scikit_learn(maps):
+    pred, truth = maps[:, maps[1] != 255]
+    best = [max(jaccard_score(truth == i, pred == k) for k in set(pred)) for i in set(truth) - {0}]
+    assert metrics.mbo(*maps) == approx(np.mean(best) if best else math.nan, nan_ok=True)
+    if len(truth):
+        assert metrics.purity(*maps) == approx(contingency_matrix(truth, pred).max(0).sum() / len(truth))
+
+
+def test_swapped_slots_cost_only_per_video():
+    pred, truth = torch.tensor([[0, 0, 1, 1], [1, 1, 0, 0]]), torch.tensor([[1, 1, 2, 2]] * 2)
+    assert metrics.fg_ari_per_frame(pred, truth) == 1
+    assert metrics.fg_ari(pred, truth) == approx(-1 / 6)
+
+
+def test_edge_cases():
+    assert metrics.fg_ari([0, 0, 0, 0], [1, 1, 1, 1]) == 1
+    assert metrics.fg_ari([0, 0, 0, 1], [1, 1, 1, 1]) == 0
+    assert metrics.fg_ari([0, 1], [0, 0]) == 1
+    assert metrics.mbo([0] * 8, [0, 0, 0, 0, 0, 0, 1, 1]) == 0.25
+    assert metrics.mbo([0, 0, 0, 1], [1, 1, 255, 0]) == 1
+
+
+def test_pair_counts_do_not_overflow():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(1, 4, (24, 256, 256), np.uint8)
+    pred = np.where(rng.random(truth.shape) < 0.7, truth, 0)
+    assert metrics.fg_ari(pred, truth) == approx(adjusted_rand_score(truth.ravel(), pred.ravel()))
+
+
+@pytest.mark.parametrize("masks, columns", [(1, 1), (7, 2), (11, 3), (24, 4)])
+def test_block_pattern(masks, columns):
+    blocks = metrics.block_pattern(48, 60, masks)
+    assert set(blocks.ravel()) == set(range(masks)) and len(set(blocks[0])) == columns
+
+
+def test_a_box_needs_more_than_half():
+    pred = np.zeros((40, 40), int)
+    pred[:11, :11] = 3  # its box is (0, 0, 10, 10)
+    boxes = [[0, 0, 10, 10], [0, 0, 10, 19], [0, 0, 10, 20], [20, 20, 25, 25]]
+    assert metrics.found_boxes(pred, boxes).tolist() == [True, True, False, False]
+
+
+def test_matched_miou_by_hand():
+    table = np.array([[5.0, 3, 0], [0, 1, 4], [0, 0, 0]])  # class 2 occurs nowhere
+    assert metrics.matched_miou(table, background=True) == approx(((8 / 9 + 4 / 5) / 2, 12 / 13))
+    assert metrics.matched_miou(table, background=False) == approx(((5 / 8 + 4 / 5) / 2, 9 / 13))
+
+
+def test_soft_masks_are_resized_before_the_argmax():
+    masks = torch.tensor([[[1.0, 0.4]], [[0.0, 0.6]]])
+    assert inference.harden(masks, (1, 8)).tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]

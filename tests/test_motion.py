@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+import metrics
+import motion
+import toy
+
+Y, X = np.mgrid[:128, :128]
+
+
+def perspective_flow(depth, travel, turn, moves=0):
+    """The exact flow of a pinhole camera with MOVi's lens, over points that move by `moves` in 3D."""
+    points = np.stack([X - 63.5, Y - 63.5, np.full_like(depth, 140)], -1) * depth[..., None] / 140
+    after = (points + moves - travel) @ Rotation.from_rotvec(turn).as_matrix()
+    return np.stack(
+        [140 * after[..., 1] / after[..., 2] + 63.5 - Y, 140 * after[..., 0] / after[..., 2] + 63.5 - X], -1
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_orbiting_camera_over_resting_objects(seed):
+    """As in MOVi-E: a slanted floor, 15 resting objects with parallax, and one that is thrown."""
+    rng = np.random.default_rng(seed)
+    depth = 10 / (1 + (Y - 64) / 140)
+    for y, x in rng.integers(5, 105, (15, 2)):
+        depth[y : y + 18, x : x + 14] = depth[y + 18, x] * rng.uniform(0.7, 0.95)
+    thrown = np.hypot(Y - 40, X - 70) < 9
+    depth[thrown] = 6
+    travel = np.array([rng.choice([-0.2, 0.2]), *rng.uniform(-0.06, 0.06, 2)])
+    turn = np.array([travel[1], -travel[0], 0]) / 10  # keeps the middle of the floor in view
+    still = perspective_flow(depth, travel, turn)
+    assert np.mean(motion.length(still - motion.camera_flow(still)) > motion.TOLERANCE) > 0.03
+    assert not motion.moving_objects(still).any()
+    flow = perspective_flow(depth, travel, turn, thrown[..., None] * np.array([0, 0.12, 0]))
+    assert np.array_equal(motion.moving_objects(flow), thrown)
+
+
+def test_driving_down_a_street():
+    depth = np.minimum(np.minimum(560 / abs(X - 63.5), 210 / np.maximum(Y - 63.5, 1e-3)), 60)
+    walker = (abs(Y - 100) < 9) & (abs(X - 64) < 5)
+    flow = perspective_flow(depth, np.array([0, 0, 0.6]), [0, 0.01, 0], walker[..., None] * np.array([0.15, 0, 0]))
+    assert np.array_equal(motion.moving_objects(flow), walker)
+
+
+@pytest.mark.parametrize("pan", [(0, 0), (0, 3), (-1.5, 0.7)])
+def test_touching_objects_under_a_pan_come_apart(pan):
+    truth = np.zeros((128, 128), int)
+    truth[20:60, 20:60], truth[40:70, 50:70] = 1, 2
+    flow = np.array([[0, 0], [1, 1], [1, -1]])[truth] + np.array(pan)
+    assert np.array_equal(motion.moving_objects(flow), truth)
+
+
+def test_a_near_thing_passes_a_sliding_camera_but_a_followed_thing_moves():
+    box = (abs(Y - 60) < 15) & (abs(X - 60) < 15)
+    assert not motion.moving_objects(np.where(box[..., None], [0, 4], [0, 2])).any()
+    assert np.array_equal(motion.moving_objects(np.where(box[..., None], [0, 0], [0, 2])), box)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 50), (32, 32)])
+@pytest.mark.parametrize("value", [0, np.nan, np.inf, 5])
+def test_uniform_or_unknown_flow_gives_no_mask(shape, value):
+    assert not motion.moving_objects(np.full((*shape, 2), value)).any()
+
+
+def test_toy_flow_is_true_and_gives_away_the_moving_objects():
+    clips, found, errors = [toy.make_clip(seed) for seed in range(10)], [], []
+    assert np.array_equal(clips[0]["rgb"], toy.make_clip(0)["rgb"])
+    assert any((clip["segment"] != clip["moving"]).any() for clip in clips)
+    for clip in clips:
+        flow, grey = clip["forward_flow"][5].astype(float), clip["rgb"].mean(-1)
+        ids = motion.moving_objects(flow)
+        assert not ids[clip["moving"][5, ..., 0] == 0].any()
+        found.append(metrics.mbo(ids, clip["moving"][5]))
+        warped = ndimage.map_coordinates(grey[6], np.mgrid[:64, :64] + flow.transpose(2, 0, 1), order=1)
+        errors.append([np.median(abs(warped - grey[5])), np.median(abs(grey[6] - grey[5]))])
+    assert np.nanmean(found) > 0.85 and np.mean(errors, 0)[0] < np.mean(errors, 0)[1] / 1.5
+
+
+def test_estimated_flow_of_a_square_that_moves_right():
+    rng = np.random.default_rng(0)
+    ground, square = (
+        np.kron(rng.integers(0, 255, (*n, 3)), np.ones((4, 4, 1))).astype(np.uint8) for n in [(60, 108), (15, 15)]
+    )
+    frames = [ground.copy(), ground.copy()]
+    frames[0][90:150, 100:160], frames[1][90:150, 104:164] = square, square
+    (flow, proven), (last, _) = motion.estimate_flow(frames)
+    assert flow[120, 130] == pytest.approx([0, 4], abs=0.2) and not last.any()
+    assert metrics.mbo(motion.moving_objects(flow, proven), (frames[0] != ground).any(-1)) > 0.75

@@ -1,0 +1,197 @@
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from torch.testing import assert_close
+
+import motok
+
+SMALL = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4)
+
+
+def batch(B=2, T=3, H=16, W=24):
+    floats = {name: torch.rand(B, T, n, H, W) for name, n in motok.CHANNELS.items()}
+    return floats | {"motion": torch.randint(3, (B, T, H, W))}
+
+
+@pytest.mark.parametrize("count", [1, 3, 6])  # the last has more segments than slots
+def test_eq_1_2_against_trying_every_matching(count):
+    masks, segments = torch.randn(1, 4, 30).softmax(1), (torch.rand(1, count, 30) < 0.4).float()
+    pairs = min(count, 4)
+    best = min(
+        sum(F.binary_cross_entropy(masks[0, k], segments[0, i]) for i, k in zip(chosen, slots, strict=True))
+        for chosen in itertools.combinations(range(count), pairs)
+        for slots in itertools.permutations(range(4), pairs)
+    )
+    padded = torch.cat([torch.zeros(1, 2, 30), segments], 1)  # absent segments take no slot
+    assert motok.motion_loss(masks, padded).item() == approx(best.item() / pairs, rel=1e-4)
+
+
+def test_motion_loss_is_independent_of_batch_size():
+    masks, segments = torch.randn(5, 4, 30).softmax(1), (torch.rand(5, 3, 30) < 0.05).float()
+    each = [motok.motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
+    assert_close(motok.motion_loss(masks, segments), torch.stack(each).mean())
+
+
+def test_no_motion_gives_zero_loss_and_finite_gradients():
+    model = motok.Model(SMALL)
+    out = model(batch() | {"motion": torch.zeros(2, 3, 16, 24, dtype=torch.int32)})
+    out["loss"].backward()
+    assert out["losses"]["motion"] == 0 and all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_extreme_attention_stays_finite_under_autocast(dtype):
+    bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
+    with torch.autocast("cpu", dtype):
+        slots, masks = motok.SlotAttention(8)(torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
+        loss = motok.motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
+    loss.backward()
+    assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
+
+
+def test_segments_are_averaged_masks():
+    ids = torch.randint(4, (2, 8, 12))
+    assert_close(motok.segments(ids), F.avg_pool2d(F.one_hot(ids).movedim(3, 1)[:, 1:].float(), 4).flatten(2))
+
+
+def test_conv_gru_by_its_formula():
+    gru, x, memory = motok.ConvGRU(3, 2), torch.randn(1, 3, 4, 4), torch.randn(1, 2, 4, 4)
+    gates = torch.sigmoid(gru.gates(torch.cat([x, memory], 1)))
+    r, z = gates[:, :2], gates[:, 2:]
+    assert_close(gru(x, memory), (1 - z) * memory + z * torch.tanh(gru.candidate(torch.cat([x, r * memory], 1))))
+
+
+def test_slot_attention_against_a_loop():
+    module, slots, x = motok.SlotAttention(8), torch.randn(3, 8), torch.randn(5, 8)
+    new, masks = module(slots[None], x[None])
+    keys, values = module.key_value(x).split(8, 1)
+    scores = torch.stack([torch.stack([(q @ key / math.sqrt(8)).exp() for key in keys]) for q in module.query(slots)])
+    shares = scores / scores.sum(0)
+    assert_close(masks[0], shares)
+    for k in range(3):
+        slot = module.gru(sum(w * v for w, v in zip(shares[k], values, strict=True)) / shares[k].sum(), slots[k])
+        assert_close(new[0, k], slot + module.mlp(slot))
+
+
+def test_centroids_seed_one_slot_in_each_cluster():
+    labels = torch.tensor([0] * 20 + [1, 1, 2, 2, 3])
+    features = (torch.randn(4, 8) * 5)[labels] + torch.randn(25, 8) * 0.01
+    x, pull = motok.Centroids(8)(features[None], torch.zeros(25, 2), None, 4)
+    owners = pull[0].argmax(0)
+    assert torch.equal(owners[:, None] == owners, labels[:, None] == labels)
+
+
+@pytest.mark.parametrize("cnn", [False, True])
+def test_eq_3_4(cnn):
+    decoder, slots, masks = motok.LinearDecoder(8, 5, cnn), torch.randn(1, 3, 8), torch.randn(1, 3, 2, 4).softmax(1)
+    painted = sum(slots[0, k, :, None, None] * masks[0, k] for k in range(3)) / masks[0].sum(0)
+    assert_close(decoder(slots, masks), decoder.head(painted[None]))
+
+
+def attend(module, queries, context):
+    (wq, wk, wv), (bq, bk, bv) = module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3)
+    parts = [
+        (x @ w.T + b).split(module.head_dim, 1) for x, w, b in [(queries, wq, bq), (context, wk, bk), (context, wv, bv)]
+    ]
+    heads = [(q @ k.T / module.head_dim**0.5).softmax(1) @ v for q, k, v in zip(*parts, strict=True)]
+    return module.out_proj(torch.cat(heads, 1))
+
+
+def test_eq_5():
+    decoder, slots = motok.TransformerDecoder(16, 5, 2, 3), torch.randn(4, 16)
+    layer, x = decoder.layer, decoder.queries.table[0].flatten(1).T
+    x = x + attend(layer.self_attn, layer.norm1(x), layer.norm1(x))
+    x = x + attend(layer.multihead_attn, layer.norm2(x), slots)
+    x = x + layer.linear2(layer.linear1(layer.norm3(x)).relu())
+    assert_close(decoder(slots[None], torch.rand(1, 4, 2, 3))[0].flatten(1).T, decoder.head(x))
+
+
+def test_algorithm_1():
+    decoder, slots = motok.PerceiverDecoder(16, 5, 2, 3), torch.randn(4, 16)
+    mix = decoder.mix
+    s = slots + attend(mix.self_attn, mix.norm1(slots), mix.norm1(slots))
+    s = s + mix.linear2(mix.linear1(mix.norm2(s)).relu())
+    keys, values = decoder.key_value(s).split(16, 1)
+    drawn = decoder(slots[None], torch.rand(1, 4, 2, 3))
+    for y, x in itertools.product(range(2), range(3)):
+        query = decoder.query(decoder.queries.table[0, :, y, x])
+        assert_close(drawn[0, :, y, x], decoder.head((keys @ query / 4).softmax(0) @ values))
+
+
+def test_eq_6_finds_the_nearest_token():
+    quantizer, z = motok.Quantizer(9, 4), torch.randn(1, 4, 5, 6)
+    z_q, ids = quantizer(z)
+    nearest = torch.cdist(z[0].flatten(1).T, quantizer.codebook).argmin(1)
+    assert torch.equal(ids.flatten(), nearest) and torch.equal(z_q[0].flatten(1).T, quantizer.codebook[nearest])
+
+
+def test_eq_7_8_move_both_sides():
+    a, b = torch.tensor([1.0], requires_grad=True), torch.tensor([4.0], requires_grad=True)
+    loss = motok.pull_together(a, b)
+    loss.backward()
+    assert (loss.item(), a.grad.item(), b.grad.item()) == (18, -6, 6)
+
+
+def test_eq_9_by_hand():
+    quantizer = motok.Quantizer(2, 2)
+    quantizer.codebook.data = torch.eye(2)
+    assert quantizer.contrast().item() == approx((1 / (1 + math.e)) ** 2)
+
+
+def test_eq_7_8_10_from_their_parts():
+    model, x = motok.Model(replace(SMALL, motion_weight=3.0, contrast_weight=0.5)), batch()
+    out, image = model(x), x["video"].flatten(0, 1) * 2 - 1
+    z_e = model.vqvae.encoder(image)
+    z_q = model.vqvae.quantizer.codebook[out["tokens"].flatten(0, 1)].movedim(3, 1)
+    drawn = model.decoder(out["slots"].flatten(0, 1), out["masks"].flatten(0, 1))
+    vqvae = (model.vqvae.decoder(z_q) - image).square().mean() + 2 * (z_e - z_q).square().mean()
+    vq = vqvae + 2 * (drawn - z_q).square().mean()
+    assert_close(out["loss"], 3 * out["losses"]["motion"] + vq + 0.5 * model.vqvae.quantizer.contrast())
+
+
+def test_four_clusters_take_four_tokens_and_the_gradient_passes_the_rounding():
+    vqvae = motok.VQVAE(3, 16, 8)
+    images = torch.tensor([[1.0, -1, -1], [-1, 1, -1], [-1, -1, 1], [1, 1, 1]]).view(4, 3, 1, 1).expand(4, 3, 16, 16)
+    F.mse_loss(vqvae(images)[2], images).backward()
+    assert vqvae.encoder[0][0].weight.grad.any()
+    optimizer = torch.optim.Adam(vqvae.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        vqvae(images)[3].backward()
+        optimizer.step()
+    assert len(vqvae(images)[1][:, 2, 2].unique()) == 4
+
+
+@pytest.mark.parametrize("space", motok.SPACES)
+@pytest.mark.parametrize("decoder", ["linear", "cnn", "transformer", "perceiver"])
+def test_every_parameter_gets_a_gradient(decoder, space):
+    model = motok.Model(replace(SMALL, decoder=decoder, space=space, centroids=space == "vq"))
+    out = model(batch())
+    out["loss"].backward()
+    assert out["masks"].shape == (2, 3, 4, 4, 6) and out["reconstruction"].shape[3:] == (16, 24)
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
+
+
+@pytest.mark.parametrize("centroids", [False, True])
+@torch.no_grad()
+def test_frame_by_frame_equals_the_whole_clip(centroids):
+    model, video = motok.Model(replace(SMALL, space="flow", centroids=centroids)).eval(), batch(T=5)["video"]
+    whole, state = model({"video": video})["masks"], None
+    for t in range(5):
+        out = model({"video": video[:, t : t + 1]}, state)
+        state = out["state"]
+        assert_close(out["masks"][:, 0], whole[:, t])
+
+
+def test_paper_presets_are_appendix_d():
+    movi, pd, kitti = (motok.preset("paper", data) for data in ("movi_e", "tri_pd", "kitti"))
+    facts = [(c.slots, c.tokens, c.frames, c.batch_size, c.clip, c.height, c.width) for c in (movi, pd, kitti)]
+    assert facts == [(24, 64, 6, 64, 1, 128, 128), (45, 128, 5, 8, 0.05, 480, 968), (45, 128, 5, 8, 0.05, 368, 1248)]
+    assert not any(c.centroids or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
+    convolutions = [m for m in motok.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
+    assert [m.out_channels for m in convolutions if m.kernel_size != (1, 1)] == [64] * 9 + [128] * 8

@@ -1,0 +1,229 @@
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, TINY, fails, scores
+from pytest import approx
+from torch.testing import assert_close
+
+import checkpoint
+import data
+import evaluate
+import motok
+import optimize
+import toy
+import train
+
+FEW = ["--train_samples", "6", "--val_samples", "1"]
+
+
+def log(folder):
+    with (folder / "log.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def weights(folder):
+    return checkpoint.load(folder)["weights"]
+
+
+@pytest.fixture
+def npy(tmp_path):
+    for seed, split in enumerate(["train", "train", "val"]):
+        (folder := tmp_path / "npy" / split / f"video-{seed}").mkdir(parents=True)
+        for name, array in toy.make_clip(seed).items():
+            np.save(folder / name, array[:4, :48].astype(float if array.dtype.kind == "f" else np.uint8))
+    (tmp_path / "npy/train/.DS_Store").touch()
+    return tmp_path / "npy"
+
+
+def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
+    out = run()
+    names = "checkpoint.pt config.json log.csv metrics.json curves.png masks.png masks.gif motion.png"
+    assert {path.name for path in out.iterdir()} == set(names.split())
+    assert {"loss_motion", "lr", "samples_per_second", "slots_in_use", "tokens_in_use", "fg_ari"} <= set(log(out)[-1])
+    assert torch.load(out / "checkpoint.pt", weights_only=True)["settings"] == json.loads(
+        (out / "config.json").read_text()
+    )
+    evaluate.main([str(out), "--device", "cpu", "--json", str(tmp_path / "again.json")])
+    assert json.loads((tmp_path / "again.json").read_text())["discovery"] == scores(out)
+    assert float(log(out)[-1]["mbo"]) == scores(out)["mbo"] and "fg_ari" in scores(out)["block_pattern"]
+
+
+def test_motok_learns_to_find_objects(run):
+    report = scores(
+        run("--steps", 200, "--batch_size", 4, "--train_samples", 60, "--val_samples", 8, "--eval_every", 200)
+    )
+    assert report["mbo"] > report["block_pattern"]["mbo"] + 10 and report["fg_ari"] > report["block_pattern"]["fg_ari"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--space flow_depth --motion gt", "--space vq_flow --motion all", "--model slot_attention"]
+)
+def test_other_spaces_sources_and_models_on_npy(run, npy, flags):
+    assert scores(run("--data", "npy", "--data_dir", npy, *flags.split()))["protocol"]["mask_size"] == "48x64"
+
+
+def test_the_baseline_at_the_papers_size():
+    model = checkpoint.MODELS["slot_attention"].Model(checkpoint.MODELS["slot_attention"].preset("paper", "coco"))
+    out = model({"video": torch.rand(1, 1, 3, 128, 128)})
+    out["loss"].backward()
+    assert model.encoder(torch.rand(1, 3, 128, 128)).shape == (1, 512, 16, 16) and out["masks"].shape == (
+        1,
+        1,
+        11,
+        128,
+        128,
+    )
+    assert all(p.grad.any() for p in model.parameters())
+
+
+@pytest.mark.parametrize("source", ["flow", "none"])
+def test_labels_do_not_leak(run, npy, source):
+    flags = "--data", "npy", "--data_dir", npy, "--motion", source
+    before = weights(run(*flags))
+    for path in [*npy.rglob("segment.npy"), *npy.rglob("moving.npy")]:
+        np.save(path, np.random.default_rng(0).integers(5, size=np.load(path).shape))
+    assert_close(weights(run(*flags, name="scrambled")), before, rtol=0, atol=0)
+
+
+def test_flow_follows_resizing_and_mirroring(tmp_path):
+    np.save(tmp_path / "flow.npy", np.broadcast_to([1.0, 4.0], (2, 16, 16, 2)))
+    clip = data.Clip({"video": tmp_path / "flow.npy", "flow": tmp_path / "flow.npy"}, range(2))
+    flow = data.Batches([clip], ["flow"], (32, 8), 8, frames=3, flip=True)[0]["flow"]
+    assert flow.shape == (8, 3, 2, 32, 8) and flow[:, 0, :, 0, 0].unique(dim=0).tolist() == [[2, -2], [2, 2]]
+
+
+@pytest.mark.parametrize("how", ["kill", "ctrl_c"])
+def test_resume_ends_with_the_same_weights(tmp_path, how):
+    if how == "ctrl_c" and os.name == "nt":
+        pytest.skip("Windows cannot send Ctrl-C to one process")
+    flags = [
+        *TINY,
+        *FEW,
+        "--model",
+        "slot_attention" if how == "kill" else "motok",
+        "--steps",
+        "30",
+        "--eval_every",
+        "99",
+    ]
+    command = [sys.executable, str(ROOT / "train.py")]
+    subprocess.run([*command, *flags, "--out", tmp_path / "whole"], check=True, capture_output=True)
+    every = "3" if how == "kill" else "99"
+    with subprocess.Popen(
+        [*command, *flags, "--save_every", every, "--out", tmp_path / "cut"], stderr=subprocess.PIPE
+    ) as process:
+        while process.poll() is None and not ((tmp_path / "cut/log.csv").exists() and len(log(tmp_path / "cut")) > 4):
+            time.sleep(0.01)
+        process.kill() if how == "kill" else process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.stderr.read()
+    assert 0 < checkpoint.load(tmp_path / "cut")["step"] < 30
+    subprocess.run([*command, "--resume", "--out", tmp_path / "cut"], check=True, capture_output=True)
+    assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert [row["step"] for row in log(tmp_path / "cut")] == [row["step"] for row in log(tmp_path / "whole")]
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeypatch):
+    factors, real = iter([1, 1, float("nan")]), motok.motion_loss
+    monkeypatch.setattr(motok, "motion_loss", lambda *x: real(*x) * next(factors))
+    assert "not finite at step 3" in fails(run, "--steps", 5, "--eval_every", 9)
+    assert checkpoint.load(tmp_path / "run")["step"] == 2 and all(
+        x.isfinite().all() for x in weights(tmp_path / "run").values()
+    )
+
+
+def test_a_run_is_not_overwritten_or_changed_by_accident(run):
+    out = run()
+    before = (out / "checkpoint.pt").read_bytes()
+    assert "--resume" in fails(run)
+    assert "--slots 8" in fails(run, "--resume", "--slots", 3)
+    assert (out / "checkpoint.pt").read_bytes() == before
+    train.main(["--resume", str(out), "--steps", "3"])
+    assert checkpoint.load(out)["step"] == 3
+    (out / "checkpoint.pt").write_bytes(before[:1000])
+    assert "damaged" in fails(run, "--resume")
+
+
+def test_init_from_another_frame_size(run):
+    first = run()
+    second = run("--init_from", first, "--height", 32, "--width", 96, "--slots", 10, "--lr", 1e-9, name="second")
+    assert_close(weights(second)["conv_gru.gates.weight"], weights(first)["conv_gru.gates.weight"])
+    assert weights(second)["decoder.queries.table"].shape[2:] == (8, 24)
+    assert "does not fit" in fails(run, "--init_from", first, "--dim", 16, "--out", first.parent / "third")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--steps 0", "--lr nan", "--slots -1", "--decoder mlp", "--model dinosaur --space vq", "--data x"]
+)
+def test_bad_flags_get_one_line(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train.main(flags.split())
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--height 30", "multiples of 4"),
+        ("--device gpu", "not available"),
+        ("--grad_accum 3", "does not divide"),
+        ("--resume", "no checkpoint"),
+        ("--motion files", "--motion files needs it"),
+        ("--data npy", "needs --data_dir"),
+        ("--data npy --data_dir nowhere", "nowhere does not exist"),
+        ("--data kitti", "cvlibs.net"),
+    ],
+)
+def test_impossible_settings_get_one_line(run, flags, cause):
+    assert cause in fails(run, *flags.split())
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda p: p.write_bytes(p.read_bytes()[:500]), lambda p: np.save(p, np.zeros((4, 2, 48, 64)))]
+)
+def test_a_bad_array_is_named(run, npy, damage):
+    damage(path := npy / "train/video-1/forward_flow.npy")
+    assert str(path) in fails(run, "--data", "npy", "--data_dir", npy)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model", checkpoint.MODELS)
+def test_half_precision_agrees_with_full(run, encoder, model, precision):
+    flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
+    flags += {"dinosaur": ["--encoder", encoder], "motok": ["--no-centroids"]}.get(model, [])
+    half, full = (float(log(run(*flags, "--precision", p, name=p))[0]["loss"]) for p in (precision, "float32"))
+    assert half == approx(full, rel=0.05) and half != full
+
+
+@pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="torch.compile needs a C++ compiler")
+def test_compile_agrees_with_eager(run, encoder):
+    flags = "--model", "dinosaur", "--encoder", encoder, "--height", 32, "--width", 32, "--iterations", 1, "--sample", 0
+    with torch._inductor.config.patch(fallback_random=True):
+        compiled, eager = (log(run(*flags, flag, name=flag)) for flag in ("--compile", "--no-compile"))
+    assert [float(row["loss"]) for row in compiled] == approx([float(row["loss"]) for row in eager], rel=1e-3)
+
+
+def test_schedules():
+    config = SimpleNamespace(steps=1000, warmup=10, half_life=100, schedule="exponential")
+    assert [optimize.rate(step, config) for step in (0, 100, 200)] == [0.1, 0.5, 0.25]
+    config.schedule = "linear"
+    assert [optimize.rate(step, config) for step in (500, 800)] == approx([1, 0.5])
+    config.schedule = "cosine"
+    assert optimize.rate(500, config) == approx(0.5)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_muon_agrees_with_the_svd(shape):
+    gradient = torch.randn(shape)
+    u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
+    update = optimize.orthogonal(gradient) / max(1, shape[0] / shape[1]) ** 0.5
+    assert_close(u.T @ update @ vh.T, torch.eye(8), atol=0.35, rtol=0)
