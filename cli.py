@@ -22,6 +22,7 @@ MAY_BE_ZERO = {
     "top_k",
     "extra_iterations",
     "smooth",
+    "dice",
     "motion_weight",
     "contrast_weight",
 }

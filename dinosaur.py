@@ -92,11 +92,11 @@ def preset(name: str, data: str) -> Config:
         return Config(slots=6, heads=4, crop=True, steps=250_000) if data == "voc" else Config()
     quick = Config(
         encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
-        frames=1, flip=False, final_norm=True, input_mlp=False, sample=64,
+        frames=1, flip=False, final_norm=True, input_mlp=False, sample=32,
         zoom=1.5, extra_iterations=4, smooth=12,
-        steps=2000, batch_size=16, optimizer="muon", lr=2e-3, warmup=100, schedule="linear",
+        steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
-    return quick
+    return replace(quick, frames=32) if data in ("folder", "kitti", "tri_pd") else quick  # few videos, but long
 
 
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------

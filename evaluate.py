@@ -9,7 +9,6 @@ segmentation   Clustered, do they match the classes?      mIoU and pixel accurac
 """
 
 import json
-import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.cluster.vq import kmeans2
+from torch import Tensor
 from tqdm import tqdm
 
 import checkpoint
@@ -32,6 +31,7 @@ import metrics
 import photos
 import prepare
 from data import Clip
+from metrics import VOID
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
 PHOTO_MASKS = (320, 320)  # photos are scored on a centre crop of this size
@@ -42,11 +42,22 @@ def percent(scores: dict[str, list[float]]) -> dict[str, float]:
     return {name: round(100 * float(np.nanmean(x)), 2) for name, x in scores.items() if not np.isnan(x).all()}
 
 
-def kmeans(points: np.ndarray, k: int, restarts: int = 1) -> np.ndarray:
-    """Each point's cluster, from the restart with the least squared error."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a cluster may end up empty
-        tries = [kmeans2(points, min(k, len(points)), 30, minit="points", seed=seed) for seed in range(restarts)]
-    return min(tries, key=lambda found: np.square(points - found[0][found[1]]).sum())[1]  # type: ignore[no-any-return]
+def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
+    """The cluster of each point (N, F), from the restart with the least squared error."""
+    generator, tries = torch.Generator().manual_seed(0), []
+    for _ in range(restarts):
+        centres, gap = x.new_zeros(k, x.shape[1]), x.new_full([len(x)], 1e30)
+        for i in range(k):  # k-means++: a far point is more likely to become a centre
+            centres[i] = x[torch.multinomial(gap + 1e-30, 1, generator=generator)]
+            gap = gap.minimum((x - centres[i]).square().sum(1))
+        for _ in range(50):
+            gap, nearest = torch.cdist(x, centres).min(1)
+            members = F.one_hot(nearest, k).T.float()  # (k, N)
+            before, centres = centres, (members @ x).div(members.sum(1, True)).where(members.any(1, True), centres)
+            if torch.equal(before, centres):
+                break
+        tries.append((gap.square().sum().item(), nearest))
+    return min(tries, key=lambda found: found[0])[1]
 
 
 def protocol(model: Any, **facts: Any) -> Report:
@@ -68,69 +79,68 @@ def samples(model: Any, clips: list[Clip], source: prepare.Source) -> list[Clip]
     return clips
 
 
-def discovery(model: Any, clips: list[Clip], source: prepare.Source, baselines: bool = True) -> Report:
-    """FG-ARI and mBO, beside a block pattern and, for a frozen encoder, k-means on its features."""
+def baselines(model: Any, clip: Clip, size: data.Size) -> dict[str, Tensor]:
+    """What can be had without training: a block pattern, and k-means on a frozen encoder's features."""
+    slots = model.config.slots
+    found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
+    if hasattr(model, "frozen"):
+        if "features" in clip.files:
+            x = data.read(clip, "features").float()  # (1, h, w, F)
+        else:
+            video = data.read(clip, "video", inference.input_size(model))
+            x = model.encode(video[None].to(model.frozen.mean.device))[0].cpu()
+        masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
+        if model.config.smooth:  # what the model gains by smoothing, k-means may gain too
+            masks["k_means_smooth"] = dinosaur.spread(masks["k_means"], x, model.config.smooth)
+        found |= {name: inference.harden(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
+    return {name: ids.expand(len(clip.frames), -1, -1) for name, ids in found.items()}
+
+
+def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bool = True) -> Report:
+    """FG-ARI and mBO, and with `compare` those of the baselines. With tokens, also their purity."""
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     tokens, under_tokens, sizes = [], [], set()
     for clip in tqdm(clips, "scoring", leave=False):
-        labels = {
-            n: data.read(clip, n, PHOTO_MASKS if clip.is_photo else None)
-            for n in ("truth", "classes")
-            if n in clip.files
-        }
-        T, height, width = next(iter(labels.values())).shape
-        sizes.add(f"{height}x{width}")
+        size = PHOTO_MASKS if clip.is_photo else None
+        labels = {name: data.read(clip, name, size) for name in ("truth", "classes") if name in clip.files}
+        # Purity needs classes. Where there are none, the two classes are object and background.
+        classes = (
+            labels["classes"]
+            if "classes" in labels
+            else labels["truth"].where(labels["truth"] == VOID, labels["truth"].sign())
+        )
+        size = classes.shape[1], classes.shape[2]
+        sizes.add("{}x{}".format(*size))
         ids = []
-        for t, out in enumerate(inference.run(model, clip)):
-            ids.append(inference.harden(out["masks"], (height, width)))
-            if "tokens" in out:  # against the classes or, lacking them, object and background
-                known = (
-                    labels["classes"][t]
-                    if "classes" in labels
-                    else labels["truth"][t].where(labels["truth"][t] % metrics.VOID == 0, 1)
-                )
-                tokens.append(out["tokens"].cpu().numpy().astype(np.int16).ravel())
+        for out, known in zip(inference.run(model, clip), classes, strict=True):
+            ids.append(inference.harden(out["masks"], size))
+            if "tokens" in out:
+                tokens.append(out["tokens"].short().cpu().flatten())
                 under_tokens.append(media.resized(known.byte().numpy(), out["tokens"].shape).ravel())
-        predictions: dict[str, Any] = {"model": torch.stack(ids)}
 
-        if baselines:
-            blocks = metrics.block_pattern(height, width, 11 if clip.is_photo else model.config.slots)  # Appendix C.2
-            predictions["block_pattern"] = np.broadcast_to(blocks, (T, height, width))
-        if baselines and hasattr(model, "frozen"):
-            if "features" in clip.files:
-                x = data.read(clip, "features")[0].float()  # (h, w, F)
-            else:
-                video = data.read(clip, "video", inference.input_size(model))
-                x = model.encode(video[None].to(model.frozen.mean.device))[0, 0].cpu()
-            clusters = F.one_hot(torch.from_numpy(kmeans(x.flatten(0, 1).numpy(), model.config.slots)).long()).T.float()
-            for name, steps in {"k_means": 0, "k_means_smooth": model.config.smooth}.items():
-                if steps or name == "k_means":  # what the model's smoothing gains, k-means may gain too
-                    masks = dinosaur.spread(clusters[None], x[None], steps)[0].unflatten(1, x.shape[:2])
-                    predictions[name] = inference.harden(masks, (height, width))[None]
-
-        for who, pred in predictions.items():
+        for who, pred in ({"model": torch.stack(ids)} | (baselines(model, clip, size) if compare else {})).items():
             if "truth" in labels:
                 scores[who]["fg_ari"].append(metrics.fg_ari(pred, labels["truth"]))
                 scores[who]["mbo"].append(metrics.mbo(pred, labels["truth"]))
-                if T > 1:
+                if len(pred) > 1:
                     scores[who]["fg_ari_per_frame"].append(metrics.fg_ari_per_frame(pred, labels["truth"]))
             if "classes" in labels:
                 scores[who]["mbo_class"].append(metrics.mbo(pred, labels["classes"]))
 
-    report: Report = percent(scores.pop("model")) | {who: percent(found) for who, found in scores.items()}
     if tokens:
-        report |= percent({"token_purity": [metrics.purity(np.concatenate(tokens), np.concatenate(under_tokens))]})
-    return report | {
-        "protocol": protocol(
-            model,
-            data=source.data,
-            split="the training files" if source.data == "folder" else "validation",
-            samples=len(clips),
-            with_instances=sum("truth" in clip.files for clip in clips),
-            sample="centre crop of a photo" if clips[0].is_photo else "whole clip" if model.temporal else "frame",
-            mask_size=", ".join(sorted(sizes)),
-        )
+        under = np.concatenate(under_tokens)
+        scores["model"]["token_purity"] = [metrics.purity(torch.cat(tokens), under)]
+        scores["model"]["chance_purity"] = [metrics.purity(np.zeros_like(under), under)]
+    facts = {
+        "data": source.data,
+        "split": "the training files" if source.data == "folder" else "validation",
+        "samples": len(clips),
+        "with_instances": sum("truth" in clip.files for clip in clips),
+        "sample": "centre crop of a photo" if clips[0].is_photo else "whole clip" if model.temporal else "frame",
+        "mask_size": ", ".join(sorted(sizes)),
     }
+    report: Report = percent(scores.pop("model"))
+    return report | {who: percent(found) for who, found in scores.items()} | {"protocol": protocol(model, **facts)}
 
 
 def localization(model: Any, boxed: list[tuple[Path, np.ndarray]], source: prepare.Source) -> Report:
@@ -164,11 +174,10 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
         x = vit(data.read(clip, "video", (224, 224), crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, F)
         masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]
         for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
-            vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu().numpy())
+            vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu())
             columns.append(np.pad(table[:, k], (0, 256 - len(table))))
-    table = (
-        np.stack(columns, 1) @ np.eye(clusters)[kmeans(np.stack(vectors), clusters, restarts=20)]
-    )  # (classes, clusters)
+    members = F.one_hot(kmeans(torch.stack(vectors), clusters, restarts=20)).numpy()  # (all slots, clusters)
+    table = np.stack(columns, 1) @ members  # (classes, clusters)
     miou, accuracy = metrics.matched_miou(table, background=kind == "objects")
     facts = {
         "data": source.data,

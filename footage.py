@@ -94,7 +94,8 @@ def folder(
         except ValueError as error:
             if len(paths) == 1:
                 raise
-            tqdm.write(f"left out: {error}")
+            if split == "train":
+                tqdm.write(f"left out: {error}")
             continue
         if split == "val":
             clip.files |= davis_masks(path, cache_dir)

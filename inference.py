@@ -29,25 +29,27 @@ def input_size(model: Any, shape: Size | None = None) -> Size:
 
 @torch.no_grad()
 def stream(model: Any, frames: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Samples of one frame each give that frame's "masks" (K, h, w) and so on. Only the state is kept."""
+    """A clip, in samples of one frame or a few, gives each frame's "masks" (K, h, w) and so on."""
     state, device = None, next(model.parameters()).device
     for frame in frames:
         out = model({name: x[None].to(device) for name, x in frame.items()}, state)
-        state = out["state"]
-        yield {name: out[name][0, 0] for name in ("masks", "tokens", "reconstruction") if name in out}
+        state = out["state"]  # all that is kept of the past
+        for t in range(out["masks"].shape[1]):
+            yield {name: out[name][0, t] for name in ("masks", "tokens", "reconstruction") if name in out}
 
 
 def run(model: Any, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[dict[str, Tensor]]:
     """`stream` over a clip of a data set."""
     names = ["features"] if "features" in clip.files else [n for n in ("video", "flow", "depth") if n in clip.files]
-    return stream(model, ({n: data.read(clip, n, input_size(model), [t], crop) for n in names} for t in clip.frames))
+    step = 6 if model.temporal else 1  # a few frames at once are faster, with the same result
+    pieces = (clip.frames[t : t + step] for t in range(0, len(clip.frames), step))
+    return stream(model, ({n: data.read(clip, n, input_size(model), frames, crop) for n in names} for frames in pieces))
 
 
 def harden(masks: Tensor, size: Size) -> Tensor:
     """Soft masks (K, h, w) to ids of another size. Resized before the argmax, outlines fall between cells."""
-    best, ids = masks.new_full(size, -1), masks.new_zeros(size, dtype=torch.uint8)
-    for k, mask in enumerate(masks):  # one at a time: a phone's photo times 24 slots would be gigabytes
-        mask = F.interpolate(mask[None, None], size, mode="bilinear")[0, 0]
-        ids.masked_fill_(mask > best, k)
-        torch.maximum(best, mask, out=best)
+    # In strips: all slots at the size of a phone's photo would take gigabytes.
+    wide = F.interpolate(masks[None], (masks.shape[1], size[1]), mode="bilinear")  # (1, K, h, W)
+    strips = (strip.contiguous(memory_format=torch.channels_last) for strip in wide.split(512, dim=3))
+    ids = torch.cat([F.interpolate(x, (size[0], x.shape[3]), mode="bilinear")[0].max(0)[1].byte() for x in strips], 1)
     return ids.cpu()

@@ -30,7 +30,8 @@ def find(folder: Path, as_clips: bool) -> Iterator[Path]:
     yield from [folder] if photos and as_clips else photos
     yield from files(folder, VIDEOS)
     for path in listing(folder):
-        if path.is_dir() and path.name != "Annotations":  # DAVIS keeps its masks there
+        # Neither DAVIS's masks nor the pictures of a run are footage.
+        if path.is_dir() and path.name != "Annotations" and not (path / "checkpoint.pt").exists():
             yield from find(path, as_clips)
 
 

@@ -17,7 +17,7 @@ D numbers in a slot, M tokens of E numbers, C motion segments.
 Where the paper is silent, this file follows the authors' code:
   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice.
-  - Before each frame the slots attend to each other (there, not before the first).
+  - Before each read the slots attend to each other (there, only between frames).
   - The norms of Eq. 7-9 are mean squares. Eq. 2 is a mean over positions and matched pairs.
   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks a side.
 It departs from that code in these:
@@ -70,6 +70,7 @@ class Config:
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     centroids: bool = False  # not in the paper: k-means guides the attention; see Centroids
+    dice: float = 0.0  # not in the paper: weight of an overlap term in the motion loss
     height: int = 128  # frames are resized to this many rows
     width: int = 128  # and this many columns; both are multiples of 4
     frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
@@ -101,15 +102,15 @@ def preset(name: str, data: str) -> Config:
         }.get(data, Config(slots=slots))
     quick = Config(
         slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, motion_weight=20.0, centroids=True,
-        height=64, width=64, frames=2, flip=True,
-        steps=2000, batch_size=8, optimizer="muon", lr=2e-3, warmup=40, schedule="linear",
+        dice=0.15, height=64, width=64, frames=2, flip=True,
+        steps=2200, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
     )  # fmt: skip
     if data.startswith("movi"):  # small objects need the full size
         return replace(quick, slots=slots, height=128, width=128, batch_size=4)
     return {
         "tri_pd": replace(quick, slots=16, height=96, width=192, batch_size=4, motion="files"),
         "kitti": replace(quick, slots=16, height=64, width=216, batch_size=4),
-        "folder": replace(quick, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1500),
+        "folder": replace(quick, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000),
         "coco": replace(quick, frames=1, motion="none"),
         "voc": replace(quick, frames=1, motion="none"),
     }.get(data, quick)
@@ -159,6 +160,9 @@ class ConvGRU(nn.Module):
         super().__init__()
         self.gates = nn.Conv2d(inputs + hidden, 2 * hidden, 3, padding=1)
         self.candidate = nn.Conv2d(inputs + hidden, hidden, 3, padding=1)
+        # Start with a short memory. A long one would still be filling when a training clip ends,
+        # and the later frames of a long clip would then look unlike anything seen in training.
+        nn.init.constant_(self.gates.bias[hidden:], 2.0)
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
         """H'^t = ConvGRU(R^(t-1), H^t), which is also the next memory R^t."""
@@ -211,17 +215,19 @@ class Centroids(nn.Module):
 
     def forward(self, features: Tensor, grid: Tensor, centres: Tensor | None, slots: int) -> tuple[Tensor, Tensor]:
         """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N)."""
-        x = self.embed(features).float() + grid @ self.place
-        if centres is None:  # the most ordinary position, then each time the farthest from those taken (Gonzalez 1985)
+        x = (self.embed(features) + grid @ self.place).float()
+        if centres is None:  # seeds: the most ordinary position, then always the farthest from those taken
             clips, picks = torch.arange(len(x), device=x.device), []
-            pick, gap = (x - x.mean(1, keepdim=True)).square().sum(-1).argmin(1), torch.full_like(x[..., 0], torch.inf)
+            pick = (x - x.mean(1, keepdim=True)).square().sum(-1).argmin(1)  # (B,)
+            gap = torch.full_like(x[..., 0], torch.inf)  # (B, N)
             for _ in range(slots):
                 picks.append(x[clips, pick])
-                gap = gap.minimum((x - picks[-1][:, None]).detach().square().sum(-1))  # (B, N)
+                gap = gap.minimum((x - picks[-1][:, None]).detach().square().sum(-1))
                 pick = gap.argmax(1)
             centres = torch.stack(picks, 1)  # (B, K, 16)
-        # -|x - centre|^2, less the term |x|^2, which is the same for all slots
-        return x, 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
+        # -|x - centre|^2, less the term |x|^2, which is the same for all slots. Too fine for 16 bits.
+        with torch.autocast(x.device.type, enabled=False):
+            return x, 2 * centres.float() @ x.mT - centres.float().square().sum(-1, keepdim=True)
 
 
 def self_attention(dim: int) -> nn.Module:
@@ -236,7 +242,7 @@ def segments(ids: Tensor) -> Tensor:
     return shares.scatter_add_(1, cells, torch.full(cells.shape, 1 / 16, device=ids.device))[:, 1:]
 
 
-def motion_loss(masks: Tensor, segments: Tensor) -> Tensor:
+def motion_loss(masks: Tensor, segments: Tensor, dice: float = 0.0) -> Tensor:
     """Eq. 1-2. Masks (B, K, N) sum to 1 over slots; segments (B, C, N) are 0 to 1, or all 0 if absent."""
     # L_seg(m, W) = -mean(m log W + (1 - m) log(1 - W)), for all pairs at once. It is kept in
     # float32 and off the ends of 0..1, where the logarithms are infinite.
@@ -244,6 +250,9 @@ def motion_loss(masks: Tensor, segments: Tensor) -> Tensor:
         masks = masks.float() * (1 - 2e-6) + 1e-6
         cost = -(segments @ masks.log().mT + (1 - segments) @ (1 - masks).log().mT)  # (B, C, K)
         cost = cost / masks.shape[-1]
+        if dice:  # not in the paper: 1 - 2 |m W| / (|m| + |W|) weighs a small object like a large one
+            areas = segments.sum(-1)[:, :, None] + masks.sum(-1)[:, None]  # (B, C, K)
+            cost = cost + dice * (1 - 2 * segments @ masks.mT / (areas + 1))
 
     # Eq. 1: sigma = argmin sum_i L_seg(m_i, W_sigma(i)). Slots have no order, so each segment
     # takes the slot that suits it best, and no two take the same one. SciPy solves this on the
@@ -442,16 +451,16 @@ class Model(nn.Module):
             memory = self.conv_gru(frame, memory)  # (B, memory, h, w)
             # Convolutions cannot tell two like objects apart. Their positions can.
             features = self.mlp(self.project(memory.flatten(2).mT).relu() + self.position(grid))  # (B, N, D)
-            # A slot starts this frame from where it ended the last, and so keeps its object.
-            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
             # The first slots know nothing of this clip, so they get a second look.
             for _ in range(2 if t == 0 and state is None else 1):
+                # A slot starts from where it ended last, and so keeps its object.
+                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
                 if self.centroids is None:
                     slots, masks = self.slot_attention(slots, features)  # (B, K, D), (B, K, N)
                 else:
                     embedded, pull = self.centroids(features, grid, centres, slots.shape[1])
                     slots, masks = self.slot_attention(slots, features, pull)
-                    centres = F.normalize(masks + 1e-8, p=1, dim=2) @ embedded
+                    centres = F.normalize(masks.detach() + 1e-8, p=1, dim=2) @ embedded  # (B, K, 16)
             all_slots.append(slots)
             all_masks.append(masks.unflatten(2, (h, w)))
         return torch.stack(all_slots, 1), torch.stack(all_masks, 1), (memory, slots, centres)
@@ -484,7 +493,8 @@ class Model(nn.Module):
         out["reconstruction"] = redrawn.unflatten(0, masks.shape[:2])  # (B, T, channels, H, W)
 
         if "motion" in batch:  # (B, T, H, W) ids; 0 is where nothing is known to move
-            losses["motion"] = motion_loss(masks.flatten(0, 1).flatten(2), segments(batch["motion"].flatten(0, 1)))
+            moving = segments(batch["motion"].flatten(0, 1))  # (BT, C, N)
+            losses["motion"] = motion_loss(masks.flatten(0, 1).flatten(2), moving, c.dice)
 
         # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive
         weights = {"motion": c.motion_weight, "contrast": c.contrast_weight}

@@ -25,7 +25,7 @@ def orthogonal(x: Tensor) -> Tensor:
     x = x / (x.norm() + 1e-7)
     for _ in range(5):
         gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)  # (a + b G + c G G) x
     return x
 
 
@@ -54,5 +54,5 @@ def optimizers(model: torch.nn.Module, config: Any) -> list[torch.optim.Optimize
     rest = [p for name, p in learned.items() if name not in matrices]
     return [
         torch.optim.Adam([{"params": rest, "peak": config.lr}], betas=(0.9, 0.95), fused=True),
-        Muon([learned[name] for name in matrices], {"peak": 5 * config.lr, "lr": 0.0}),
+        Muon([learned[name] for name in matrices], {"peak": 10 * config.lr, "lr": 0.0}),
     ]

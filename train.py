@@ -70,9 +70,7 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
     what = first.add_argument_group("what to train")
     what.add_argument("--model", choices=checkpoint.MODELS, help="[motok]")
     what.add_argument("--data", choices=prepare.DATA, help="npy and folder are your own, in --data_dir [toy]")
-    what.add_argument(
-        "--preset", choices=["quick", "paper"], help="default: paper on CUDA with a paper's data, else quick"
-    )
+    what.add_argument("--preset", choices=["quick", "paper"], help="[paper on CUDA with a paper's data, else quick]")
     what.add_argument("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
     peek = cli.Parser(None, add_help=False, parents=[first])
     peek.add_argument("--out")
@@ -96,9 +94,7 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
 
     parser = cli.Parser(__doc__, parents=[first], usage="%(prog)s [flags]")
     parser.add_settings("data", cli.fill(prepare.Source, settings), lambda name: name != "data")
-    parser.add_settings(
-        f"{settings['model']} and its training", cli.fill(checkpoint.MODELS[settings["model"]].Config, settings)
-    )
+    parser.add_settings("the model and its training", cli.fill(checkpoint.MODELS[settings["model"]].Config, settings))
     parser.add_settings("the run", cli.fill(Run, settings))
     given = {name: value for name, value in vars(parser.parse_args(argv)).items() if name != "resume"}
     for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder"}:  # so the run opens from anywhere
@@ -181,9 +177,7 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
     if RANK == 0:
-        print(
-            f"{settings['model']} on {source.data}, preset {settings['preset']}, device {device}, {dtype}, into {out}"
-        )
+        print(f"{settings['model']} on {source.data}, preset {settings['preset']}, device {device}, {dtype}")
 
     # -- The model and the data
     with one_first():
@@ -201,9 +195,8 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         # A frozen encoder gives the same features every time, unless the crop changes.
         if hasattr(model, "frozen") and not crop and features.attach(model, clips, size, c.flip, source.cache):
             names = ["features"]
-    batches = data.Batches(
-        clips, names, size, c.batch_size // parts, c.frames if model.temporal else 1, c.flip, crop, run.seed
-    )
+    frames = c.frames if model.temporal else 1
+    batches = data.Batches(clips, names, size, c.batch_size // parts, frames, c.flip, crop, run.seed)
 
     # -- The optimiser, and where the run stands
     optimizers = optimize.optimizers(model, c)
@@ -329,7 +322,7 @@ def report(
     """Score into the log's last row, and draw. At the end, also write metrics.json, with the baselines."""
     model.eval()
     scores = (
-        evaluate.discovery(model, scored, source, baselines=final)
+        evaluate.discovery(model, scored, source, compare=final)
         if scored
         else {"note": "there is no score, as this data has no masks"}
     )

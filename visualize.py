@@ -25,7 +25,7 @@ TILE = 160  # the height of one panel
 
 def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
     """Each id's colour over the frame, with white outlines. With `background`, id 0 is only dimmed."""
-    picture = rgb // 2 + PALETTE[ids.astype(np.uint8)] // 2
+    picture = rgb[..., 1:2] // 2 + PALETTE[ids.astype(np.uint8)] // 2  # on grey, a slot's colour stays its own
     if background:
         picture[ids == 0] = rgb[ids == 0] // 2
     picture[1:][ids[1:] != ids[:-1]] = 255

@@ -31,6 +31,11 @@ def test_eq_1_2_against_trying_every_matching(count):
     assert motok.motion_loss(masks, padded).item() == approx(best.item() / pairs, rel=1e-4)
 
 
+def test_dice_by_hand():
+    masks, segments = torch.full((1, 2, 4), 0.5), torch.tensor([[[1.0, 1, 0, 0]]])
+    assert motok.motion_loss(masks, segments, dice=2).item() == approx(math.log(2) + 2 * (1 - 2 / 5))
+
+
 def test_motion_loss_is_independent_of_batch_size():
     masks, segments = torch.randn(5, 4, 30).softmax(1), (torch.rand(5, 3, 30) < 0.05).float()
     each = [motok.motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
@@ -155,11 +160,11 @@ def test_eq_7_8_10_from_their_parts():
 
 
 def test_four_clusters_take_four_tokens_and_the_gradient_passes_the_rounding():
-    vqvae = motok.VQVAE(3, 16, 8)
+    vqvae = motok.VQVAE(3, 64, 16)
     images = torch.tensor([[1.0, -1, -1], [-1, 1, -1], [-1, -1, 1], [1, 1, 1]]).view(4, 3, 1, 1).expand(4, 3, 16, 16)
     F.mse_loss(vqvae(images)[2], images).backward()
     assert vqvae.encoder[0][0].weight.grad.any()
-    optimizer = torch.optim.Adam(vqvae.parameters(), 0.01)
+    optimizer = torch.optim.Adam(vqvae.parameters(), 2e-3)
     for _ in range(60):
         optimizer.zero_grad()
         vqvae(images)[3].backward()
@@ -192,6 +197,6 @@ def test_paper_presets_are_appendix_d():
     movi, pd, kitti = (motok.preset("paper", data) for data in ("movi_e", "tri_pd", "kitti"))
     facts = [(c.slots, c.tokens, c.frames, c.batch_size, c.clip, c.height, c.width) for c in (movi, pd, kitti)]
     assert facts == [(24, 64, 6, 64, 1, 128, 128), (45, 128, 5, 8, 0.05, 480, 968), (45, 128, 5, 8, 0.05, 368, 1248)]
-    assert not any(c.centroids or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
+    assert not any(c.centroids or c.dice or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
     convolutions = [m for m in motok.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
     assert [m.out_channels for m in convolutions if m.kernel_size != (1, 1)] == [64] * 9 + [128] * 8

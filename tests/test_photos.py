@@ -219,6 +219,8 @@ def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):
     truths = [
         data.read(clip, "truth", (320, 320)) for clip in photos.coco("val", samples / "coco", None, tmp_path, None)
     ]
-    blocks = metrics.block_pattern(320, 320, 11)
-    found = np.nanmean([[metrics.fg_ari(blocks, truth), metrics.mbo(blocks, truth)] for truth in truths], 0)
-    assert len(truths) == 302 and 100 * found == approx([22.8, 16.6], abs=1)
+    assert len(truths) == 302
+    for masks, expected in {7: [22.8, 16.6], 11: [22.9, 17.6]}.items():  # the second is the paper's, on all of COCO
+        blocks = metrics.block_pattern(320, 320, masks)
+        found = np.nanmean([[metrics.fg_ari(blocks, truth), metrics.mbo(blocks, truth)] for truth in truths], 0)
+        assert 100 * found == approx(expected, abs=1)

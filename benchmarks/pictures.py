@@ -1,0 +1,85 @@
+"""Remake the pictures in docs/images, from the runs of results.py.
+
+    python benchmarks/pictures.py runs/results PHOTO...
+
+The photos in the docs are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and
+`chelsea` (Stefan van der Walt, CC0), from scikit-image's `data` folder.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent
+IMAGES = ROOT / "docs" / "images"
+sys.path.insert(0, str(ROOT))
+
+import checkpoint
+import data
+import inference
+import media
+import prepare
+import toy
+import visualize
+
+SIZE = 160, 160
+
+
+def slots(run: Path, clip: data.Clip, t: int = 0) -> np.ndarray:
+    """A run's slots over frame t."""
+    model, _ = checkpoint.load_model(run)
+    clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
+    *_, out = inference.run(model, clip)
+    return visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
+
+
+def frame(clip: data.Clip, t: int = 0) -> np.ndarray:
+    return visualize.pixels(data.read(clip, "video", SIZE, [t])[0])
+
+
+@torch.no_grad()
+def features(run: Path, clip: data.Clip) -> np.ndarray:
+    """The three main directions of a photo's features, as red, green and blue."""
+    model, _ = checkpoint.load_model(run)
+    x = model.encode(data.read(clip, "video", inference.input_size(model))[None])[0, 0]
+    main = torch.linalg.svd((x - x.mean((0, 1))).flatten(0, 1), full_matrices=False)[0][:, :3]
+    main = (main - main.amin(0)) / (main.amax(0) - main.amin(0))
+    return media.resized(visualize.pixels(main.T.unflatten(1, x.shape[:2])), SIZE)
+
+
+def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
+    Image.fromarray(np.vstack([visualize.titled(row) for row in rows])).save(IMAGES / name, quality=88)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    runs, photos = Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]]
+    model, _ = checkpoint.load_model(runs / "toy")
+    clips = prepare.clips(prepare.Source(val_samples=3), "val", model)  # the first three, not the best
+    visualize.write_gif(IMAGES / "toy.gif", toy.make_clip(10**6)["rgb"])
+    visualize.write_gif(
+        IMAGES / "motok.gif", map(np.vstack, zip(*(visualize.panels(model, c) for c in clips[:2]), strict=True))
+    )
+    shutil.copy(runs / "toy" / "curves.png", IMAGES)
+    Image.open(runs / "toy" / "motion.png").crop((0, 0, 640, 320)).save(IMAGES / "motion.jpg", quality=88)
+
+    rivals = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy_short"}
+    save(
+        "toy_models.jpg",
+        [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in rivals.items()} for c in clips],
+    )
+    rows = [
+        {
+            "input": frame(photo),
+            "slots from pixels": slots(runs / "coco_pixels", photo),
+            "the ViT's features": features(runs / "coco", photo),
+            "slots from features": slots(runs / "coco", photo),
+        }
+        for photo in photos
+    ]
+    save("photos.jpg", rows)

@@ -1,0 +1,156 @@
+"""Remake the tables of docs/results.md. Stop it at any time: it goes on where it was.
+
+    python benchmarks/results.py --coco DIR --voc DIR ...     every row whose data is given
+    python benchmarks/results.py toy toy_none                 only these rows
+    python benchmarks/results.py --tables_only
+
+A row's figures are kept in benchmarks/raw/ROW.json. Delete that and its run folder to measure it again.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+RAW = ROOT / "benchmarks" / "raw"
+sys.path.insert(0, str(ROOT))
+
+import checkpoint
+import cli
+import data
+import inference
+import metrics
+import prepare
+
+SHORT = "train --steps 400 --eval_every 400"
+SPRITES = "train --data npy --data_dir {sprites}"
+COCO = "train --model dinosaur --data coco --data_dir {coco}"
+PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes them
+SHORT_COCO = f"{COCO} {PLAIN} --steps 600 --eval_every 600"
+TRANSFORMER = f"{SHORT_COCO} --decoder transformer --layers 1 --batch_size 4 --masks decoder"
+UNTRAINED = "--steps 1 --lr 1e-9"
+HEADLINES = {"sprites": SPRITES, "coco": COCO, "toy_short": SHORT, "coco_short": SHORT_COCO}
+ROWS = {
+    **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
+    "toy": "train",
+    "sprites_none": f"{SPRITES} --motion none",
+    "car": "train --data folder --data_dir {davis}/JPEGImages/480p",
+    "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p",
+    **{f"toy_{motion}": f"{SHORT} --motion {motion}" for motion in ("none", "gt", "all")},
+    **{f"toy_{decoder}": f"{SHORT} --motion none --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
+    **{f"toy_{x}": f"{SHORT} --motion none --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
+    "toy_no_contrast": f"{SHORT} --contrast_weight 0",
+    "toy_bao": f"{SHORT} --decoder linear --space rgb",
+    "toy_no_centroids": f"{SHORT} --no-centroids",
+    "toy_no_dice": f"{SHORT} --dice 0",
+    "toy_adam": f"{SHORT} --optimizer adam",
+    "toy_pixels": "train --model slot_attention",
+    "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
+    "coco_adam": f"{SHORT_COCO} --optimizer adam",
+    "coco_top_k": f"{SHORT_COCO} --top_k 3",
+    "coco_mlp": "evaluate {runs}/coco_short --masks decoder",
+    "coco_mlp_untrained": f"{SHORT_COCO} --masks decoder {UNTRAINED}",
+    "coco_transformer": TRANSFORMER,
+    "coco_transformer_attention": "evaluate {runs}/coco_transformer --masks attention",
+    "coco_transformer_untrained": f"{TRANSFORMER} {UNTRAINED}",
+    "coco_untrained": f"{COCO} {UNTRAINED}",
+    "coco_few": f"{SHORT_COCO} --train_samples 300 --val_samples 150",
+    "coco_few_supervised": f"{SHORT_COCO} --train_samples 300 --val_samples 150 --encoder supervised_vitb16",
+    "coco_plain": f"evaluate {{runs}}/coco {PLAIN}",
+    "coco_no_zoom": "evaluate {runs}/coco --zoom 1",
+    "coco_no_smooth": "evaluate {runs}/coco --smooth 0",
+    "coco_no_extra": "evaluate {runs}/coco --extra_iterations 0",
+    **{f"coco_slots{k}": f"evaluate {{runs}}/coco --slots {k}" for k in (4, 11)},
+    "coco_boxes": "evaluate {runs}/coco --task localization --zoom 1",
+    "stuff": "evaluate {runs}/coco --task segmentation --zoom 1 --data coco_stuff --data_dir {coco_stuff}",
+    "voc_classes": "evaluate {runs}/coco --task segmentation --zoom 1 --data voc --data_dir {voc}",
+}
+
+
+def still_and_moving(run: Path) -> dict[str, float]:
+    """The mean best IoU of the toy objects that stand still, and of those that move."""
+    model, settings = checkpoint.load_model(run)
+    best: dict[str, list[float]] = {"still": [], "moving": []}
+    for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
+        truth, moving = data.read(clip, "truth"), np.load(clip.files["truth"].with_name("moving.npy"))
+        pred = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run(model, clip)])
+        ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
+        for i in truth[truth > 0].unique().tolist():
+            best["moving" if i in moving else "still"].append(ious[i])
+    return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
+
+
+def measure(name: str, places: dict[str, Any]) -> None:
+    script, *flags = (word.format(**places) for word in ROWS[name].split())
+    out = Path(places["runs"]) / name
+    resumed = script == "train" and (out / "checkpoint.pt").exists()
+    if script == "train":
+        flags = ["--resume", str(out)] if resumed else [*flags, "--out", str(out)]
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        flags += ["--json", str(out / "metrics.json")]
+    start = time.perf_counter()
+    subprocess.run([sys.executable, str(ROOT / f"{script}.py"), *flags], check=True)
+    seconds = None if resumed else round(time.perf_counter() - start)
+    scores = json.loads((out / "metrics.json").read_text())
+    scores = next(iter(scores.values())) if script == "evaluate" and len(scores) == 1 else scores
+    if name.partition("@")[0] in ("toy", "toy_none", "toy_short"):
+        scores |= still_and_moving(out)
+    RAW.mkdir(exist_ok=True)
+    facts = {"command": ROWS[name], "seconds": seconds, "threads": torch.get_num_threads(), "scores": scores}
+    (RAW / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
+
+
+def cell(row: str, path: str) -> str:
+    """One figure of a row; over several seeds, their mean and standard deviation."""
+    values = []
+    for file in [*RAW.glob(f"{row}.json"), *RAW.glob(f"{row}@*.json")]:
+        value = json.loads(file.read_text())["scores"]
+        for key in path.split("."):
+            value = value[key]
+        values.append(value)
+    spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.1f}{spread}" if values else "not run"
+
+
+def write_tables() -> None:
+    """A table row that ends in <!-- ROW a b --> has its last cells set to that row's figures a and b."""
+
+    def refill(match: re.Match[str]) -> str:
+        row, *paths = match[2].split()
+        kept = match[1].rsplit("|", len(paths))[0]
+        return f"{kept}| {' | '.join(cell(row, path) for path in paths)} <!-- {match[2]} --> |"
+
+    page = ROOT / "docs" / "results.md"
+    text = re.sub(r"^(\|.*)<!-- (.*) --> \|$", refill, page.read_text("utf-8"), flags=re.MULTILINE)
+    page.write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
+    parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
+    parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
+    for folder in ("sprites", "coco", "coco_stuff", "voc", "davis"):
+        parser.add_argument(f"--{folder}", default=argparse.SUPPRESS, metavar="DIR")
+    args = parser.parse_args()
+    for row in [] if args.tables_only else args.rows or ROWS:
+        if row not in ROWS:
+            parser.error(f"there is no row {row}")
+        if (RAW / f"{row}.json").exists():
+            continue
+        needs = set(re.findall(r"{(\w+)}", ROWS[row])) | ({"coco"} if "{runs}/coco" in ROWS[row] else set())
+        if lacking := needs - set(vars(args)):
+            print(f"{row} is left out: it needs --{lacking.pop()}")
+        else:
+            measure(row, vars(args))
+    write_tables()
