@@ -3,6 +3,7 @@
 python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
 """
 
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import slot_attention
 # To add a model, write a file with Config, preset and Model like these, and name it here.
 MODELS: dict[str, Any] = {"motok": motok, "dinosaur": dinosaur, "slot_attention": slot_attention}
 FORMAT = 1
-AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth")  # settings that can still change
+AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth", "encoder")  # the last, if its file has moved
 
 
 def build(settings: dict[str, Any]) -> Any:
@@ -37,7 +38,8 @@ def weights(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def save(path: Path, content: dict[str, Any]) -> None:
     with cache.atomic(path) as draft, draft.open("wb") as file:
-        torch.save({"format": FORMAT} | content, file)
+        torch.save({"format": FORMAT} | content, buffer := io.BytesIO())
+        file.write(buffer.getbuffer())  # unlike torch.save, this says so when the disk is full
         file.flush()
         os.fsync(file.fileno())  # on the disk before it replaces the last one
 
@@ -106,5 +108,7 @@ if __name__ == "__main__":
             for k, v in full["settings"].items()
             if k not in ("out", "data_dir", "cache_dir", "data_url", "init_from")
         }
+        if Path(shared.get("encoder", "")).is_absolute():
+            shared["encoder"] = Path(shared["encoder"]).name
         halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
         save(args.out, {"settings": shared, "step": full["step"], "weights": halved})

@@ -86,7 +86,8 @@ def fill(kind: Any, settings: dict[str, Any]) -> Any:
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        mps = torch.backends.mps.is_available() and "RANK" not in os.environ  # torchrun cannot share it
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     try:
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
         torch.zeros(1, device=device)
@@ -100,8 +101,8 @@ def pick_device(name: str) -> torch.device:
 def explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         return f'{error.name} is missing: in the nanoslots folder, run pip install ".[{EXTRAS[error.name]}]"'
-    if isinstance(error, torch.OutOfMemoryError):
-        return "the GPU is out of memory: to train, raise --grad_accum, which splits a batch into parts"
+    if isinstance(error, RuntimeError):
+        return "out of memory: to train, add --resume and a higher --grad_accum, which splits each batch"
     return str(error).strip().rpartition("\n")[2]  # a loader process puts its traceback above the message
 
 
@@ -111,8 +112,9 @@ def plain_errors() -> Iterator[None]:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a damaged video gets our line, not FFmpeg's
     try:
         yield
-    except (OSError, ValueError, FloatingPointError, ModuleNotFoundError, torch.OutOfMemoryError) as error:
-        if sys.flags.dev_mode:
+    except (OSError, ValueError, FloatingPointError, ModuleNotFoundError, RuntimeError) as error:
+        bug = isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error))
+        if bug or sys.flags.dev_mode:
             raise
         sys.exit(f"error: {explain(error)}")
     except KeyboardInterrupt:

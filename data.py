@@ -74,6 +74,7 @@ def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, cr
         else:
             x = F.interpolate(x.float(), size, mode="nearest-exact").to(x.dtype)
         x = x * scale if name == "flow" else x  # flow counts pixels, so it scales with the frame
+    x = x.masked_fill(x == 255, 0) if name == "motion" else x  # void is no object
     return x[:, 0] if name in IDS else x.div_(255) if name == "video" else x
 
 

@@ -11,14 +11,16 @@ its fur and light, and the cheapest way to redraw them is to give the dog one sl
                                +-------------------- Eq. 1: |y - h|^2 -----------+
 
 Shapes: B photos of H x W pixels, h x w = N patches, F numbers in a feature, K slots of D numbers.
-A batch has a time axis T like any other; its frames are taken as separate photos.
+A batch has a time axis T like any other; its frames are taken as separate photos. Only to
+follow a video does `state` hand one frame's slots on to the next.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
   - In evaluation every photo starts from the same random slots, so that scores repeat.
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
   - The Transformer decoder's masks are the mean over its heads; the paper does not say.
-  - Under "Not in the paper" in Config stand the changes of the `quick` preset. `paper` has none.
+  - Config ends with options that the paper lacks; their defaults give the paper's model. The
+    `quick` preset uses most of them, and also DINOv2, slot attention's masks and the Muon optimiser.
 """
 
 import re
@@ -47,7 +49,7 @@ ENCODERS = {  # short names for --encoder; any other is a repository on the hub,
 class Config:
     """The defaults are the paper's for COCO (Table 14). Each comment is also its flag's help."""
 
-    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, a hub repository, or a file
+    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
     slots: int = 7  # too few merge objects, too many split them into parts
     dim: int = 256  # numbers in a slot
     iterations: int = 3  # rounds of competition among the slots
@@ -69,10 +71,10 @@ class Config:
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 100_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
-    # Not in the paper:
+    # Options that the paper lacks:
     final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
-    sample: int = 0  # MLP decoder: train on this many random patches of each photo; 0 is all
+    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
     top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
     zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
@@ -142,12 +144,14 @@ class ViT(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.file, weights = read_weights(name)
-        # Google's ImageNet classifier saw pixels in -1..1; the DINO models saw them standardised.
-        supervised = "classifier.weight" in weights
+        # The ImageNet classifiers saw pixels in -1..1; the DINO models saw them standardised.
+        supervised = "classifier.weight" in weights or "head.weight" in weights
         mean, std = ([0.5] * 3, [0.5] * 3) if supervised else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         self.mean = nn.Buffer(torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(torch.tensor(std).view(3, 1, 1), persistent=False)
-        eps = 1e-12 if supervised else 1e-6
+        eps = 1e-12 if "classifier.weight" in weights else 1e-6
+        if any("reg" in key for key in weights):
+            raise ValueError(f"{self.file} has register tokens, which this ViT lacks")
         try:
             self.dim, _, self.patch, _ = weights["patchify.weight"].shape
             depth = 1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks."))
@@ -284,7 +288,10 @@ class MLPDecoder(nn.Module):
         # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is linear,
         # W (z + p) = W z + W p, so it takes K + N products in place of K x N.
         x = self.first(slots)  # (B, K, hidden)
-        x = x[:, :, None] if top is None else torch.stack(list(map(F.embedding, top, x)))
+        if top is None:
+            x = x[:, :, None]
+        else:  # a look-up in each photo's own slots
+            x = torch.stack([F.embedding(chosen, table) for chosen, table in zip(top, x, strict=True)])
         x = (x + F.linear(positions, self.first.weight)).relu_()  # (B, K or k, N, hidden)
         for layer in self.middle:
             x = layer(x).relu_()
@@ -318,7 +325,7 @@ class DecoderBlock(nn.Module):
 
 
 class TransformerDecoder(nn.Module):
-    """y_n = Decoder(y_<n; z): patches are predicted in reading order, from the slots and those before."""
+    """y_n = Decoder(h_<n; z): each patch is predicted from the slots and the true patches before it."""
 
     def __init__(self, dim: int, features: int, layers: int, heads: int) -> None:
         super().__init__()
@@ -371,7 +378,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        """h: (B, T, h, w, F). It never changes, so it can be computed once and kept."""
+        """The features, (B, T, h, w, F). They never change, so they can be computed once and kept."""
         features = self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
         return self.frozen.norm(features) if self.config.final_norm else features
 

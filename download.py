@@ -11,6 +11,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from filelock import FileLock
 from tqdm import tqdm
 
 import cache
@@ -82,18 +83,27 @@ def fetch(url: str, path: Path, announce: bool = False) -> None:
     if announce:
         cache.reserve(path.parent, 2 * remote.size, f"downloading and unpacking {url}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with part.open("ab") as file:
-        start = remote.seek(file.tell())
-        with tqdm.wrapattr(file, "write", remote.size, initial=start, desc=path.name, leave=False) as counted:
-            shutil.copyfileobj(remote, counted)
-    part.replace(path)
+    with FileLock(path.with_name(".lock")):  # two runs must not append to one part
+        if path.exists():
+            return
+        with part.open("ab") as file:
+            start = remote.seek(file.tell())
+            with tqdm.wrapattr(file, "write", remote.size, initial=start, desc=path.name, leave=False) as counted:
+                shutil.copyfileobj(remote, counted)
+        part.replace(path)
 
 
-def unzip(url: str, folder: Path, prefix: str, limit: int | None = None) -> None:
-    """Unpack the first `limit` files whose names start with `prefix`. The rest is never downloaded."""
+def unzip(url: str, folder: Path, prefix: str, limit: int | None = None, index: Path | None = None) -> None:
+    """Unpack the first `limit` files whose names start with `prefix`. The rest is never downloaded.
+
+    The names of them all are first written to `index`, in the zip's order.
+    """
     try:
         with zipfile.ZipFile(io.BufferedReader(Remote(url))) as archive:
             members = [m for m in archive.infolist() if m.filename.startswith(prefix) and not m.is_dir()]
+            if index:
+                with cache.atomic(index) as draft:
+                    draft.write_text("\n".join(Path(m.filename).name for m in members), "utf-8")
             # Only the last part of a name is used, so that no archive can write outside `folder`.
             missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
             cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")

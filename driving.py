@@ -44,7 +44,7 @@ def renumber(maps: Iterable[np.ndarray], smallest: int = 0) -> Iterator[np.ndarr
 
 def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
     """What is in the cache already need not fit again."""
-    done = sum(file.stat().st_size for kind in ("driving", "footage") for file in (cache_dir / kind).glob("*.npy"))
+    done = sum(file.stat().st_size for file in cache_dir.glob("*/*.npy"))
     total = frames * size[0] * size[1] * sum(BYTES[name] for name in {"video", *names})
     if total > done:
         cache.reserve(cache_dir, total - done, "converting frames")

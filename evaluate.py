@@ -34,7 +34,12 @@ from data import Clip
 from metrics import VOID
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
-PHOTO_MASKS = (320, 320)  # photos are scored on a centre crop of this size
+
+
+def crop_size(model: Any, short: int = 320) -> data.Size:
+    """Photos are scored on the centre crop that the model sees, with this short side."""
+    height, width = model.config.height, model.config.width
+    return short * height // min(height, width), short * width // min(height, width)
 
 
 def percent(scores: dict[str, list[float]]) -> dict[str, float]:
@@ -101,7 +106,7 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bo
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     tokens, under_tokens, sizes = [], [], set()
     for clip in tqdm(clips, "scoring", leave=False):
-        size = PHOTO_MASKS if clip.is_photo else None
+        size = crop_size(model) if clip.is_photo else None
         labels = {name: data.read(clip, name, size) for name in ("truth", "classes") if name in clip.files}
         # Purity needs classes. Where there are none, the two classes are object and background.
         classes = (
@@ -133,7 +138,7 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bo
         scores["model"]["chance_purity"] = [metrics.purity(np.zeros_like(under), under)]
     facts = {
         "data": source.data,
-        "split": "the training files" if source.data == "folder" else "validation",
+        "split": {"folder": "the training files", "tri_pd": "test", "npy": "held out"}.get(source.data, "validation"),
         "samples": len(clips),
         "with_instances": sum("truth" in clip.files for clip in clips),
         "sample": "centre crop of a photo" if clips[0].is_photo else "whole clip" if model.temporal else "frame",
@@ -164,14 +169,14 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
     stuff = source.data == "coco_stuff"
     labels = photos.stuff_labels(kind) if stuff else np.arange(256)
     clusters = 105 if source.data == "voc" else 27 if kind == "stuff27" else 172
-    crop, mask_size = (None, None) if kind == "objects" else ((0.5, 0.5), PHOTO_MASKS)
-    vectors, columns = [], []
+    crop, mask_size = (None, None) if kind == "objects" else ((0.5, 0.5), crop_size(model))
+    seen, vectors, columns = crop_size(model, 224) if crop else (224, 224), [], []
     for clip in tqdm(clips, f"scoring {kind}", leave=False):
         (out,) = inference.run(model, clip, crop)
         truth = labels[data.read(clip, "classes", mask_size)[0].numpy()]
         table = metrics.overlaps(inference.harden(out["masks"], truth.shape), truth)  # (classes, slots)
         # A slot's vector is the sum of block 9's features under its mask, at unit length.
-        x = vit(data.read(clip, "video", (224, 224), crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, F)
+        x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, F)
         masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]
         for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
             vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu())
@@ -186,7 +191,7 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
         "classes_present": int(table.any(1).sum()),
     }
     view = (
-        {"sample": "centre crop", "mask_size": "320x320"}
+        {"sample": "centre crop", "mask_size": "{}x{}".format(*crop_size(model))}
         if crop
         else {"sample": "whole photo", "mask_size": "original"}
     )
@@ -212,26 +217,30 @@ def main(argv: list[str] | None = None) -> None:
         "--list", type=Path, default=None, help="localization: a file of COCO image names, such as COCO-20k"
     )
     checkpoint.add_changes(parser)
-    parser.add_argument("--encoder", default="dinov2_small", help="segmentation: the ViT for a model that has none")
+    parser.add_argument("--vit", default="dinov2_small", help="segmentation: the ViT for a model that has none")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     parser.add_argument("--json", type=Path, default=None, help="also write the scores to this file")
     args = parser.parse_args(argv)
     given, device = vars(args), cli.pick_device(args.device)
     model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
-    if given.get("data", settings["data"]) != settings["data"]:
+    if args.list and args.task != "localization":
+        raise ValueError("--list goes with --task localization")
+    if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None}
-    if "data" in given or "data_dir" in given:
+    if "data" in given or "data_dir" in given or args.list:
         settings["val_samples"] = None
     source = cli.fill(prepare.Source, settings | given)
     if args.task != "discovery" and source.data not in ("coco", "voc", "coco_stuff" * (args.task == "segmentation")):
         raise ValueError(f"--task {args.task} needs --data coco or voc; {source.data} has no such labels")
 
     if args.task == "localization":
+        if args.list and source.data != "coco":
+            raise ValueError("--list goes with --data coco")
         where = source.root, source.data_url, source.val_samples
         boxed = photos.voc_boxes(*where) if source.data == "voc" else photos.coco_boxes(*where, args.list)
         reports = {args.task: localization(model, boxed, source)}
     else:
-        if args.task == "segmentation" and source.data == "coco" and (source.root / "stuffthingmaps").is_dir():
+        if args.task == "segmentation" and source.data == "coco" and (source.root / "stuffthingmaps/val2017").is_dir():
             source = replace(source, data="coco_stuff")
         elif args.task == "discovery" and source.data == "coco_stuff":
             raise ValueError("coco_stuff has no instances; use it with --task segmentation")
@@ -244,7 +253,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.task == "discovery":
             reports = {args.task: discovery(model, clips, source)}
         else:
-            vit = getattr(model, "frozen", None) or dinosaur.ViT(args.encoder).to(device)
+            vit = getattr(model, "frozen", None) or dinosaur.ViT(args.vit).to(device)
             kinds = ["objects", "stuff27", "stuff171"] if source.data == "coco_stuff" else ["objects"]
             reports = {kind: segmentation(model, clips, source, kind, vit) for kind in kinds}
     for title, report in reports.items():

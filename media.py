@@ -1,6 +1,9 @@
 """Photos, videos and folders as people have them, read as upright 8-bit RGB frames."""
 
+import os
 import re
+import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +19,9 @@ MAX_PIXELS = 64_000_000  # in a photo or frame
 
 def listing(folder: Path) -> list[Path]:
     """A folder's entries, with 2.png before 10.png, and without what operating systems leave there."""
-    entries = [p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE"))]
+    entries = [
+        p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE", "System Vol"))
+    ]
     return sorted(entries, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), p.stem.casefold()), p.name))
 
 
@@ -30,9 +35,10 @@ def find(folder: Path, as_clips: bool) -> Iterator[Path]:
     yield from [folder] if photos and as_clips else photos
     yield from files(folder, VIDEOS)
     for path in listing(folder):
-        # Neither DAVIS's masks nor the pictures of a run are footage.
-        if path.is_dir() and path.name != "Annotations" and not (path / "checkpoint.pt").exists():
-            yield from find(path, as_clips)
+        if path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+            print(f"warning: {path} is left out: there is no permission to read it", file=sys.stderr)
+        elif path.is_dir() and path.name != "Annotations" and not (path / "checkpoint.pt").exists():
+            yield from find(path, as_clips)  # neither DAVIS's masks nor a run's pictures are footage
 
 
 def is_photo(path: Path) -> bool:
@@ -51,7 +57,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise ValueError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    except (OSError, SyntaxError, EOFError) as error:
+    except (OSError, SyntaxError, EOFError, IndexError, ValueError, struct.error) as error:
         cause = "save HEIC photos as JPEG first" if path.suffix.lower() in (".heic", ".heif") else error
         raise ValueError(f"cannot read {path}: {cause}") from None
 
@@ -100,13 +106,15 @@ def frames(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
         yield read_photo(path)
     elif path.suffix.lower() == ".gif":
         with opened(path) as image:
-            check(getattr(image, "n_frames", 1))
+            count = getattr(image, "n_frames", 1)
+        check(count)
+        with opened(path) as image:
             yield from map(to_rgb, ImageSequence.Iterator(image))
     else:
         import cv2
 
         video = cv2.VideoCapture(str(path))  # it turns a phone's video upright
-        check(video.get(cv2.CAP_PROP_FRAME_COUNT))
+        check(count := video.get(cv2.CAP_PROP_FRAME_COUNT))
         if video.get(cv2.CAP_PROP_FRAME_WIDTH) * video.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:
             raise ValueError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels")
         more, frame = video.read()
@@ -114,7 +122,9 @@ def frames(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
             raise ValueError(f"cannot read {path}: it is missing, damaged, or in a codec that OpenCV lacks")
         while more:
             yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-            more, frame = video.read()
+            (more, frame), count = video.read(), count - 1
+        if count > 2 + 0.1 * video.get(cv2.CAP_PROP_FRAME_COUNT):  # some formats only estimate their length
+            print(f"warning: {path} may be damaged: it ends {count:.0f} frames early", file=sys.stderr)
 
 
 def resized(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -12,22 +12,28 @@ match its outline. What is learned on moving things carries over to things that 
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots,
-D numbers in a slot, M tokens of E numbers, C motion segments.
+D numbers in a slot, M tokens of E numbers, C motion segments. In the paper's formulas, S are the
+slots, W their attention masks, and F the map that they draw.
 
-Where the paper is silent, this file follows the authors' code:
+Where the authors' code adds to the paper or differs from it, this file follows the code in these:
   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice.
-  - Before each read the slots attend to each other (there, only between frames).
-  - The norms of Eq. 7-9 are mean squares. Eq. 2 is a mean over positions and matched pairs.
+  - The norms of Eq. 7-9 are mean squares, and the cross-entropy of Eq. 2 is a mean over positions.
   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks a side.
-It departs from that code in these:
-  - The ResNet's widths, the one-layer ConvGRU and the learned first slots are the paper's.
-  - Eq. 2 is averaged over the batch, not summed, and an empty mask is never matched.
-  - Motion masks are averaged down to the grid, not sampled, so small objects survive.
-  - LayerNorm acts on each position alone and the decoder's queries are resized, so that one
-    set of weights serves any frame size. The queries start smooth and have no dropout.
-  - Attention among slots is a stock pre-norm layer of width D, with a plain MLP.
-  - Tokens start at the scale of the encoder's output. The VQ-VAE has no final tanh.
+It follows the paper, against that code, in these:
+  - The ResNet's widths, the one-layer ConvGRU and perceiver, and the learned first slots.
+  - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
+    code averages masks and sums clips, so that its loss grows with the batch.
+It departs from both in these:
+  - `--motion flow` finds the motion masks by geometry, not with a trained detector. They are
+    averaged down to the grid, not sampled, so that small objects survive.
+  - The slots attend to each other before every read, in a stock pre-norm layer; the code does
+    so only between frames.
+  - LayerNorm acts on each position alone and the decoder's queries are resized, so that one set of
+    weights serves any frame size. The queries have no dropout, and the VQ-VAE no final tanh.
+  - At the start the queries are smooth, the ConvGRU's memory is short, and tokens have the scale
+    of the encoder's output. In evaluation, BatchNorm uses its running statistics.
+  - The `quick` preset, but not `paper`, adds Centroids, a Dice term, mirroring and the Muon optimiser.
 """
 
 from dataclasses import dataclass, replace
@@ -58,7 +64,7 @@ class Config:
     """The defaults are the paper's for MOVi-E (Appendix D). Each comment is also its flag's help."""
 
     slots: int = 24  # the most objects in a scene, plus one for the background
-    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # slots to map
+    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # how slots become a map
     space: Space = "vq"  # what the slots must redraw
     motion: Literal["flow", "files", "gt", "all", "none"] = "flow"  # source of the motion masks
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
@@ -90,7 +96,10 @@ class Config:
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is Appendix D, with 500 epochs counted in steps. `quick` takes minutes on a CPU."""
+    """`paper` is Appendix D, with 500 epochs counted in steps. `quick` takes minutes on a CPU.
+
+    On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
+    """
     slots = 11 if data in ("movi_a", "movi_b", "movi_c") else 24
     if name == "paper":
         driving = Config(slots=45, tokens=128, frames=5, batch_size=8, clip=0.05)
@@ -101,9 +110,9 @@ def preset(name: str, data: str) -> Config:
             "voc": Config(frames=1, motion="none"),
         }.get(data, Config(slots=slots))
     quick = Config(
-        slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, motion_weight=20.0, centroids=True,
+        slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, motion_weight=8.0, centroids=True,
         dice=0.15, height=64, width=64, frames=2, flip=True,
-        steps=2200, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
+        steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
     )  # fmt: skip
     if data.startswith("movi"):  # small objects need the full size
         return replace(quick, slots=slots, height=128, width=128, batch_size=4)
@@ -225,7 +234,8 @@ class Centroids(nn.Module):
                 gap = gap.minimum((x - picks[-1][:, None]).detach().square().sum(-1))
                 pick = gap.argmax(1)
             centres = torch.stack(picks, 1)  # (B, K, 16)
-        # -|x - centre|^2, less the term |x|^2, which is the same for all slots. Too fine for 16 bits.
+        # -|x - centre|^2, less the term |x|^2, which is the same for all slots. The two
+        # terms left are large and nearly cancel, so they are taken in float32.
         with torch.autocast(x.device.type, enabled=False):
             return x, 2 * centres.float() @ x.mT - centres.float().square().sum(-1, keepdim=True)
 
@@ -238,33 +248,33 @@ def self_attention(dim: int) -> nn.Module:
 def segments(ids: Tensor) -> Tensor:
     """Id maps (B, H, W) to the share of each 4x4 cell that each id from 1 on covers: (B, C, N)."""
     cells = F.pixel_unshuffle(ids[:, None], 4).flatten(2).long()  # (B, 16, N)
-    shares = torch.zeros(len(ids), int(ids.max()) + 1, cells.shape[2], device=ids.device)
+    shares = torch.zeros(len(ids), max(int(ids.max()), 1) + 1, cells.shape[2], device=ids.device)
     return shares.scatter_add_(1, cells, torch.full(cells.shape, 1 / 16, device=ids.device))[:, 1:]
 
 
-def motion_loss(masks: Tensor, segments: Tensor, dice: float = 0.0) -> Tensor:
-    """Eq. 1-2. Masks (B, K, N) sum to 1 over slots; segments (B, C, N) are 0 to 1, or all 0 if absent."""
+def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0) -> Tensor:
+    """Eq. 1-2. Masks (B, K, N) sum to 1 over slots; moving segments (B, C, N) are 0 to 1, or all 0 if absent."""
     # L_seg(m, W) = -mean(m log W + (1 - m) log(1 - W)), for all pairs at once. It is kept in
     # float32 and off the ends of 0..1, where the logarithms are infinite.
     with torch.autocast(masks.device.type, enabled=False):
         masks = masks.float() * (1 - 2e-6) + 1e-6
-        cost = -(segments @ masks.log().mT + (1 - segments) @ (1 - masks).log().mT)  # (B, C, K)
-        cost = cost / masks.shape[-1]
+        cost = -(moving @ masks.log().mT + (1 - moving) @ (1 - masks).log().mT) / masks.shape[-1]  # (B, C, K)
         if dice:  # not in the paper: 1 - 2 |m W| / (|m| + |W|) weighs a small object like a large one
-            areas = segments.sum(-1)[:, :, None] + masks.sum(-1)[:, None]  # (B, C, K)
-            cost = cost + dice * (1 - 2 * segments @ masks.mT / (areas + 1))
+            areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
+            cost = cost + dice * (1 - 2 * moving @ masks.mT / (areas + 1))
 
     # Eq. 1: sigma = argmin sum_i L_seg(m_i, W_sigma(i)). Slots have no order, so each segment
     # takes the slot that suits it best, and no two take the same one. SciPy solves this on the
     # CPU; the whole batch goes there in one copy, with absent segments marked by a cost of -1.
-    tables = torch.where(segments.any(-1, keepdim=True), cost.detach().nan_to_num(0.0), -1).cpu().numpy()
-    matched = torch.zeros(cost.shape)  # (B, C, K)
-    for table, pairs in zip(tables, matched.numpy(), strict=True):
+    tables = torch.where(moving.any(-1, keepdim=True), cost.detach().nan_to_num(0.0), -1).cpu().numpy()
+    matched = torch.zeros(cost.shape)  # (B, C, K): 1 where a segment has its slot
+    for frame, table in enumerate(tables):
         (present,) = (table[:, 0] >= 0).nonzero()
         rows, slots = linear_sum_assignment(table[present])
-        pairs[present[rows], slots] = 1 / max(len(rows), 1)
+        matched.numpy()[frame, present[rows], slots] = 1
 
-    # Eq. 2: only matched slots are taught. The rest are free to take what stands still.
+    # Eq. 2: L_motion = sum_i L_seg(m_i, W_sigma(i)). Only matched slots are taught. The rest are
+    # free to take what stands still.
     return (cost * matched.to(cost.device)).sum() / len(cost)
 
 
@@ -361,7 +371,7 @@ class Quantizer(nn.Module):
         return F.embedding(ids, self.codebook).movedim(-1, 1), ids
 
     def contrast(self) -> Tensor:
-        """Eq. 9: |I - softmax(E E^T)|. A token should resemble itself more than any other."""
+        """Eq. 9: |identity - softmax(codebook codebook^T)|. A token should resemble itself more than any other."""
         similarity = (self.codebook @ self.codebook.T).float().softmax(dim=1)  # (M, M)
         return F.mse_loss(similarity, torch.eye(len(similarity), device=similarity.device))
 
@@ -394,7 +404,8 @@ class VQVAE(nn.Module):
         # Rounding has no gradient. This sum has the value of z_q and the gradient of z_e, so the
         # encoder learns as if nothing had been rounded: the straight-through estimator.
         redrawn = self.decoder(z_e + (z_q - z_e).detach())
-        # Eq. 7: L_VQVAE = -log P(I | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|
+        # Eq. 7: L_VQVAE = -log P(I | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|. The paper omits
+        # the minus. For Gaussian noise, -log P is the squared error.
         return z_q, ids, redrawn, F.mse_loss(redrawn, image) + pull_together(z_e, z_q)
 
 
@@ -435,7 +446,7 @@ class Model(nn.Module):
         """Frames give slots (B, T, K, D), masks (B, T, K, h, w), and the state to go on from.
 
         The state is all that is kept of the past, so a clip of any length can pass through one
-        frame at a time, in constant memory, with the same result.
+        frame at a time, in constant memory. In evaluation the result is the same.
         """
         B, T = video.shape[:2]
         # Convolutions are fastest with the channels of a pixel side by side in memory.

@@ -45,14 +45,16 @@ def stuff_labels(kind: str) -> np.ndarray:
 
 def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[Path]:
     """The first `limit` images of a folder, which is filled from its zip unless it came whole."""
-    unfinished = folder.with_suffix(".slice")  # marks a folder that holds only the start of the zip
-    if not folder.exists() or (unfinished.exists() and not (limit and len(media.listing(folder)) >= limit)):
-        unfinished.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.touch()
-        download.unzip(url, folder, prefix, limit)
-        if not limit or len(media.listing(folder)) < limit:
-            unfinished.unlink()
-    return media.files(folder, media.PHOTOS)[:limit]
+    index = folder.with_suffix(".index")  # the zip's order: a slice stays the same when more photos arrive
+    if folder.exists() and not index.exists():
+        return media.files(folder, media.PHOTOS)[:limit]
+
+    def listed() -> list[Path]:
+        return [folder / name for name in index.read_text("utf-8").splitlines()[:limit]]
+
+    if not (index.exists() and all(path.exists() for path in listed())):
+        download.unzip(url, folder, prefix, limit, index)
+    return listed()
 
 
 def coco_images(root: Path, url: str | None, split: str, limit: int | None) -> list[Path]:

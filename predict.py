@@ -9,7 +9,7 @@ a video file, or for MoTok a folder of frames) gives c/00000.png, c/00001.png, .
 import sys
 import unicodedata
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -78,24 +78,20 @@ def write(model: Any, path: Path, to: dict[str, Path], tokens: bool) -> None:
 
 
 def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
-    """Where each input's results go. Inputs of one name get x, x_2, ...; no input is ever written over."""
+    """Where each input's results go: x, or else x_2 and so on. Only earlier results are ever replaced."""
 
     def plain(path: Path) -> str:  # as file systems that ignore case and accents' encoding see it
         return unicodedata.normalize("NFC", str(path.resolve())).casefold()
 
-    inputs = {plain(path) for path in paths}
-    taken, planned = set(), {}
+    taken, planned = {plain(p) for path in paths for p in (path, path.parent)}, {}
     for path in dict.fromkeys(paths):
         name = path.resolve().name if path.is_dir() else path.stem
-        for n in range(1, 3 * len(paths) + 2):
+        for n in count(1):
             to = outputs(path, out / (name if n == 1 else f"{name}_{n}"))
-            places = set(map(plain, to.values()))
-            if not places & taken:
+            foreign = any(place.exists() for place in to.values()) and not to["overlay"].exists()
+            if not foreign and taken.isdisjoint(map(plain, to.values())):
                 break
-        folders = [plain(p) for p in to.values() if p.is_dir()]
-        if places & inputs or (folders and any(plain(p.parent) in folders for p in paths)):
-            raise ValueError(f"the results for {path} would overwrite an input; choose another --out")
-        taken |= places
+        taken.update(map(plain, to.values()))
         planned[path] = to
     return planned
 
@@ -118,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
 
     paths, problems = [], []
     for given in args.inputs:
-        found = [p for p in media.find(given, model.temporal)] if given.is_dir() else [given]
+        found = list(media.find(given, model.temporal)) if given.is_dir() else [given]
         if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
             found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
@@ -128,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
         try:
             write(model, path, to, args.tokens)
             print(f"{path} -> {to['overlay']}")
-        except (ValueError, ModuleNotFoundError) as error:  # one bad file must not lose the others
+        except (OSError, ValueError, ModuleNotFoundError) as error:  # one bad file must not lose the others
             problems.append(cli.explain(error))
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))

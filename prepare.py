@@ -137,7 +137,9 @@ def clips(source: Source, split: str, model: Any) -> list[Clip]:
         found = footage.folder(split, source.root, cache_dir, limit, size, names_here, model.temporal)
     elif name in driving.WHERE:
         reader = driving.tri_pd if name == "tri_pd" else driving.kitti
-        found = reader(split, source.root, cache_dir, limit, size, names, motion_source)
+        found = reader(
+            split, source.root, cache_dir / "{}_{}_{}x{}".format(name, split, *size), limit, size, names, motion_source
+        )
     else:
         if name == "toy":
             folders = toy_folders(split, cache_dir, limit)

@@ -1,4 +1,4 @@
-"""Lesson zero: Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), the baseline of both papers.
+"""Lesson zero: Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), where both papers start.
 
 A few vectors, the slots, compete for the positions of an image. Each slot then paints a picture on
 its own, and the pictures, blended, must give the image back. A slot is too small to hold a whole
@@ -8,7 +8,8 @@ is split by colour and place, which is the problem that motok.py and dinosaur.py
     image -> ResNet -> slot attention -> slots -> each paints RGB and alpha -> blend -> image
 
 Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of D numbers.
-A batch has a time axis T like any other; its frames are taken as separate images.
+A batch has a time axis T like any other; its frames are taken as separate images. Only to
+follow a video does `state` hand one frame's slots on to the next.
 
 The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. Departures:
   - In evaluation every image starts from the same random slots, so that scores repeat.
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 
 @dataclass
 class Config:
-    """The defaults are the paper's. Each comment is also its flag's help."""
+    """The defaults are those of DINOSAUR's baseline. Each comment is also its flag's help."""
 
     slots: int = 11  # the most objects in a scene, plus one for the background
     dim: int = 256  # numbers in a slot
@@ -55,7 +56,7 @@ class Config:
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is Table 15. `quick` takes minutes on a CPU."""
+    """`paper` is DINOSAUR's Table 15. `quick` takes minutes on a CPU."""
     if name == "paper":
         return Config(
             slots=24 if data in ("movi_d", "movi_e") else 11, flip=data in ("coco", "voc"), crop=data == "voc"
@@ -149,9 +150,9 @@ class Model(nn.Module):
         self.needs = ["video"]
         widths = [c.channels << stage for stage, blocks in enumerate((3, 4, 6, 3)[: c.stages]) for _ in range(blocks)]
         stem = [conv(3, c.channels, 7), nn.ReLU()]  # no stride and no pooling: masks need a fine grid
-        top = widths[-1]
+        top, hidden = widths[-1], max(widths[-1], c.dim)
         self.encoder = nn.Sequential(*stem, *map(Residual, [c.channels, *widths], widths), Position(top))
-        self.project = nn.Sequential(nn.LayerNorm(top), nn.Linear(top, c.dim), nn.ReLU(), nn.Linear(c.dim, c.dim))
+        self.project = nn.Sequential(nn.LayerNorm(top), nn.Linear(top, hidden), nn.ReLU(), nn.Linear(hidden, c.dim))
         self.slot_attention = SlotAttention(c.dim, c.iterations)
         layers: list[nn.Module] = [Position(c.dim)]
         for inputs in [c.dim] + [c.channels] * (c.doublings - 1):

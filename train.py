@@ -16,7 +16,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -59,8 +59,8 @@ class Run:
     compile: bool = False  # torch.compile: minutes to start, then faster steps
 
 
-# On --resume these may be given anew. Any other change would make it a different run.
-MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", *vars(Run())} - {"seed", "init_from"}
+# On --resume these may be given anew, as files move. Any other change would make it a different run.
+MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from"}
 
 
 def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -80,8 +80,8 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
 
     saved = checkpoint.load(out) if "resume" in chosen else None
     if saved:
-        if "optimizers" not in saved:
-            raise ValueError(f"{out} holds weights only; use --init_from")
+        if "optimizers" not in saved or (Path(out).is_file() and Path(out).name != "checkpoint.pt"):
+            raise ValueError(f"{out} is not a run's own whole checkpoint; use --init_from")
         settings = saved["settings"]
         out = str(Path(out).parent) if Path(out).is_file() else out
     else:
@@ -102,7 +102,7 @@ def parse(argv: list[str] | None) -> tuple[dict[str, Any], dict[str, Any] | None
             given[name] = str(Path(given[name]).expanduser().absolute())
     for name, value in given.items():
         if saved and name not in MAY_CHANGE and value != settings[name]:
-            raise ValueError(f"{out} was started with --{name} {settings[name]}; to change that, use --init_from")
+            raise ValueError(f"{out} was started with --{name} {settings[name]}; for another, use a new --out")
     if saved and Path(given.get("out", out)).resolve() != Path(out).resolve():
         raise ValueError(f"--resume goes on in {out}; leave out --out, or use --init_from")
     if not saved and any((Path(out) / name).exists() for name in ("checkpoint.pt", "config.json")):
@@ -154,7 +154,8 @@ def in_use(out: dict[str, Any]) -> dict[str, float]:
 
 
 def write_log(log: list[dict[str, float]], path: Path) -> None:
-    with path.open("w", newline="") as file:
+    # On Windows a spreadsheet locks the file that it shows. The next call writes every row again.
+    with suppress(PermissionError), path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(name for row in log for name in row)))
         writer.writeheader()
         writer.writerows({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()} for row in log)
@@ -171,7 +172,8 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
     if settings["batch_size"] % parts:
         raise ValueError(f"--batch_size {settings['batch_size']} does not divide by processes x --grad_accum = {parts}")
     if PROCESSES > 1:  # the wait must outlast the first process's download
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1))
+        nccl = device.type == "cuda" and dist.is_nccl_available()
+        dist.init_process_group("nccl" if nccl else "gloo", timeout=timedelta(days=1))
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = True
@@ -211,7 +213,7 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
         weights = checkpoint.weights(model)
         if not all(x.isfinite().all() for x in weights.values()):
             raise FloatingPointError(
-                f"the weights are not finite at step {step}; the last good checkpoint is kept. Try a lower --lr"
+                f"the weights are not finite at step {step}; the last good checkpoint is kept; try a lower --lr"
             )
         # All randomness is drawn from the seed and the step, so those two are the random state.
         states = [part.state_dict() for part in stateful]
@@ -261,7 +263,7 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
             *losses, interrupted = terms.tolist()
             if not math.isfinite(losses[0]):
                 raise FloatingPointError(
-                    f"the loss is not finite at step {step + 1}; the last good checkpoint is kept. Try a lower --lr"
+                    f"the loss is not finite at step {step + 1}; the last good checkpoint is kept; try a lower --lr"
                 )
 
             for optimizer in optimizers:

@@ -28,7 +28,7 @@ def test_eq_1_2_against_trying_every_matching(count):
         for slots in itertools.permutations(range(4), pairs)
     )
     padded = torch.cat([torch.zeros(1, 2, 30), segments], 1)  # absent segments take no slot
-    assert motok.motion_loss(masks, padded).item() == approx(best.item() / pairs, rel=1e-4)
+    assert motok.motion_loss(masks, padded).item() == approx(best.item(), rel=1e-4)
 
 
 def test_dice_by_hand():

@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import cv2
@@ -90,9 +91,22 @@ def test_one_bad_file_loses_no_other(tmp_path, bad, capfd):
 def test_inputs_are_never_overwritten(tmp_path):
     picture(photo := tmp_path / "clip/00000.png")
     before = photo.read_bytes()
-    assert "overwrite" in fails(segment, photo, "--out", photo.parent)
-    assert "overwrite" in fails(segment, photo.parent, "--out", tmp_path)
-    assert photo.read_bytes() == before
+    shutil.copy(photo, tmp_path / "00000.jpg")
+    for given, out in [(photo, photo.parent), (tmp_path / "00000.jpg", photo.parent), (photo.parent, tmp_path)]:
+        segment(given, "--out", out)
+        assert photo.read_bytes() == before
+    assert (photo.parent / "00000_2.png").exists() and (tmp_path / "clip_2_overlay.gif").exists()
+
+
+def test_a_gif_cut_anywhere_is_read_or_named(tmp_path):
+    visualize.write_gif(tmp_path / "whole.gif", toy.make_clip(0)["rgb"][:2, :4, :4])
+    content = (tmp_path / "whole.gif").read_bytes()
+    for size in range(0, len(content), 3):
+        (tmp_path / "cut.gif").write_bytes(content[:size])
+        try:
+            assert list(media.frames(tmp_path / "cut.gif"))
+        except ValueError as error:
+            assert "cut.gif" in str(error)
 
 
 def test_size_limits(tmp_path, run, monkeypatch):

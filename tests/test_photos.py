@@ -90,6 +90,11 @@ def test_labels_are_neither_blended_nor_shifted(tmp_path, crop):
     assert truth.unique().tolist() == [0, 7] and ((video[:, 0] > 0.5) != (truth == 7)).sum() <= 4
 
 
+def test_an_oblong_model_is_scored_on_the_crop_that_it_sees(coco, run):
+    out = run("--data", "coco", "--data_dir", coco, "--height", 32, "--width", 64)
+    assert scores(out)["protocol"]["mask_size"] == "320x640"
+
+
 def test_stuff_classes():
     assert [len(set(photos.stuff_labels(kind)) - {255}) for kind in ("objects", "stuff27", "stuff171")] == [81, 27, 171]
     assert photos.stuff_labels("objects")[[0, 105, 255]].tolist() == [1, 0, 255]  # person, clouds, unlabelled
@@ -103,7 +108,7 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
     }.items():
         (server.root / name).parent.mkdir(exist_ok=True)
         with zipfile.ZipFile(server.root / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-            for path in sorted((coco / folder).iterdir()):
+            for path in sorted((coco / folder).iterdir(), reverse=True):
                 archive.write(path, path.relative_to(coco))
     flags = (
         "--model",
@@ -120,6 +125,8 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
     assert scores(run(*flags, "--train_samples", 2))["protocol"]["samples"] == 3
     assert len(list((tmp_path / "d/train2017").iterdir())) == 2
     assert len(photos.coco("train", tmp_path / "d", server.url, tmp_path, None)) == 3
+    same = photos.coco("train", tmp_path / "d", server.url, tmp_path, 2)
+    assert [clip.files["video"].name for clip in same] == ["2.jpg", "1.jpg"]
     server.requests.clear()
     run(*flags, "--crop", "--flip", name="again")
     assert server.requests == []
@@ -138,9 +145,7 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
     out = run("--model", model, "--data", "coco", "--data_dir", coco, *["--encoder", encoder] * (model == "dinosaur"))
 
     def report(*flags):
-        evaluate.main(
-            [str(x) for x in (out, "--encoder", encoder, "--json", tmp_path / "r.json", "--slots", 9, *flags)]
-        )
+        evaluate.main([str(x) for x in (out, "--vit", encoder, "--json", tmp_path / "r.json", "--slots", 9, *flags)])
         return json.loads((tmp_path / "r.json").read_text())
 
     assert 0 < report("--data", "voc", "--data_dir", voc)["discovery"]["mbo_class"] <= 100
@@ -168,7 +173,7 @@ def test_a_damaged_photo_or_annotation_file_is_named(coco, run):
     assert "instances_val2017.json" in fails(run, "--data", "coco", "--data_dir", coco, "--out", coco / "out")
 
 
-ORACLE = SimpleNamespace(temporal=False, config=SimpleNamespace(slots=7))
+ORACLE = SimpleNamespace(temporal=False, config=SimpleNamespace(slots=7, height=224, width=224))
 
 
 def answer(monkeypatch, ids_of):
