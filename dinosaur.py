@@ -11,8 +11,7 @@ its fur and light, and the cheapest way to redraw them is to give the dog one sl
                                +-------------------- Eq. 1: |y - h|^2 -----------+
 
 Shapes: B photos of H x W pixels, h x w = N patches, F numbers in a feature, K slots of D numbers.
-A batch has a time axis T like any other; its frames are taken as separate photos. Only to
-follow a video does `state` hand one frame's slots on to the next.
+A batch has a time axis T like any other; its frames are taken as separate photos.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
@@ -382,14 +381,14 @@ class Model(nn.Module):
         features = self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
         return self.frozen.norm(features) if self.config.final_norm else features
 
-    def forward(self, batch: dict[str, Tensor], state: Tensor | None = None) -> dict[str, Any]:
-        """Losses, slots (B, T, K, D) and masks (B, T, K, h, w). `state` is slots to start from."""
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Losses, slots (B, T, K, D) and masks (B, T, K, h, w)."""
         c = self.config
         features = batch["features"] if "features" in batch else self.encode(batch["video"])
         B, T, h, w, _ = features.shape
         target = features.float().reshape(B * T, h * w, -1)  # (BT, N, F)
 
-        first = self.slot_attention.first_slots(B * T, c.slots) if state is None else state
+        first = self.slot_attention.first_slots(B * T, c.slots)
         rounds = c.iterations + (0 if self.training else c.extra_iterations)
         slots, attention = self.slot_attention(first, self.project(target), rounds)  # (BT, K, D), (BT, K, N)
 
@@ -414,7 +413,6 @@ class Model(nn.Module):
             "losses": {"features": loss},
             "slots": slots.unflatten(0, (B, T)),
             "masks": masks.reshape(B, T, -1, h, w),
-            "state": slots,
         }
 
 

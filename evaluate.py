@@ -120,8 +120,8 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bo
         for out, known in zip(inference.run(model, clip), classes, strict=True):
             ids.append(inference.harden(out["masks"], size))
             if "tokens" in out:
-                tokens.append(out["tokens"].short().cpu().flatten())
-                under_tokens.append(media.resized(known.byte().numpy(), out["tokens"].shape).ravel())
+                tokens.append(out["tokens"].short().cpu().numpy())
+                under_tokens.append(media.resized(known.byte().numpy(), tokens[-1].shape))
 
         for who, pred in ({"model": torch.stack(ids)} | (baselines(model, clip, size) if compare else {})).items():
             if "truth" in labels:
@@ -134,7 +134,7 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bo
 
     if tokens:
         under = np.concatenate(under_tokens)
-        scores["model"]["token_purity"] = [metrics.purity(torch.cat(tokens), under)]
+        scores["model"]["token_purity"] = [metrics.purity(np.concatenate(tokens), under)]
         scores["model"]["chance_purity"] = [metrics.purity(np.zeros_like(under), under)]
     facts = {
         "data": source.data,

@@ -31,7 +31,7 @@ def convert(path: Path, names: list[str], size: Size, cache_dir: Path) -> Clip:
         for array in tqdm(arrays, f"{name} of {path.name}", unit="frame", leave=False):
             yield media.resized(array, size)
 
-    files = {
+    files: dict[str, Path] = {
         name: cache.stacked(cache_dir / "footage", [name, size, motion.VERSION, *sources(path)], frames(name))
         for name in ("video", "flow", "motion")
         if name == "video" or name in names

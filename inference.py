@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import data
@@ -30,12 +31,27 @@ def input_size(model: Any, shape: Size | None = None) -> Size:
 @torch.no_grad()
 def stream(model: Any, frames: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """A clip, in samples of one frame or a few, gives each frame's "masks" (K, h, w) and so on."""
-    state, device = None, next(model.parameters()).device
+    state, device = None, next(model.parameters()).device  # the state is all that is kept of the past
     for frame in frames:
-        out = model({name: x[None].to(device) for name, x in frame.items()}, state)
-        state = out["state"]  # all that is kept of the past
+        batch = {name: x[None].to(device) for name, x in frame.items()}
+        if model.temporal:
+            out = model(batch, state)
+            state = out["state"]
+        else:
+            out = model(batch)
+            out["masks"][0, 0], state = keep_order(out["masks"][0, 0], state)
         for t in range(out["masks"].shape[1]):
             yield {name: out[name][0, t] for name in ("masks", "tokens", "reconstruction") if name in out}
+
+
+def keep_order(masks: Tensor, recent: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An image model numbers its slots anew in each frame. Give each mask (K, h, w) the number of the
+    recent one that it overlaps most, and return the masks and their new running mean."""
+    if recent is None:
+        return masks, masks
+    overlap = recent.flatten(1) @ masks.flatten(1).T  # (K, K)
+    masks = masks[linear_sum_assignment(overlap.cpu().numpy(), maximize=True)[1].tolist()]
+    return masks, recent.lerp(masks, 0.3)
 
 
 def run(model: Any, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[dict[str, Tensor]]:

@@ -96,7 +96,7 @@ def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
     """
     first = int(background)
     classes, clusters = linear_sum_assignment(iou(table)[first:], maximize=True)
-    occurs = table.any(1)
+    occurs = table.sum(1) > 0
     keep = occurs[classes + first]  # a class that is nowhere in the truth must not use up a cluster
     named = np.full(table.shape[1], 0 if background else -1)
     named[clusters[keep]] = classes[keep] + first

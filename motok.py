@@ -171,7 +171,7 @@ class ConvGRU(nn.Module):
         self.candidate = nn.Conv2d(inputs + hidden, hidden, 3, padding=1)
         # Start with a short memory. A long one would still be filling when a training clip ends,
         # and the later frames of a long clip would then look unlike anything seen in training.
-        nn.init.constant_(self.gates.bias[hidden:], 2.0)
+        nn.init.constant_(self.gates.get_parameter("bias")[hidden:], 2.0)
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
         """H'^t = ConvGRU(R^(t-1), H^t), which is also the next memory R^t."""

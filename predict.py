@@ -34,7 +34,7 @@ def save_ids(ids: np.ndarray, path: Path) -> None:
 
 def segment(model: Any, path: Path) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
     """Each frame of a file, with its id maps at the frame's own size: "masks", and "tokens" if there are any."""
-    frame = np.empty(0)
+    frame: Any = None
 
     def inputs() -> Iterator[dict[str, torch.Tensor]]:
         nonlocal frame  # the one that the model is at

@@ -8,8 +8,7 @@ is split by colour and place, which is the problem that motok.py and dinosaur.py
     image -> ResNet -> slot attention -> slots -> each paints RGB and alpha -> blend -> image
 
 Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of D numbers.
-A batch has a time axis T like any other; its frames are taken as separate images. Only to
-follow a video does `state` hand one frame's slots on to the next.
+A batch has a time axis T like any other; its frames are taken as separate images.
 
 The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. Departures:
   - In evaluation every image starts from the same random slots, so that scores repeat.
@@ -159,13 +158,13 @@ class Model(nn.Module):
             layers += [nn.ConvTranspose2d(inputs, c.channels, 5, 2, 2, output_padding=1), nn.ReLU()]
         self.decoder = nn.Sequential(*layers, nn.ConvTranspose2d(c.channels, 4, 5, padding=2))
 
-    def forward(self, batch: dict[str, Tensor], state: Tensor | None = None) -> dict[str, Any]:
-        """Losses, slots (B, T, K, D) and masks (B, T, K, H, W). `state` is slots to start from."""
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Losses, slots (B, T, K, D) and masks (B, T, K, H, W)."""
         c = self.config
         B, T, _, H, W = batch["video"].shape
         images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
         features = self.project(self.encoder(images).flatten(2).mT)  # (BT, N, D)
-        first = self.slot_attention.first_slots(B * T, c.slots) if state is None else state
+        first = self.slot_attention.first_slots(B * T, c.slots)
         slots, _ = self.slot_attention(first, features)  # (BT, K, D)
 
         # The spatial broadcast decoder: copy a slot to every cell of a grid, tell each cell where
@@ -183,7 +182,6 @@ class Model(nn.Module):
             "slots": slots.unflatten(0, (B, T)),
             "masks": masks[:, :, :, 0],
             "reconstruction": redrawn,
-            "state": slots,
         }
 
 

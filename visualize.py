@@ -46,7 +46,7 @@ def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
     ]
     for image, title in zip(images, panels, strict=True):
         ImageDraw.Draw(image).text((1, 1), title, "black")
-    return np.hstack(images)
+    return np.hstack([np.asarray(image) for image in images])
 
 
 def panels(model: Any, clip: Clip) -> list[np.ndarray]:

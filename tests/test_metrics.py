@@ -71,6 +71,17 @@ def test_matched_miou_by_hand():
     assert metrics.matched_miou(table, background=False) == approx(((5 / 8 + 4 / 5) / 2, 9 / 13))
 
 
+def test_slots_keep_their_numbers_from_frame_to_frame():
+    masks = (torch.randn(5, 8, 8) * 5).softmax(0)
+    assert torch.equal(inference.keep_order(masks[[2, 0, 4, 1, 3]], recent=masks)[0], masks)
+
+
+def test_harden_in_strips_equals_one_resize():
+    masks = torch.rand(4, 5, 7, dtype=torch.float64)
+    whole = torch.nn.functional.interpolate(masks[None], (30, 1100), mode="bilinear")[0].argmax(0)
+    assert torch.equal(inference.harden(masks, (30, 1100)), whole)
+
+
 def test_soft_masks_are_resized_before_the_argmax():
     masks = torch.tensor([[[1.0, 0.4]], [[0.0, 0.6]]])
     assert inference.harden(masks, (1, 8)).tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]
