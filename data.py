@@ -54,15 +54,12 @@ def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, cr
     else:
         with media.opened(path) as file:
             # Ids are names, not amounts: between objects 0 and 7 there is no object 3.
-            image, method = (
-                (file, Image.Resampling.NEAREST) if name in IDS else (file.convert("RGB"), Image.Resampling.BICUBIC)
-            )
-            if size:
-                image = (
-                    ImageOps.fit(image, size[::-1], method, centering=crop)
-                    if crop
-                    else image.resize(size[::-1], method)
-                )
+            method = Image.Resampling.NEAREST if name in IDS else Image.Resampling.BICUBIC
+            image = file if name in IDS else file.convert("RGB")
+            if size and crop:
+                image = ImageOps.fit(image, size[::-1], method, centering=crop)
+            elif size:
+                image = image.resize(size[::-1], method)
             array = np.array(image)[None]
     array = array.astype(np.int32 if name in IDS else np.float32)
     x = torch.from_numpy(array).reshape(*array.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)

@@ -471,6 +471,7 @@ class Model(nn.Module):
                 else:
                     embedded, pull = self.centroids(features, grid, centres, slots.shape[1])
                     slots, masks = self.slot_attention(slots, features, pull)
+                    # Detached: gradients through a chain of these means make training erratic.
                     centres = F.normalize(masks.detach() + 1e-8, p=1, dim=2) @ embedded  # (B, K, 16)
             all_slots.append(slots)
             all_masks.append(masks.unflatten(2, (h, w)))

@@ -39,6 +39,8 @@ import visualize
 
 # torchrun starts one copy of this script for each GPU, and tells each which it is.
 RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DIVERGED = "the last good checkpoint is kept; try a lower --lr"
+NO_SCORE = "there is no score, as this data has no masks"
 
 # ---- Settings: the flags, over a preset or over the run to resume -------------------------------
 
@@ -200,7 +202,7 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
     frames = c.frames if model.temporal else 1
     batches = data.Batches(clips, names, size, c.batch_size // parts, frames, c.flip, crop, run.seed)
 
-    # -- The optimiser, and where the run stands
+    # -- The optimiser, and what a run writes
     optimizers = optimize.optimizers(model, c)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     stateful: list[Any] = [*optimizers, scaler]
@@ -210,17 +212,25 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
             part.load_state_dict(state)
 
     def save() -> None:
-        weights = checkpoint.weights(model)
+        weights, states = checkpoint.weights(model), [part.state_dict() for part in stateful]
         if not all(x.isfinite().all() for x in weights.values()):
-            raise FloatingPointError(
-                f"the weights are not finite at step {step}; the last good checkpoint is kept; try a lower --lr"
-            )
+            raise FloatingPointError(f"the weights are not finite at step {step}; {DIVERGED}")
         # All randomness is drawn from the seed and the step, so those two are the random state.
-        states = [part.state_dict() for part in stateful]
-        checkpoint.save(
-            out / "checkpoint.pt",
-            {"settings": settings, "step": step, "weights": weights, "optimizers": states, "log": log},
-        )
+        content = {"settings": settings, "step": step, "weights": weights, "optimizers": states, "log": log}
+        checkpoint.save(out / "checkpoint.pt", content)
+
+    def report(final: bool) -> None:
+        """Score into the log's last row, and draw. At the end, also write metrics.json, with the baselines."""
+        model.eval()
+        scores = evaluate.discovery(model, scored, source, compare=final) if scored else {"note": NO_SCORE}
+        log[-1] |= {name: x for name, x in scores.items() if isinstance(x, float)}
+        visualize.masks(model, shown, out)
+        visualize.curves(log, out)
+        if final:
+            (out / "metrics.json").write_text(json.dumps(scores, indent=2))
+            evaluate.show("model", scores)
+        else:
+            tqdm.write(", ".join(f"{k} {log[-1][k]:.6g}" for k in ("step", "loss", "fg_ari", "mbo") if k in log[-1]))
 
     if RANK == 0:
         learned = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -262,17 +272,16 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
                 dist.all_reduce(terms)
             *losses, interrupted = terms.tolist()
             if not math.isfinite(losses[0]):
-                raise FloatingPointError(
-                    f"the loss is not finite at step {step + 1}; the last good checkpoint is kept; try a lower --lr"
-                )
+                raise FloatingPointError(f"the loss is not finite at step {step + 1}; {DIVERGED}")
 
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
                 (group,) = optimizer.param_groups
                 group["lr"] = group["peak"] * optimize.rate(step, c)
-            torch.nn.utils.clip_grad_norm_(model.parameters(), c.clip, foreach=device.type != "mps")
-            for optimizer in optimizers:
-                scaler.step(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), c.clip)
+            if not scaler.is_enabled() or norm.isfinite():  # after an overflow, the scaler lowers its scale
+                for optimizer in optimizers:
+                    scaler.step(optimizer)
             scaler.update()
             model.zero_grad()
             step += 1
@@ -283,19 +292,14 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
             last = step == c.steps
             scoring = step % eval_every == 0 or last
             if RANK == 0 and (step % math.ceil(c.steps / 100) == 0 or scoring):
-                means = torch.tensor(recent).mean(0).tolist()
-                row = {"step": step} | dict(
-                    zip(["loss", *(f"loss_{name}" for name in result["losses"])], means, strict=True)
-                )
+                columns = ["loss", *(f"loss_{name}" for name in result["losses"])]
+                row = {"step": step} | dict(zip(columns, torch.tensor(recent).mean(0).tolist(), strict=True))
                 speed = len(recent) * c.batch_size / (time.perf_counter() - clock)
                 row |= {"lr": c.lr * optimize.rate(step - 1, c), "samples_per_second": speed} | in_use(result)
                 log.append(row)
                 bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
                 if scoring and not last:
-                    report(model, scored, shown, source, log, out, final=False)
-                    bar.write(
-                        f"step {step}: " + ", ".join(f"{k} {row[k]:.4g}" for k in ("loss", "fg_ari", "mbo") if k in row)
-                    )
+                    report(final=False)
                 write_log(log, out / "log.csv")
                 recent, clock = [], time.perf_counter()
             if RANK == 0 and (step % save_every == 0 or last or interrupted):
@@ -306,34 +310,10 @@ def train(settings: dict[str, Any], saved: dict[str, Any] | None = None) -> None
     if PROCESSES > 1:
         dist.destroy_process_group()
     if RANK == 0:
-        report(model, scored, shown, source, log, out, final=True)
+        report(final=True)
         write_log(log, out / "log.csv")
         save()
         print(f"look at {out / 'masks.png'}")
-
-
-def report(
-    model: Any,
-    scored: list[data.Clip],
-    shown: list[data.Clip],
-    source: prepare.Source,
-    log: list[dict[str, float]],
-    out: Path,
-    final: bool,
-) -> None:
-    """Score into the log's last row, and draw. At the end, also write metrics.json, with the baselines."""
-    model.eval()
-    scores = (
-        evaluate.discovery(model, scored, source, compare=final)
-        if scored
-        else {"note": "there is no score, as this data has no masks"}
-    )
-    log[-1] |= {name: x for name, x in scores.items() if isinstance(x, float)}
-    visualize.masks(model, shown, out)
-    visualize.curves(log, out)
-    if final:
-        (out / "metrics.json").write_text(json.dumps(scores, indent=2))
-        evaluate.show("model", scores)
 
 
 @cli.plain_errors()

@@ -38,7 +38,7 @@ PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes t
 SHORT_COCO = f"{COCO} {PLAIN} --steps 600 --eval_every 600"
 TRANSFORMER = f"{SHORT_COCO} --decoder transformer --layers 1 --batch_size 4 --masks decoder"
 UNTRAINED = "--steps 1 --lr 1e-9"
-HEADLINES = {"sprites": SPRITES, "coco": COCO, "toy_short": SHORT, "coco_short": SHORT_COCO}
+HEADLINES = {"sprites": SPRITES, "coco": COCO, "toy_short": SHORT}
 ROWS = {
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
     "toy": "train",
@@ -55,9 +55,9 @@ ROWS = {
     "toy_adam": f"{SHORT} --optimizer adam",
     "toy_pixels": "train --model slot_attention",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
+    "coco_short": SHORT_COCO,
     "coco_adam": f"{SHORT_COCO} --optimizer adam",
-    "coco_top_k": f"{SHORT_COCO} --top_k 3",
-    "coco_mlp": "evaluate {runs}/coco_short --masks decoder",
+    "coco_mlp": f"evaluate {{runs}}/coco {PLAIN} --masks decoder",
     "coco_mlp_untrained": f"{SHORT_COCO} --masks decoder {UNTRAINED}",
     "coco_transformer": TRANSFORMER,
     "coco_transformer_attention": "evaluate {runs}/coco_transformer --masks attention",
