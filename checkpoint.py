@@ -103,11 +103,8 @@ if __name__ == "__main__":
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists already")
         full = load(args.run)
-        shared = {
-            k: v
-            for k, v in full["settings"].items()
-            if k not in ("out", "data_dir", "cache_dir", "data_url", "init_from")
-        }
+        paths = "out", "data_dir", "cache_dir", "data_url", "init_from"
+        shared = {name: value for name, value in full["settings"].items() if name not in paths}
         if Path(shared.get("encoder", "")).is_absolute():
             shared["encoder"] = Path(shared["encoder"]).name
         halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}

@@ -14,32 +14,15 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import torch
 
 EXTRAS = {"cv2": "video", "pycocotools": "coco"}
-MAY_BE_ZERO = {
-    "seed",
-    "warmup",
-    "workers",
-    "sample",
-    "top_k",
-    "extra_iterations",
-    "smooth",
-    "dice",
-    "motion_weight",
-    "contrast_weight",
-}
+MAY_BE_ZERO = "seed warmup workers sample top_k extra_iterations smooth dice motion_weight contrast_weight".split()
 
 
 class Parser(argparse.ArgumentParser):
     """Flags that are not given are left out of the result, so that presets and checkpoints can fill them."""
 
     def __init__(self, description: str | None, **options: Any) -> None:
-        raw = argparse.RawDescriptionHelpFormatter
-        super().__init__(
-            description=description,
-            formatter_class=raw,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-            **options,
-        )
+        options |= {"formatter_class": argparse.RawDescriptionHelpFormatter, "argument_default": argparse.SUPPRESS}
+        super().__init__(description=description, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
@@ -61,9 +44,8 @@ class Parser(argparse.ArgumentParser):
                 options = {"action": argparse.BooleanOptionalAction}
             else:
                 base = (get_args(kind) or [kind])[0]  # int, from `int | None`
-                options = (
-                    {"type": str} if base is str else {"type": number(base, field.name in MAY_BE_ZERO), "metavar": "N"}
-                )
+                numeric = {"type": number(base, field.name in MAY_BE_ZERO), "metavar": "N"}
+                options = {} if base is str else numeric
             text = comments.get(field.name, "") + ("" if default is None or not defaults else f" [{default}]")
             group.add_argument(f"--{field.name}", help=text.replace("%", "%%"), **options)
 

@@ -117,9 +117,8 @@ class Batches(torch.utils.data.Dataset):
         clip = self.clips[shuffled(len(self.clips), self.seed, epoch)[place]]
         rng = np.random.default_rng([self.seed, epoch, place, 1])
         start = rng.integers(max(len(clip.frames) - self.frames, 0) + 1)
-        frames = [
-            clip.frames[min(start + t, len(clip.frames) - 1)] for t in range(self.frames)
-        ]  # a short clip ends frozen
+        last = len(clip.frames) - 1  # a clip that is too short ends frozen
+        frames = [clip.frames[min(start + t, last)] for t in range(self.frames)]
         flip = self.flip and rng.random() < 0.5
         crop = (rng.random(), rng.random()) if self.crop else (0.5, 0.5)
         if self.names == ["features"]:  # a ViT's view of a mirrored photo is not its view, mirrored

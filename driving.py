@@ -102,9 +102,8 @@ def tri_pd(
             paths = [scene / kinds[name] / camera / (f.stem + (".npz" if name == "depth" else ".png")) for f in rgb]
             if missing := [path for path in paths if not path.exists()]:
                 raise FileNotFoundError(f"{missing[0]} is missing; get it from {WHERE['tri_pd']}")
-            files[name] = cache.stacked(
-                cache_dir / "driving", [name, size, motion.VERSION, *paths], converted(name, paths)
-            )
+            key = [name, size, motion.VERSION, *paths]
+            files[name] = cache.stacked(cache_dir / "driving", key, converted(name, paths))
         clips.append(Clip(files, range(len(rgb))))
     return clips
 
@@ -121,19 +120,13 @@ def kitti(
 ) -> list[Clip]:
     clips = []
     if split == "val":  # 200 single frames
-        for images in (
-            root / "training/image_2",
-            root / "data_semantics/training/image_2",
-            root / "test/rgb",
-            root / "rgb",
-        ):
-            if images.is_dir():
-                for image in media.files(images, media.PHOTOS)[:limit]:
-                    mask = images.with_name("instance") / image.name
-                    clips.append(footage.convert(image, [], size, cache_dir))
-                    truth = kitti_truth(mask, official=images.name == "image_2")
-                    clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
-                break
+        places = [root / name for name in ("training/image_2", "data_semantics/training/image_2", "test/rgb", "rgb")]
+        images = next(filter(Path.is_dir, places), None)
+        for image in media.files(images, media.PHOTOS)[:limit] if images else []:
+            clips.append(footage.convert(image, [], size, cache_dir))
+            mask = image.parent.with_name("instance") / image.name
+            truth = kitti_truth(mask, official=image.parent.name == "image_2")
+            clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
         return clips
 
     cameras = "*_sync/image_0[23]/data"  # the official layout has a folder for each date above these
@@ -144,9 +137,8 @@ def kitti(
         if "motion" in names and source == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in footage.sources(video)]
             if missing := [path for path in paths if not path.exists()]:
-                raise FileNotFoundError(
-                    f"{missing[0]} is missing; use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}"
-                )
+                where = WHERE["tri_pd"].split()[0]
+                raise FileNotFoundError(f"{missing[0]} is missing; use --motion flow, or get it from {where}")
             masks = renumber(media.resized(media.read_ids(path), size) for path in paths)
             clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
     return clips

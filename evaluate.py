@@ -109,11 +109,9 @@ def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bo
         size = crop_size(model) if clip.is_photo else None
         labels = {name: data.read(clip, name, size) for name in ("truth", "classes") if name in clip.files}
         # Purity needs classes. Where there are none, the two classes are object and background.
-        classes = (
-            labels["classes"]
-            if "classes" in labels
-            else labels["truth"].where(labels["truth"] == VOID, labels["truth"].sign())
-        )
+        classes = labels.get("classes")
+        if classes is None:
+            classes = labels["truth"].where(labels["truth"] == VOID, labels["truth"].sign())
         size = classes.shape[1], classes.shape[2]
         sizes.add("{}x{}".format(*size))
         ids = []
@@ -189,13 +187,10 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
         "samples": len(clips),
         "clusters": clusters,
         "classes_present": int(table.any(1).sum()),
+        "sample": "centre crop" if crop else "whole photo",
+        "mask_size": "{}x{}".format(*mask_size) if mask_size else "original",
     }
-    view = (
-        {"sample": "centre crop", "mask_size": "{}x{}".format(*crop_size(model))}
-        if crop
-        else {"sample": "whole photo", "mask_size": "original"}
-    )
-    return percent({"miou": [miou], "pixel_accuracy": [accuracy]}) | {"protocol": protocol(model, **facts, **view)}
+    return percent({"miou": [miou], "pixel_accuracy": [accuracy]}) | {"protocol": protocol(model, **facts)}
 
 
 def show(title: str, report: Report) -> None:
@@ -208,14 +203,11 @@ def show(title: str, report: Report) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
-    parser.add_argument("--task", choices=["discovery", "localization", "segmentation"], default="discovery")
-    parser.add_argument(
-        "--data", choices=[*prepare.DATA, "coco_stuff"], help="default: the run's own, and its slice of it"
-    )
+    tasks = "discovery", "localization", "segmentation"
+    parser.add_argument("--task", choices=tasks, default="discovery", help="see above [discovery]")
+    parser.add_argument("--data", choices=[*prepare.DATA, "coco_stuff"], help="default: the run's own slice")
     parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples"))
-    parser.add_argument(
-        "--list", type=Path, default=None, help="localization: a file of COCO image names, such as COCO-20k"
-    )
+    parser.add_argument("--list", type=Path, default=None, help="localization: a file of COCO photos' names (COCO-20k)")
     checkpoint.add_changes(parser)
     parser.add_argument("--vit", default="dinov2_small", help="segmentation: the ViT for a model that has none")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
@@ -245,9 +237,8 @@ def main(argv: list[str] | None = None) -> None:
         elif args.task == "discovery" and source.data == "coco_stuff":
             raise ValueError("coco_stuff has no instances; use it with --task segmentation")
         clips = prepare.clips(source, "val", model)
-        clips = (
-            samples(model, clips, source) if args.task == "discovery" else [c for c in clips if "classes" in c.files]
-        )
+        with_classes = [clip for clip in clips if "classes" in clip.files]
+        clips = samples(model, clips, source) if args.task == "discovery" else with_classes
         if not clips:
             raise ValueError(f"there is no score: --data {source.data} has no labelled validation samples here")
         if args.task == "discovery":

@@ -44,9 +44,8 @@ def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
     copy = cache_dir / "footage" / f"{cache.key(path, size)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
-            ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0])).save(
-                draft, compress_level=1
-            )
+            photo = ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0]))
+            photo.save(draft, compress_level=1)
     return Clip({"video": copy})
 
 

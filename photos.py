@@ -171,11 +171,9 @@ def voc(split: str, root: Path, url: str | None, limit: int | None) -> list[Clip
         names = (listed or voc_names(root, "Segmentation/train", "Main/train", "Main/val")) - names
     clips = []
     for name in sorted(names)[:limit]:
-        labels = {
-            "truth": root / "SegmentationObject" / f"{name}.png",
-            "classes": root / "SegmentationClass" / f"{name}.png",
-        }
-        labels = {kind: path for kind, path in labels.items() if split == "val" and path.exists()}
+        folders = {"truth": "SegmentationObject", "classes": "SegmentationClass"} if split == "val" else {}
+        labels = {kind: root / folder / f"{name}.png" for kind, folder in folders.items()}
+        labels = {kind: path for kind, path in labels.items() if path.exists()}
         clips.append(Clip({"video": root / "JPEGImages" / f"{name}.jpg"} | labels))
     return clips
 

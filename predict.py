@@ -103,9 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("inputs", nargs="+", type=Path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=Path, default=Path("predictions"), help="the folder for the results")
     checkpoint.add_changes(parser)
-    parser.add_argument(
-        "--tokens", action="store_true", default=False, help="MoTok: also write token maps, as x_tokens"
-    )
+    parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
     model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **checkpoint.changes(args))

@@ -21,12 +21,7 @@ MOVI = [f"movi_{letter}" for letter in "abcde"]
 PAPER_DATA = [*MOVI, "tri_pd", "kitti", "coco", "voc"]
 DATA = ["toy", *PAPER_DATA, "npy", "folder"]
 # How many training and validation samples `quick` takes. A MOVi clip is about 8 MB to download.
-SLICES = dict.fromkeys(MOVI, (190, 32)) | {
-    "coco": (3000, 500),
-    "voc": (3000, 500),
-    "tri_pd": (24, 8),
-    "kitti": (16, 200),
-}
+SLICES = dict.fromkeys(MOVI, (190, 32)) | dict(coco=(3000, 500), voc=(3000, 500), tri_pd=(24, 8), kitti=(16, 200))
 NPY_MOTION = {"flow": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
 
 
@@ -81,33 +76,22 @@ def npy_folders(split: str, root: Path) -> list[Path]:
 
 def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Clip:
     """One folder of the npy layout. Its files are checked now, not when training first meets them."""
-    stems = {
-        "video": "rgb",
-        "flow": "forward_flow",
-        "depth": "depth",
-        "truth": "segment",
-        "motion": NPY_MOTION.get(source),
-    }
+    stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment", motion=NPY_MOTION.get(source))
     files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
     if "truth" in names:  # to score and draw, the frames alone will do
         files = {name: path for name, path in files.items() if name == "video" or path.exists()}
     arrays = {}
     for name, path in files.items():
         if not path.exists():
-            raise FileNotFoundError(
-                f"{path} is missing" + (f"; --motion {source} needs it" if name == "motion" else "")
-            )
+            why = f"; --motion {source} needs it" if name == "motion" else ""
+            raise FileNotFoundError(f"{path} is missing{why}")
         try:
             arrays[name] = array = np.load(path, mmap_mode="r")
         except (ValueError, EOFError):
             raise ValueError(f"{path} is damaged, or is not a NumPy array") from None
         channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
-        if (
-            array.ndim < 3
-            or not array.size
-            or (array.shape[3:] or (1,)) != (channels,)
-            or len(array) != len(arrays["video"])
-        ):
+        shaped = array.ndim >= 3 and array.size and (array.shape[3:] or (1,)) == (channels,)
+        if not shaped or len(array) != len(arrays["video"]):
             raise ValueError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
         if name == "video" and array.dtype != np.uint8:
             raise ValueError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
@@ -123,23 +107,19 @@ def clips(source: Source, split: str, model: Any) -> list[Clip]:
     names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
     name, url, cache_dir = source.data, source.data_url, source.cache
     limit = source.train_samples if split == "train" else source.val_samples
-    if name in ("coco", "voc", "coco_stuff"):
-        if name == "coco":
-            found = photos.coco(split, source.root, url, cache_dir, limit)
-        else:
-            found = (
-                photos.voc(split, source.root, url, limit)
-                if name == "voc"
-                else photos.coco_stuff(source.root, url, limit)
-            )
+    if name == "coco":
+        found = photos.coco(split, source.root, url, cache_dir, limit)
+    elif name == "coco_stuff":
+        found = photos.coco_stuff(source.root, url, limit)
+    elif name == "voc":
+        found = photos.voc(split, source.root, url, limit)
     elif name == "folder":
         names_here = [n for n in names if n != "motion" or motion_source == "flow"]
         found = footage.folder(split, source.root, cache_dir, limit, size, names_here, model.temporal)
     elif name in driving.WHERE:
         reader = driving.tri_pd if name == "tri_pd" else driving.kitti
-        found = reader(
-            split, source.root, cache_dir / "{}_{}_{}x{}".format(name, split, *size), limit, size, names, motion_source
-        )
+        converted = cache_dir / "{}_{}_{}x{}".format(name, split, *size)
+        found = reader(split, source.root, converted, limit, size, names, motion_source)
     else:
         if name == "toy":
             folders = toy_folders(split, cache_dir, limit)
@@ -148,10 +128,8 @@ def clips(source: Source, split: str, model: Any) -> list[Clip]:
         else:
             folders = movi.folders(name, split, source.root, url, cache_dir, limit)
         wanted = names if split == "train" else [*names, "truth"]
-        found = [
-            npy_clip(folder, wanted, motion_source, cache_dir)
-            for folder in tqdm(folders, f"preparing {split}", leave=False)
-        ]
+        progress = tqdm(folders, f"preparing {split}", leave=False)
+        found = [npy_clip(folder, wanted, motion_source, cache_dir) for folder in progress]
 
     if split == "train":
         if not found:

@@ -48,18 +48,17 @@ class Config:
     clip: float = 1.0  # longest gradient allowed
 
     def __post_init__(self) -> None:
-        if self.channels % 8 or self.stages > 4 or self.height % 2**self.doublings or self.width % 2**self.doublings:
-            raise ValueError(
-                "--channels must be a multiple of 8, --stages at most 4, and the size a multiple of 2^doublings"
-            )
+        if self.channels % 8 or self.stages > 4:
+            raise ValueError("--channels must be a multiple of 8, and --stages at most 4")
+        if self.height % 2**self.doublings or self.width % 2**self.doublings:
+            raise ValueError(f"--height and --width must be multiples of {2**self.doublings}")
 
 
 def preset(name: str, data: str) -> Config:
     """`paper` is DINOSAUR's Table 15. `quick` takes minutes on a CPU."""
     if name == "paper":
-        return Config(
-            slots=24 if data in ("movi_d", "movi_e") else 11, flip=data in ("coco", "voc"), crop=data == "voc"
-        )
+        slots = 24 if data in ("movi_d", "movi_e") else 11
+        return Config(slots=slots, flip=data in ("coco", "voc"), crop=data == "voc")
     return Config(
         slots=7, dim=48, channels=16, stages=1, doublings=2, height=32, width=32, flip=True,
         steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",

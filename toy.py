@@ -15,9 +15,8 @@ def paint(rng: np.random.Generator, z: np.ndarray) -> np.ndarray:
     waves = (rng.normal(size=5) + 1j * rng.normal(size=5)) * rng.uniform(0.15, 0.6)
     ripples = np.sin((z[..., None] * waves.astype(np.complex64)).real + rng.random(5, np.float32) * 6.28)
     ripples[..., 3] = np.sign(ripples[..., 3] * ripples[..., 4])
-    colours = rng.uniform(0.1, 0.9, 3).astype(np.float32) + ripples[..., :4] @ rng.normal(0, 0.08, (4, 3)).astype(
-        np.float32
-    )
+    base, tints = rng.uniform(0.1, 0.9, 3), rng.normal(0, 0.08, (4, 3))
+    colours = base.astype(np.float32) + ripples[..., :4] @ tints.astype(np.float32)
     return (colours.clip(0, 1) * 255).astype(np.uint8)
 
 

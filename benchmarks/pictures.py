@@ -68,7 +68,7 @@ if __name__ == "__main__":
     shutil.copy(runs / "toy" / "curves.png", IMAGES)
     Image.open(runs / "toy" / "motion.png").crop((0, 0, 640, 320)).save(IMAGES / "motion.jpg", quality=88)
 
-    rivals = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy_short"}
+    rivals = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy"}
     save(
         "toy_models.jpg",
         [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in rivals.items()} for c in clips],

@@ -31,40 +31,39 @@ import inference
 import metrics
 import prepare
 
-SHORT = "train --steps 400 --eval_every 400"
+TOY = "train --eval_every 2000"
 SPRITES = "train --data npy --data_dir {sprites}"
 COCO = "train --model dinosaur --data coco --data_dir {coco}"
 PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes them
-SHORT_COCO = f"{COCO} {PLAIN} --steps 600 --eval_every 600"
-TRANSFORMER = f"{SHORT_COCO} --decoder transformer --layers 1 --batch_size 4 --masks decoder"
+TRANSFORMER = f"{COCO} {PLAIN} --eval_every 2400 --decoder transformer --layers 1 --batch_size 4 --masks decoder"
+FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 UNTRAINED = "--steps 1 --lr 1e-9"
-HEADLINES = {"sprites": SPRITES, "coco": COCO, "toy_short": SHORT}
+HEADLINES = {"toy": "train", "sprites": SPRITES, "coco": COCO}
 ROWS = {
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
-    "toy": "train",
     "sprites_none": f"{SPRITES} --motion none",
     "car": "train --data folder --data_dir {davis}/JPEGImages/480p",
     "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p",
-    **{f"toy_{motion}": f"{SHORT} --motion {motion}" for motion in ("none", "gt", "all")},
-    **{f"toy_{decoder}": f"{SHORT} --motion none --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
-    **{f"toy_{x}": f"{SHORT} --motion none --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
-    "toy_no_contrast": f"{SHORT} --contrast_weight 0",
-    "toy_bao": f"{SHORT} --decoder linear --space rgb",
-    "toy_no_centroids": f"{SHORT} --no-centroids",
-    "toy_no_dice": f"{SHORT} --dice 0",
-    "toy_adam": f"{SHORT} --optimizer adam",
+    **{f"toy_{motion}": f"{TOY} --motion {motion}" for motion in ("none", "gt", "all")},
+    **{f"toy_{decoder}": f"{TOY} --motion none --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
+    **{f"toy_{x}": f"{TOY} --motion none --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
+    "toy_no_contrast": f"{TOY} --contrast_weight 0",
+    "toy_bao": f"{TOY} --decoder linear --space rgb",
+    "toy_no_centroids": f"{TOY} --no-centroids",
+    "toy_no_dice": f"{TOY} --dice 0",
+    "toy_adam": f"{TOY} --optimizer adam",
     "toy_pixels": "train --model slot_attention",
+    "toy_features": "train --model dinosaur",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
-    "coco_short": SHORT_COCO,
-    "coco_adam": f"{SHORT_COCO} --optimizer adam",
+    "coco_adam": f"{COCO} --eval_every 2400 --optimizer adam",
     "coco_mlp": f"evaluate {{runs}}/coco {PLAIN} --masks decoder",
-    "coco_mlp_untrained": f"{SHORT_COCO} --masks decoder {UNTRAINED}",
+    "coco_mlp_untrained": f"{COCO} {PLAIN} --masks decoder {UNTRAINED}",
     "coco_transformer": TRANSFORMER,
     "coco_transformer_attention": "evaluate {runs}/coco_transformer --masks attention",
     "coco_transformer_untrained": f"{TRANSFORMER} {UNTRAINED}",
     "coco_untrained": f"{COCO} {UNTRAINED}",
-    "coco_few": f"{SHORT_COCO} --train_samples 300 --val_samples 150",
-    "coco_few_supervised": f"{SHORT_COCO} --train_samples 300 --val_samples 150 --encoder supervised_vitb16",
+    "coco_few": FEW,
+    "coco_few_supervised": f"{FEW} --encoder supervised_vitb16",
     "coco_plain": f"evaluate {{runs}}/coco {PLAIN}",
     "coco_no_zoom": "evaluate {runs}/coco --zoom 1",
     "coco_no_smooth": "evaluate {runs}/coco --smooth 0",
@@ -103,7 +102,7 @@ def measure(name: str, places: dict[str, Any]) -> None:
     seconds = None if resumed else round(time.perf_counter() - start)
     scores = json.loads((out / "metrics.json").read_text())
     scores = next(iter(scores.values())) if script == "evaluate" and len(scores) == 1 else scores
-    if name.partition("@")[0] in ("toy", "toy_none", "toy_short"):
+    if name.partition("@")[0] in ("toy", "toy_none"):
         scores |= still_and_moving(out)
     RAW.mkdir(exist_ok=True)
     facts = {"command": ROWS[name], "seconds": seconds, "threads": torch.get_num_threads(), "scores": scores}
