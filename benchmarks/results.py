@@ -117,7 +117,7 @@ def cell(row: str, path: str) -> str:
         for key in path.split("."):
             value = value[key]
         values.append(value)
-    spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
+    spread = f" ± {np.std(values, ddof=1):.1f}" if len(set(values)) > 1 else ""
     return f"{np.mean(values):.1f}{spread}" if values else "not run"
 
 
