@@ -86,10 +86,10 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 14. `quick` takes minutes on a CPU."""
+    many = 24 if data in ("movi_d", "movi_e") else 11  # slots for rendered scenes
     if name == "paper":
-        movi = Config(encoder="dino_vitb8", dim=128, decoder="mlp", hidden=1024, flip=False)
         if data.startswith("movi"):
-            return replace(movi, slots=24 if data in ("movi_d", "movi_e") else 11)
+            return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
         return Config(slots=6, heads=4, crop=True, steps=250_000) if data == "voc" else Config()
     quick = Config(
         encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
@@ -97,6 +97,10 @@ def preset(name: str, data: str) -> Config:
         zoom=1.5, extra_iterations=4, smooth=12,
         steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
+    if data.startswith(("movi", "toy", "npy")):
+        # Small objects on patterned ground: the ground takes several slots, and smoothing would
+        # join the objects. The frames are small too, so a zoom would show nothing new.
+        return replace(quick, slots=many, zoom=1.0, smooth=0)
     return replace(quick, frames=32) if data in ("folder", "kitti", "tri_pd") else quick  # few videos, but long
 
 
