@@ -17,8 +17,11 @@ def atomic(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         yield draft
-        if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
+        try:
             draft.replace(path)
+        except OSError:
+            if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
+                raise
     finally:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
