@@ -200,8 +200,18 @@ def test_a_bad_array_is_named(run, npy, damage):
 def test_half_precision_agrees_with_full(run, encoder, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
     flags += {"dinosaur": ["--encoder", encoder], "motok": ["--no-centroids"]}.get(model, [])
-    half, full = (float(log(run(*flags, "--precision", p, name=p))[0]["loss"]) for p in (precision, "float32"))
-    assert half == approx(full, rel=0.05) and half != full
+    losses, dtypes = [], set()
+
+    def watch(module, inputs, output):
+        if isinstance(module, torch.nn.Linear) and output.requires_grad:
+            dtypes.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        for name in ("float32", precision):
+            assert getattr(torch, name) not in dtypes
+            losses.append(float(log(run(*flags, "--precision", name, name=name))[0]["loss"]))
+            assert getattr(torch, name) in dtypes
+    assert losses[1] == approx(losses[0], rel=0.05)
 
 
 @pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="torch.compile needs a C++ compiler")
