@@ -1,5 +1,6 @@
 """Files that are made once and kept: never half written, and never stale."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -22,6 +23,11 @@ def atomic(path: Path) -> Iterator[Path]:
         except OSError:
             if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
                 raise
+    except OSError as error:
+        # NumPy and Pillow report a full disk as a short write, with no word of where.
+        if error.errno == errno.ENOSPC or free_space(path.parent) < 2**20:
+            raise OSError(f"the disk is full: cannot write {path}") from None
+        raise
     finally:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
@@ -39,16 +45,20 @@ def stacked(folder: Path, inputs: Iterable[object], frames: Iterable[np.ndarray]
     """The .npy file of these frames. Pass a generator: it runs only if the file is not there yet."""
     path = folder / f"{key(*inputs)}.npy"
     if not path.exists():
-        with atomic(path) as draft, draft.open("wb") as file:
-            for count, frame in enumerate(frames, 1):
-                # One frame at a time, as a clip may not fit in memory. NumPy leaves room in the
-                # header for the first axis to grow.
-                header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
-                file.seek(0)
-                np.lib.format.write_array_header_1_0(file, header)
-                file.seek(0, os.SEEK_END)
-                file.write(frame.tobytes())
+        write_frames(path, frames)
     return path
+
+
+def write_frames(path: Path, frames: Iterable[np.ndarray]) -> None:
+    """Write a .npy file one frame at a time, as a clip may not fit in memory."""
+    with atomic(path) as draft, draft.open("wb") as file:
+        for count, frame in enumerate(frames, 1):
+            # NumPy leaves room in the header for the first axis to grow.
+            header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, os.SEEK_END)
+            file.write(frame.tobytes())
 
 
 def free_space(folder: Path) -> int:

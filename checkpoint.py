@@ -1,12 +1,15 @@
-"""checkpoint.pt: what it holds, and how a model is made from it.
+"""What a model must offer, how one is made from settings, and what checkpoint.pt holds.
 
 python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
 """
 
 import io
 import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -14,26 +17,143 @@ from torch import Tensor
 
 import cache
 import cli
+import common_fate
 import dinosaur
 import motok
 import slot_attention
+from cli import InputError
 
 # To add a model, write a file with Config, preset and Model like these, and name it here.
-MODELS: dict[str, Any] = {"motok": motok, "dinosaur": dinosaur, "slot_attention": slot_attention}
+MODELS: dict[str, Any] = {
+    "motok": motok,
+    "dinosaur": dinosaur,
+    "slot_attention": slot_attention,
+    "common_fate": common_fate,
+}
 FORMAT = 1
-AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth", "encoder")  # the last, if its file has moved
+AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth", "refine", "vit_every", "wholes", "encoder")
+Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
+
+# ---- What the rest of the project asks of a model ----------------------------------------------
+
+# What a forward pass returns:
+#     loss            the number to make small
+#     losses          its terms by name, for the log
+#     slots           (B, T, K, D)
+#     masks           (B, T, K, h, w), summing to 1 over K
+#     state           temporal models only: what the next frames go on from
+#     tokens          optional, (B, T, h, w)
+#     reconstruction  optional, (B, T, channels, H, W) in -1..1
+Output = dict[str, Any]
 
 
-def build(settings: dict[str, Any]) -> Any:
+class Recipe(Protocol):
+    """The settings that every Config must have. The models' files say what each means."""
+
+    slots: int
+    height: int
+    width: int
+    frames: int
+    flip: bool
+    steps: int
+    batch_size: int
+    optimizer: str
+    lr: float
+    warmup: int
+    schedule: str
+    half_life: int
+    clip: float
+
+
+@dataclass
+class Options:
+    """The settings that a Config may have, with what holds if it does not."""
+
+    crop: bool = False  # crop photos at random
+    weight_decay: float = 0.0  # of Muon's matrices
+    motion: str = "none"  # where "motion" in `needs` comes from
+    masks: str | None = None  # whose masks the model gives, for the record
+    background: bool = False  # slot 0 is the background
+    refine: int = 0  # fit the masks to the frame's edges, at a short side of this many pixels
+    zoom: float = 1.0  # this one and the next two are for Pretrained models
+    smooth: int = 0
+    vit_every: int = 1
+
+
+class Model(Protocol):
+    """An nn.Module, made by Model(config). It need not inherit from this."""
+
+    config: Recipe
+    needs: list[str]  # what a training batch must hold, by the names in data.py
+    temporal: bool  # true if it takes clips and a state; else it takes frames as photos
+
+    def __call__(self, batch: dict[str, Tensor], state: Any = None) -> Output: ...
+
+    # nn.Module has the rest.
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
+    def parameters(self) -> Iterator[Tensor]: ...
+    def state_dict(self) -> dict[str, Tensor]: ...
+    def load_state_dict(self, weights: dict[str, Tensor], /, strict: bool) -> object: ...
+    def zero_grad(self) -> None: ...
+    def train(self) -> object: ...
+    def eval(self) -> object: ...
+    def to(self, device: torch.device | str, memory_format: torch.memory_format = ...) -> object: ...
+
+
+@runtime_checkable
+class Pretrained(Protocol):
+    """What a model adds if it works on a frozen encoder. Then the encoder stays out of its
+    checkpoints, its features are cached, and a batch may hold "features" in place of "video"."""
+
+    def frozen_encoder(self) -> dinosaur.ViT:
+        """The submodule `frozen`. Any module will do that has a `file`, a `patch` size and a width `dim`."""
+
+    def encode(self, video: Tensor) -> Tensor:
+        """Frames (B, T, 3, H, W) give features (B, T, H / patch, W / patch, dim)."""
+
+
+def options(model: Model) -> Options:
+    found: Options = cli.fill(Options, vars(model.config))
+    return found
+
+
+def device_of(model: Model) -> torch.device:
+    return next(model.parameters()).device
+
+
+def build(settings: cli.Settings) -> Model:
     module = MODELS[settings["model"]]
     if settings["slots"] > 255:
-        raise ValueError("--slots can be 255 at most, as id maps have 8 bits")
-    return module.Model(cli.fill(module.Config, settings))
+        raise InputError("--slots can be 255 at most, as id maps have 8 bits")
+    config = cli.fill(module.Config, settings)
+    if lacking := [name for name in Recipe.__annotations__ if name not in vars(config)]:
+        raise TypeError(f"{module.__name__}.Config lacks {lacking[0]}, which the loop needs; see checkpoint.Recipe")
+    model: Model = module.Model(config)
+    return model
 
 
-def weights(model: torch.nn.Module) -> dict[str, Tensor]:
-    """All but the frozen encoder, which is large and can be downloaded again."""
-    return {name: x for name, x in model.state_dict().items() if not name.startswith("frozen.")}
+# ---- Checkpoints -------------------------------------------------------------------------------
+
+
+def weights(model: Model) -> dict[str, Tensor]:
+    """All but a frozen encoder, which is large and can be downloaded again."""
+    everything = model.state_dict()
+    if not isinstance(model, Pretrained):
+        return dict(everything)
+    return {name: x for name, x in everything.items() if not name.startswith("frozen.")}
+
+
+def encoder_checksum(model: Model) -> int:
+    """It stands in a checkpoint for the frozen encoder. It is the same for a copy in half precision."""
+    checksum = 0
+    for p in model.frozen_encoder().parameters() if isinstance(model, Pretrained) else []:
+        checksum = zlib.crc32(p.half().cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def check_encoder(model: Model, saved: Saved) -> None:
+    if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
+        raise InputError(f"--encoder has other weights than {saved['settings']['encoder']} had when this model trained")
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
@@ -47,21 +167,25 @@ def save(path: Path, content: dict[str, Any]) -> None:
 def load(run: str | Path) -> dict[str, Any]:
     """The checkpoint of a run's folder, or a checkpoint file."""
     path = Path(run) / "checkpoint.pt" if Path(run).is_dir() else Path(run)
+    if not path.exists() and path.parent == Path("checkpoints"):  # the shipped ones, from any folder
+        path = Path(__file__).parent / path
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     try:
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
         version, model = content["format"], content["settings"]["model"]
     except Exception:  # a damaged file can fail in many ways
-        raise ValueError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
+        raise InputError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
     if version > FORMAT or model not in MODELS:
-        raise ValueError(f"{path} needs a newer nanoslots: it has format {version} and model {model}")
+        raise InputError(f"{path} needs a newer nanoslots: it has format {version} and model {model}")
     return content
 
 
-def restore(model: torch.nn.Module, saved: dict[str, Tensor]) -> None:
+def restore(model: Model, saved: dict[str, Tensor]) -> None:
     """Load weights, also into a model with another frame size or number of slots."""
     own, fitted = weights(model), dict(saved)
+    if not any(name.startswith("frozen.") for name in saved):  # such a checkpoint leaves them to the model
+        own = {name: x for name, x in own.items() if not name.startswith("frozen.")}
     for name in sorted(own.keys() | saved.keys()):
         if name in own and name in saved and own[name].shape != saved[name].shape:
             if name.endswith(".table"):  # a learned code for each position
@@ -70,24 +194,29 @@ def restore(model: torch.nn.Module, saved: dict[str, Tensor]) -> None:
                 more = torch.randn(len(own[name]), saved[name].shape[1], generator=torch.Generator().manual_seed(0))
                 fitted[name] = torch.cat([saved[name], more])[: len(more)]
         if name not in own or name not in saved or own[name].shape != fitted[name].shape:
-            raise ValueError(f"the checkpoint does not fit this model, at {name}; use its --model, --preset and widths")
+            raise InputError(f"the checkpoint does not fit this model, at {name}; use its --model, --preset and widths")
     model.load_state_dict(fitted, strict=False)
 
 
 def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
     """A trained model, ready to use, and its settings. `changes` overrides some: slots=5."""
     content = load(run)
-    if unknown := changes.keys() - content["settings"].keys():
-        raise ValueError(f"--{unknown.pop()} does not apply to {content['settings']['model']}")
+    known = {field.name for field in fields(MODELS[content["settings"]["model"]].Config)} | content["settings"].keys()
+    if unknown := changes.keys() - known:
+        raise InputError(f"--{unknown.pop()} does not apply to {content['settings']['model']}")
     settings = content["settings"] | changes
     model = build(settings)
+    check_encoder(model, content)
     restore(model, content["weights"])
-    return model.to(device).eval(), settings
+    model.to(device)
+    model.eval()
+    return model, settings
 
 
 def add_changes(parser: cli.Parser) -> None:
-    title = "changes to the trained model (default: as trained; for MoTok only --slots)"
+    title = "changes to the trained model (default: as trained; each applies to the models that have it)"
     parser.add_settings(title, dinosaur.Config(), AFTER_TRAINING.__contains__, defaults=False)
+    parser.add_settings("common_fate only", common_fate.Config(), ("vit_every", "wholes").__contains__, defaults=False)
 
 
 def changes(args: object) -> dict[str, Any]:
@@ -98,6 +227,7 @@ if __name__ == "__main__":
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder or checkpoint")
     parser.add_argument("out", type=Path, help="the file to write")
+    parser.add_argument("--about", default=None, help="a note to keep in it: what it trained on, under which licence")
     args = parser.parse_args()
     with cli.plain_errors():
         if args.out.exists():
@@ -108,4 +238,6 @@ if __name__ == "__main__":
         if Path(shared.get("encoder", "")).is_absolute():
             shared["encoder"] = Path(shared["encoder"]).name
         halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
-        save(args.out, {"settings": shared, "step": full["step"], "weights": halved})
+        kept = {name: full[name] for name in ("step", "encoder", "about") if name in full}
+        about = {"about": args.about} if args.about else {}
+        save(args.out, kept | about | {"settings": shared, "weights": halved})

@@ -6,7 +6,7 @@ A sample is a dict of tensors. A photo is a clip with T = 1, and a batch has one
     flow      (T, 2, H, W)  (dy, dx) to the next frame, in pixels of this size
     depth     (T, 1, H, W)  in the data set's units
     motion    (T, H, W)     ids of the things that move; 0 is the rest
-    features  (T, h, w, F)  a frozen encoder's view of the video, from the cache
+    features  (T, h, w, E)  a frozen encoder's view of the video, from the cache
     truth     (T, H, W)     ids of all objects, for scoring only; 0 is background, 255 is void
     classes   (T, H, W)     the same by class
 
@@ -14,7 +14,7 @@ prepare.py brings every data set to the two kinds of file read here: .npy arrays
 of which only the frames in use are loaded, and image files.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Clip:
 
     files: dict[str, Path]
     frames: range = range(1)
+    name: str = ""  # what its data set calls it
 
     @property
     def is_photo(self) -> bool:
@@ -46,47 +47,85 @@ class Clip:
 
 def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, crop: Crop = (0.5, 0.5)) -> Tensor:
     """One entry of a sample. Photos are cropped to `size`, and clips squashed; None keeps their own."""
-    path = clip.files[name]
-    if name.startswith("features"):
-        return torch.from_numpy(np.load(path))
-    if path.suffix == ".npy":
-        array = np.load(path, mmap_mode="r")[list(frames or clip.frames)]
-    else:
-        with media.opened(path) as file:
-            # Ids are names, not amounts: between objects 0 and 7 there is no object 3.
-            method = Image.Resampling.NEAREST if name in IDS else Image.Resampling.BICUBIC
-            image = file if name in IDS else file.convert("RGB")
-            if size and crop:
-                image = ImageOps.fit(image, size[::-1], method, centering=crop)
-            elif size:
-                image = image.resize(size[::-1], method)
-            array = np.array(image)[None]
-    array = array.astype(np.int32 if name in IDS else np.float32)
-    x = torch.from_numpy(array).reshape(*array.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)
+    return unpack(name, read_packed(clip, name, size, frames, crop))
 
+
+def unpack(name: str, x: Tensor) -> Tensor:
+    """Frames and motion ids travel as bytes, a quarter of the size, and are widened where the model is."""
+    if name == "video":
+        return x / 255
+    return x.int() if name in IDS else x
+
+
+def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Crop) -> Tensor:
+    path, frames = clip.files[name], list(frames or clip.frames)
+    if name.startswith("features"):  # this file holds the clip's own frames and no others
+        rows = [clip.frames.index(t) for t in frames]
+        return torch.from_numpy(np.load(path, mmap_mode="r")[rows])
+
+    array = np.load(path, mmap_mode="r")[frames] if path.suffix == ".npy" else read_image(path, name, size, crop)
+    kind = np.int32 if name in IDS else np.uint8 if name == "video" else np.float32
+    x = torch.from_numpy(array.astype(kind, copy=False))
+    x = x.reshape(*x.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)
     if size and x.shape[2:] != size:
-        scale = torch.tensor([size[0] / x.shape[2], size[1] / x.shape[3]]).view(2, 1, 1)
-        if name == "video":
-            x = F.interpolate(x, size, mode="bilinear", antialias=True)
-        else:
-            x = F.interpolate(x.float(), size, mode="nearest-exact").to(x.dtype)
-        x = x * scale if name == "flow" else x  # flow counts pixels, so it scales with the frame
-    x = x.masked_fill(x == 255, 0) if name == "motion" else x  # void is no object
-    return x[:, 0] if name in IDS else x.div_(255) if name == "video" else x
+        x = resize(name, x, size)
+
+    if name == "motion":
+        return torch.stack([as_bytes(ids) for ids in x[:, 0]])
+    return x[:, 0] if name in IDS else x
+
+
+def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarray:
+    """A photo or its labels, as a clip of one frame. Both are cut alike."""
+    with media.opened(path) as file:
+        image = file.convert("I") if name in IDS else Image.fromarray(media.to_rgb(file))
+    # Ids are names, not amounts: between objects 0 and 7 there is no object 3.
+    method = Image.Resampling.NEAREST if name in IDS else Image.Resampling.BICUBIC
+    if size and crop:
+        image = ImageOps.fit(image, size[::-1], method, centering=crop)
+    elif size:
+        image = image.resize(size[::-1], method)
+    return np.array(image)[None]
+
+
+def resize(name: str, x: Tensor, size: Size) -> Tensor:
+    if name == "video":
+        return F.interpolate(x.float(), size, mode="bilinear", antialias=True).round().byte()
+    resized = F.interpolate(x.float(), size, mode="nearest-exact").to(x.dtype)
+    if name == "flow":  # it counts pixels, so it scales with the frame
+        scale = torch.tensor([size[0] / x.shape[2], size[1] / x.shape[3]])
+        return resized * scale.view(2, 1, 1)
+    return resized
+
+
+def as_bytes(ids: Tensor) -> Tensor:
+    """A frame's motion ids. They need not agree between frames, so high ones can be numbered anew."""
+    ids = ids.masked_fill(ids == 255, 0)  # void is no object
+    if ids.max() > 32:
+        present = ids.unique()
+        ids = torch.searchsorted(present[present > 0], ids, right=True)
+    return ids.masked_fill(ids > 254, 0).byte()
 
 
 def mirror(name: str, x: Tensor) -> Tensor:
     """Left becomes right. So does the direction of flow."""
-    return x.flip(-1) * torch.tensor([1, -1]).view(2, 1, 1) if name == "flow" else x.flip(-1)
+    if name == "flow":
+        x = x * torch.tensor([1, -1]).view(2, 1, 1)
+    return x.flip(-1)
 
 
 def as_photos(clips: list[Clip], count: int) -> list[Clip]:
     """Up to `count` evenly spread frames of each clip, each as a sample of its own."""
-    return [
-        Clip(clip.files, clip.frames[t : t + 1])
-        for clip in clips
-        for t in sorted({(2 * i + 1) * len(clip.frames) // (2 * count) for i in range(count)})
-    ]
+    photos = []
+    for clip in clips:
+        middles = {(2 * i + 1) * len(clip.frames) // (2 * count) for i in range(count)}  # of `count` equal spans
+        photos += [replace(clip, frames=clip.frames[t : t + 1]) for t in sorted(middles)]
+    return photos
+
+
+def thinned(clip: Clip, every: int) -> Clip:
+    """The clip with every nth frame only."""
+    return replace(clip, frames=clip.frames[::every])
 
 
 @lru_cache(maxsize=2)
@@ -107,21 +146,34 @@ class Batches(torch.utils.data.Dataset):
     flip: bool = False
     crop: bool = False
     seed: int = 0
+    packed: bool = False  # leave `unpack` to the caller
 
     def __getitem__(self, i: int) -> dict[str, Tensor]:
-        samples = [self.sample(n) for n in range(i * self.batch_size, (i + 1) * self.batch_size)]
+        first = i * self.batch_size
+        samples = [self.sample(n) for n in range(first, first + self.batch_size)]
         return {name: torch.stack([sample[name] for sample in samples]) for name in self.names}
 
     def sample(self, n: int) -> dict[str, Tensor]:
+        # Which clip: an epoch takes each clip once, in an order of its own.
         epoch, place = divmod(n, len(self.clips))
-        clip = self.clips[shuffled(len(self.clips), self.seed, epoch)[place]]
+        order = shuffled(len(self.clips), self.seed, epoch)
+        clip = self.clips[order[place]]
+
+        # Which frames, and which view of them. A new view each time makes a small data set go further.
         rng = np.random.default_rng([self.seed, epoch, place, 1])
-        start = rng.integers(max(len(clip.frames) - self.frames, 0) + 1)
+        spare = max(len(clip.frames) - self.frames, 0)
+        start = rng.integers(spare + 1)
         last = len(clip.frames) - 1  # a clip that is too short ends frozen
         frames = [clip.frames[min(start + t, last)] for t in range(self.frames)]
         flip = self.flip and rng.random() < 0.5
         crop = (rng.random(), rng.random()) if self.crop else (0.5, 0.5)
-        if self.names == ["features"]:  # a ViT's view of a mirrored photo is not its view, mirrored
-            return {"features": read(clip, "features_mirrored" if flip else "features")}
-        sample = {name: read(clip, name, self.size, frames, crop) for name in self.names}
-        return {name: mirror(name, x) if flip else x for name, x in sample.items()}
+
+        sample = {}
+        for name in self.names:
+            if name == "features" and flip:  # a ViT's view of a mirrored photo is not its view, mirrored
+                x = read_packed(clip, "features_mirrored", self.size, frames, crop)
+            else:
+                x = read_packed(clip, name, self.size, frames, crop)
+                x = mirror(name, x) if flip else x
+            sample[name] = x if self.packed else unpack(name, x)
+        return sample

@@ -10,14 +10,20 @@ its fur and light, and the cheapest way to redraw them is to give the dog one sl
                                |                                                 |
                                +-------------------- Eq. 1: |y - h|^2 -----------+
 
-Shapes: B photos of H x W pixels, h x w = N patches, F numbers in a feature, K slots of D numbers.
+Shapes: B photos of H x W pixels, h x w = N patches, E numbers in a feature, K slots of D numbers.
 A batch has a time axis T like any other; its frames are taken as separate photos.
+
+Read SlotAttention, MLPDecoder and Model. The ViT is at the end of the file.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
   - In evaluation every photo starts from the same random slots, so that scores repeat.
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
   - The Transformer decoder's masks are the mean over its heads; the paper does not say.
+  - The rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
+  - MOVi's frames are enlarged bilinearly, not bicubically.
+  - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid
+    by 0.1, and its features differ from these by 2.8%.
   - Config ends with options that the paper lacks; their defaults give the paper's model. The
     `quick` preset uses most of them, and also DINOv2, slot attention's masks and the Muon optimiser.
 """
@@ -32,16 +38,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # ---- Settings ----------------------------------------------------------------------------------
-
-ENCODERS = {  # short names for --encoder; any other is a repository on the hub, or a file
-    "dino_vits8": "timm/vit_small_patch8_224.dino",
-    "dino_vits16": "timm/vit_small_patch16_224.dino",
-    "dino_vitb8": "timm/vit_base_patch8_224.dino",
-    "dino_vitb16": "timm/vit_base_patch16_224.dino",
-    "dinov2_small": "facebook/dinov2-small",
-    "dinov2_base": "facebook/dinov2-base",
-    "supervised_vitb16": "google/vit-base-patch16-224",
-}
 
 
 @dataclass
@@ -78,14 +74,15 @@ class Config:
     zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
     smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
+    refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
 
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
-            raise ValueError("the MLP decoder needs --layers 2 or more")
+            raise ValueError("--layers must be 2 or more for the MLP decoder")
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is Table 14. `quick` takes minutes on a CPU."""
+    """`paper` is Table 14. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
     many = 24 if data in ("movi_d", "movi_e") else 11  # slots for rendered scenes
     if name == "paper":
         if data.startswith("movi"):
@@ -97,14 +94,290 @@ def preset(name: str, data: str) -> Config:
         zoom=1.5, extra_iterations=4, smooth=12,
         steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
+    if name == "gpu":
+        quick = replace(quick, dim=256, hidden=1024, sample=64, flip=True, steps=40_000, batch_size=64, warmup=1000)
+        quick = replace(quick, lr=4e-4, frames=6 if data.startswith("movi") else 1)
     if data.startswith(("movi", "toy", "npy")):
         # Small objects on patterned ground: the ground takes several slots, and smoothing would
         # join the objects. The frames are small too, so a zoom would show nothing new.
         return replace(quick, slots=many, zoom=1.0, smooth=0)
-    return replace(quick, frames=32) if data in ("folder", "kitti", "tri_pd") else quick  # few videos, but long
+    return replace(quick, frames=32) if data in ("folder", "davis", "kitti", "tri_pd") else quick
+
+
+# ---- Grouping (Section 3, Appendix C.1) --------------------------------------------------------
+
+
+class SlotAttention(nn.Module):
+    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(dim))
+        self.log_std = nn.Parameter(torch.zeros(dim))
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.norm = nn.LayerNorm(dim)
+        self.key, self.value = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim, bias=False)
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
+
+    def first_slots(self, photos: int, slots: int) -> Tensor:
+        """All slots are drawn from one Gaussian. None has a role, so their number is free."""
+        if self.training:
+            noise = torch.randn(photos, slots, len(self.mean), device=self.mean.device)
+        else:
+            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
+            noise = noise.to(self.mean.device).expand(photos, -1, -1)
+        return self.mean + self.log_std.exp() * noise
+
+    def forward(self, slots: Tensor, features: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
+        x = self.norm(features)
+        for _ in range(iterations):
+            # logits = q k^T / sqrt(D), with k = x W_k^T. As (q W_k) x^T, the matrix W_k meets
+            # K slots, not N patches. The values below are spared in the same way.
+            queries = self.query(slots) @ self.key.weight  # (B, K, D)
+            logits = queries @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
+
+            # A Transformer would take this softmax over patches, and every slot could then look at
+            # the same object. Over slots, each patch has one unit of attention to give away, so
+            # what one slot wins the others lose. This competition is what separates objects.
+            masks = logits.float().softmax(dim=1)
+
+            # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
+            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
+            read = self.value(weights @ x)  # (B, K, D)
+            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
+            slots = rows.view_as(slots)
+            slots = slots.float() + self.mlp(slots)
+        return slots, masks
+
+
+def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
+    """Not in the paper: smooth masks (B, K, N) by a random walk on the features (B, h, w, E).
+
+    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
+    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
+    """
+    h, w = features.shape[1:3]
+    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, E)
+    likeness = x @ x.mT  # (B, N, N)
+    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
+    distance = torch.cdist(grid, grid).square()
+    walk = (10 * (likeness - distance)).softmax(dim=-1)
+    for _ in range(steps):
+        masks = masks @ walk.mT
+    return masks
+
+
+# ---- Decoders (Section 3, Appendix C.1) --------------------------------------------------------
+
+
+class MLPDecoder(nn.Module):
+    """Each slot alone says, for every patch, what is there and how sure it is that the patch is its own."""
+
+    def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
+        super().__init__()
+        # Random waves: neighbours start out alike, which white noise would take long to learn.
+        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
+        waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
+        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
+        self.first = nn.Linear(dim, hidden)
+        self.middle = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(layers - 2))
+        self.feature, self.alpha = nn.Linear(hidden, features), nn.Linear(hidden, 1, bias=False)
+
+    def positions(self, h: int, w: int) -> Tensor:
+        """The learned code of each patch of an h x w grid: (N, D)."""
+        table = F.interpolate(self.table, (h, w), mode="bilinear")  # (1, D, h, w)
+        return table[0].flatten(1).T
+
+    def plain(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The decoder as the paper writes it. `forward` gives the same result with less work."""
+        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n
+        x = slots[:, :, None] + positions  # (B, K, N, D)
+        for layer in [self.first, *self.middle]:
+            x = layer(x).relu()
+        drawn, alpha = self.feature(x), self.alpha(x)  # (B, K, N, E), (B, K, N, 1)
+
+        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The slots compete again, now for
+        # the right to draw a patch, and these shares are the decoder's masks.
+        masks = alpha.softmax(dim=1)
+        y = (drawn * masks).sum(dim=1)  # (B, N, E)
+        return y, masks[..., 0]
+
+    def forward(self, slots: Tensor, positions: Tensor, top: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and positions (N, D) give y (B, N, E) and masks (B, K, N).
+
+        `top` (B, k, N) names the only slots that may draw each patch, which saves the others' work.
+        """
+        # The first layer is a matrix A, and A (z + p) = A z + A p: K + N products in place of K x N.
+        x = self.first(slots)  # (B, K, hidden)
+        if top is None:
+            x = x[:, :, None]
+        else:  # a look-up in each photo's own slots
+            x = torch.stack([F.embedding(chosen, table) for chosen, table in zip(top, x, strict=True)])
+        places = F.linear(positions, self.first.weight)  # (N, hidden)
+        x = (x + places).relu_()  # (B, K or k, N, hidden)
+        for layer in self.middle:
+            x = layer(x).relu_()
+
+        # Eq. 2 again. The masks sum to 1 and the last layer is linear, so it can come after the
+        # sum, and run once a patch, not K times.
+        alpha = self.alpha(x)[..., 0]  # (B, K or k, N)
+        masks = alpha.float().softmax(dim=1)
+        weighted = x * masks[..., None].to(x.dtype)
+        y = self.feature(weighted.sum(dim=1))  # (B, N, E)
+        if top is not None:
+            masks = masks.new_zeros(*slots.shape[:2], len(positions)).scatter(1, top, masks)
+        return y, masks
+
+
+class DecoderBlock(nn.Module):
+    """A pre-norm Transformer decoder block: read earlier patches, read the slots, think."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.earlier = nn.MultiheadAttention(dim, heads, batch_first=True)
+        self.slots = nn.MultiheadAttention(dim, heads, batch_first=True)
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
+
+    def forward(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        normed = self.norm1(x)
+        read, _ = self.earlier(normed, normed, normed, attn_mask=future, is_causal=True, need_weights=False)
+        x = x + read
+        read, attention = self.slots(self.norm2(x), slots, slots)  # (B, N, E), (B, N, K)
+        x = x + read
+        return x + self.mlp(x), attention
+
+
+class TransformerDecoder(nn.Module):
+    """y_n = Decoder(h_<n; z): each patch is predicted from the slots and the true patches before it."""
+
+    def __init__(self, dim: int, features: int, layers: int, heads: int) -> None:
+        super().__init__()
+        if features % heads:
+            raise ValueError(f"--heads must divide the encoder's width, {features}")
+        self.start = nn.Parameter(torch.randn(1, 1, features) * 0.02)
+        self.embed_patches = nn.Sequential(nn.Linear(features, features, bias=False), nn.LayerNorm(features))
+        self.embed_slots = nn.Sequential(nn.Linear(dim, features, bias=False), nn.LayerNorm(features))
+        self.blocks = nn.ModuleList(DecoderBlock(features, heads) for _ in range(layers))
+
+    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and the true features (B, N, E) give y (B, N, E) and masks (B, K, N)."""
+        # Shifted by one, so that no patch is shown its own answer. The features know their places.
+        start = self.start.expand(len(target), -1, -1)
+        shifted = torch.cat([start, target[:, :-1]], dim=1)  # (B, N, E)
+        x = self.embed_patches(shifted)
+        slots = self.embed_slots(slots)  # (B, K, E)
+        for block in self.blocks:
+            x, attention = block(x, slots)
+        return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """DINOSAUR. A batch holds "video" (B, T, 3, H, W) in 0..1, or its "features" from `encode`."""
+
+    temporal = False  # it trains on photos, and is scored photo by photo
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video"]
+        self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
+        width, patch = self.frozen.dim, self.frozen.patch
+        if c.height % patch or c.width % patch:
+            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
+
+        self.project = nn.Sequential()  # from a feature's width to a slot's
+        if not c.final_norm:
+            self.project.append(nn.LayerNorm(width))
+        if c.input_mlp:
+            self.project.append(nn.Linear(width, width))
+            self.project.append(nn.ReLU())
+        self.project.append(nn.Linear(width, c.dim))
+
+        self.slot_attention = SlotAttention(c.dim)
+        self.decoder: MLPDecoder | TransformerDecoder
+        if c.decoder == "mlp":
+            self.decoder = MLPDecoder(c.dim, width, c.hidden, c.layers, c.height // patch, c.width // patch)
+        elif c.decoder == "transformer":
+            self.decoder = TransformerDecoder(c.dim, width, c.layers, c.heads)
+        else:
+            raise ValueError(f"--decoder {c.decoder} is not built anywhere; add it to Model.__init__")
+
+    def frozen_encoder(self) -> "ViT":
+        """With this and `encode`, training caches the features and keeps the ViT out of checkpoints."""
+        return self.frozen
+
+    def train(self, mode: bool = True) -> "Model":
+        super().train(mode)
+        self.frozen.eval()
+        return self
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """The features, (B, T, h, w, E). They never change, so they can be computed once and kept."""
+        features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
+        if self.config.final_norm:
+            features = self.frozen.norm(features)
+        return features.unflatten(0, video.shape[:2])
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Losses, slots (B, T, K, D) and masks (B, T, K, h, w)."""
+        c = self.config
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        B, T, h, w, _ = features.shape
+        target = features.float().reshape(B * T, h * w, -1)  # (BT, N, E)
+
+        first = self.slot_attention.first_slots(B * T, c.slots)
+        rounds = c.iterations + (0 if self.training else c.extra_iterations)
+        slots, attention = self.slot_attention(first, self.project(target), rounds)  # (BT, K, D), (BT, K, N)
+
+        if isinstance(self.decoder, MLPDecoder):
+            # Patches are drawn independently, so a random few give the same gradient on average.
+            some: Tensor | slice = slice(None)
+            if c.sample and self.training:
+                some = torch.randperm(h * w, device=target.device)[: c.sample]
+            top = None
+            if 0 < c.top_k < c.slots:
+                top = attention[..., some].topk(c.top_k, dim=1).indices
+            positions = self.decoder.positions(h, w)[some]
+            y, masks = self.decoder(slots, positions, top)
+            target = target[:, some]
+        else:
+            y, masks = self.decoder(slots, target)
+
+        # Eq. 1: L_rec = |y - h|^2
+        loss = F.mse_loss(y.float(), target)
+
+        if c.masks == "attention" or masks.shape != attention.shape:  # a sample has no whole masks
+            masks = attention
+        if c.smooth and not self.training:
+            masks = spread(masks, features.flatten(0, 1).float(), c.smooth)
+        return {
+            "loss": loss,
+            "losses": {"features": loss},
+            "slots": slots.unflatten(0, (B, T)),
+            "masks": masks.reshape(B, T, -1, h, w),
+        }
 
 
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
+# The method ends above. What follows is a standard ViT, and the loading of its published weights.
+
+ENCODERS = {  # short names for --encoder; any other is a repository on the hub, or a file
+    "dino_vits8": "timm/vit_small_patch8_224.dino",
+    "dino_vits16": "timm/vit_small_patch16_224.dino",
+    "dino_vitb8": "timm/vit_base_patch8_224.dino",
+    "dino_vitb16": "timm/vit_base_patch16_224.dino",
+    "dinov2_small": "facebook/dinov2-small",
+    "dinov2_base": "facebook/dinov2-base",
+    "supervised_vitb16": "google/vit-base-patch16-224",
+}
 
 
 class Block(nn.Module):
@@ -119,10 +392,13 @@ class Block(nn.Module):
         self.scale1, self.scale2 = (nn.Parameter(torch.ones(dim)) if scaled else 1.0 for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(self.norm1(x)).unflatten(2, (3, -1, 64))  # (B, 1 + N, 3, heads, 64)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
         read = F.scaled_dot_product_attention(q, k, v)  # softmax(q k^T / 8) v: (B, heads, 1 + N, 64)
-        x = x + self.scale1 * self.proj(read.transpose(1, 2).flatten(2))  # (B, 1 + N, F)
-        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        read = read.transpose(1, 2).flatten(2)  # (B, 1 + N, E)
+        x = x + self.scale1 * self.proj(read)
+        hidden = F.gelu(self.fc1(self.norm2(x)))
+        return x + self.scale2 * self.fc2(hidden)
 
 
 # timm and transformers name the same tensors differently. These turn either's names into ours.
@@ -154,28 +430,30 @@ class ViT(nn.Module):
         self.std = nn.Buffer(torch.tensor(std).view(3, 1, 1), persistent=False)
         eps = 1e-12 if "classifier.weight" in weights else 1e-6
         if any("reg" in key for key in weights):
-            raise ValueError(f"{self.file} has register tokens, which this ViT lacks")
+            raise ValueError(f"--encoder {self.file} has register tokens, which this ViT lacks")
         try:
             self.dim, _, self.patch, _ = weights["patchify.weight"].shape
             depth = 1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks."))
             self.patchify = nn.Conv2d(3, self.dim, self.patch, self.patch)
             self.cls_token = nn.Parameter(weights["cls_token"].float())
-            self.positions = nn.Parameter(weights["positions"].float())  # (1, 1 + side * side, F)
+            self.positions = nn.Parameter(weights["positions"].float())  # (1, 1 + side * side, E)
             self.blocks = nn.ModuleList(Block(self.dim, eps, "blocks.0.scale1" in weights) for _ in range(depth))
             self.norm = nn.LayerNorm(self.dim, eps)
             # Every tensor must be found. A half-random encoder would train without complaint.
             self.load_state_dict({key: weights[key] for key in self.state_dict()})
         except KeyError as key:
-            raise ValueError(f"{self.file} is not a whole ViT: it lacks {key}") from None
+            raise ValueError(f"--encoder {self.file} is not a whole ViT: it lacks {key}") from None
         self.requires_grad_(False).eval()
 
     def forward(self, photos: Tensor, depth: int | None = None) -> Tensor:
-        """Photos (B, 3, H, W) in 0..1 give the output (B, h, w, F) of the last block, or of block `depth`."""
-        x = self.patchify((photos - self.mean) / self.std)  # (B, F, h, w)
+        """Photos (B, 3, H, W) in 0..1 give the output (B, h, w, E) of the last block, or of block `depth`."""
+        x = self.patchify((photos - self.mean) / self.std)  # (B, E, h, w)
         grid, side = x.shape[2:], round((self.positions.shape[1] - 1) ** 0.5)
         positions = self.positions[:, 1:].mT.unflatten(2, (side, side))  # learned for one size of photo
-        x = (x + F.interpolate(positions, grid, mode="bicubic")).flatten(2).mT  # (B, N, F)
-        x = torch.cat([(self.cls_token + self.positions[:, :1]).expand(len(x), -1, -1), x], 1)
+        x = x + F.interpolate(positions, grid, mode="bicubic")
+        patches = x.flatten(2).mT  # (B, N, E)
+        class_token = self.cls_token + self.positions[:, :1]
+        x = torch.cat([class_token.expand(len(x), -1, -1), patches], dim=1)
         for block in self.blocks[:depth]:
             x = block(x)
         return x[:, 1:].unflatten(1, grid)  # the class token has no place in the photo
@@ -202,222 +480,6 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
         if all(part in weights for part in parts):
             weights[key.replace("query", "qkv")] = torch.cat([weights[part] for part in parts])
     return file, weights
-
-
-# ---- Grouping (Section 3, Appendix C.1) --------------------------------------------------------
-
-
-class SlotAttention(nn.Module):
-    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.mean = nn.Parameter(torch.zeros(dim))
-        self.log_std = nn.Parameter(torch.zeros(dim))
-        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
-        self.norm = nn.LayerNorm(dim)
-        self.key, self.value = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim, bias=False)
-        self.gru = nn.GRUCell(dim, dim)
-        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
-
-    def first_slots(self, photos: int, slots: int) -> Tensor:
-        """All slots are drawn from one Gaussian. None has a role, so their number is free."""
-        if self.training:
-            noise = torch.randn(photos, slots, len(self.mean), device=self.mean.device)
-        else:
-            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
-        return self.mean + self.log_std.exp() * noise.to(self.mean.device).expand(photos, -1, -1)
-
-    def forward(self, slots: Tensor, features: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
-        x = self.norm(features)
-        for _ in range(iterations):
-            # logits = q k^T / sqrt(D), with k = x W_k^T. As (q W_k) x^T, the matrix W_k meets
-            # K slots, not N patches. The values below are spared in the same way.
-            logits = self.query(slots) @ self.key.weight @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
-
-            # A Transformer would take this softmax over patches, and every slot could then look at
-            # the same object. Over slots, each patch has one unit of attention to give away, so
-            # what one slot wins the others lose. This competition is what separates objects.
-            masks = logits.float().softmax(dim=1)
-
-            # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
-            read = self.value(F.normalize(masks + 1e-8, p=1, dim=2) @ x)  # (B, K, D)
-            slots = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1)).view_as(slots)
-            slots = slots.float() + self.mlp(slots)
-        return slots, masks
-
-
-def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
-    """Not in the paper: smooth masks (B, K, N) by a random walk on the features (B, h, w, F).
-
-    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
-    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
-    """
-    h, w = features.shape[1:3]
-    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, F)
-    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
-    walk = (10 * (x @ x.mT - torch.cdist(grid, grid).square())).softmax(dim=-1)  # (B, N, N)
-    for _ in range(steps):
-        masks = masks @ walk.mT
-    return masks
-
-
-# ---- Decoders (Section 3, Appendix C.1) --------------------------------------------------------
-
-
-class MLPDecoder(nn.Module):
-    """Each slot alone says, for every patch, what is there and how sure it is that the patch is its own."""
-
-    def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
-        super().__init__()
-        # Random waves: neighbours start out alike, which white noise would take long to learn.
-        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
-        waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
-        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
-        self.first = nn.Linear(dim, hidden)
-        self.middle = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(layers - 2))
-        self.feature, self.alpha = nn.Linear(hidden, features), nn.Linear(hidden, 1, bias=False)
-
-    def positions(self, h: int, w: int) -> Tensor:
-        """The learned code of each patch of an h x w grid: (N, D)."""
-        return F.interpolate(self.table, (h, w), mode="bilinear")[0].flatten(1).T
-
-    def forward(self, slots: Tensor, positions: Tensor, top: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and positions (N, D) give y (B, N, F) and masks (B, K, N).
-
-        `top` (B, k, N) names the only slots that may draw each patch, which saves the others' work.
-        """
-        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is linear,
-        # W (z + p) = W z + W p, so it takes K + N products in place of K x N.
-        x = self.first(slots)  # (B, K, hidden)
-        if top is None:
-            x = x[:, :, None]
-        else:  # a look-up in each photo's own slots
-            x = torch.stack([F.embedding(chosen, table) for chosen, table in zip(top, x, strict=True)])
-        x = (x + F.linear(positions, self.first.weight)).relu_()  # (B, K or k, N, hidden)
-        for layer in self.middle:
-            x = layer(x).relu_()
-
-        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The masks sum to 1 and the last
-        # layer is linear, so it can come after the sum, and run once a patch, not K times.
-        masks = self.alpha(x)[..., 0].float().softmax(dim=1)  # (B, K or k, N)
-        y = self.feature((x * masks[..., None].to(x.dtype)).sum(1))  # (B, N, F)
-        if top is not None:
-            masks = masks.new_zeros(*slots.shape[:2], len(positions)).scatter(1, top, masks)
-        return y, masks
-
-
-class DecoderBlock(nn.Module):
-    """A pre-norm Transformer decoder block: read earlier patches, read the slots, think."""
-
-    def __init__(self, dim: int, heads: int) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.earlier = nn.MultiheadAttention(dim, heads, batch_first=True)
-        self.slots = nn.MultiheadAttention(dim, heads, batch_first=True)
-        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
-
-    def forward(self, x: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
-        normed = self.norm1(x)
-        x = x + self.earlier(normed, normed, normed, attn_mask=future, is_causal=True, need_weights=False)[0]
-        read, attention = self.slots(self.norm2(x), slots, slots)  # (B, N, F), (B, N, K)
-        x = x + read
-        return x + self.mlp(x), attention
-
-
-class TransformerDecoder(nn.Module):
-    """y_n = Decoder(h_<n; z): each patch is predicted from the slots and the true patches before it."""
-
-    def __init__(self, dim: int, features: int, layers: int, heads: int) -> None:
-        super().__init__()
-        if features % heads:
-            raise ValueError(f"--heads must divide the encoder's width, {features}")
-        self.start = nn.Parameter(torch.randn(1, 1, features) * 0.02)
-        self.embed_patches = nn.Sequential(nn.Linear(features, features, bias=False), nn.LayerNorm(features))
-        self.embed_slots = nn.Sequential(nn.Linear(dim, features, bias=False), nn.LayerNorm(features))
-        self.blocks = nn.ModuleList(DecoderBlock(features, heads) for _ in range(layers))
-
-    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and the true features (B, N, F) give y (B, N, F) and masks (B, K, N)."""
-        # Shifted by one, so that no patch is shown its own answer. The features know their places.
-        x = self.embed_patches(torch.cat([self.start.expand(len(target), -1, -1), target[:, :-1]], 1))
-        slots = self.embed_slots(slots)  # (B, K, F)
-        for block in self.blocks:
-            x, attention = block(x, slots)
-        return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
-
-
-# ---- The model ---------------------------------------------------------------------------------
-
-
-class Model(nn.Module):
-    """DINOSAUR. A batch holds "video" (B, T, 3, H, W) in 0..1, or its "features" from `encode`."""
-
-    temporal = False  # it trains on photos, and is scored photo by photo
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = c = config
-        self.needs = ["video"]
-        self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
-        width, patch = self.frozen.dim, self.frozen.patch
-        if c.height % patch or c.width % patch:
-            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
-        hidden = [nn.Linear(width, width), nn.ReLU()] if c.input_mlp else []
-        self.project = nn.Sequential(*([] if c.final_norm else [nn.LayerNorm(width)]), *hidden, nn.Linear(width, c.dim))
-        self.slot_attention = SlotAttention(c.dim)
-        self.decoder: MLPDecoder | TransformerDecoder
-        if c.decoder == "mlp":
-            self.decoder = MLPDecoder(c.dim, width, c.hidden, c.layers, c.height // patch, c.width // patch)
-        else:
-            self.decoder = TransformerDecoder(c.dim, width, c.layers, c.heads)
-
-    def train(self, mode: bool = True) -> "Model":
-        super().train(mode)
-        self.frozen.eval()
-        return self
-
-    @torch.no_grad()
-    def encode(self, video: Tensor) -> Tensor:
-        """The features, (B, T, h, w, F). They never change, so they can be computed once and kept."""
-        features = self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
-        return self.frozen.norm(features) if self.config.final_norm else features
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """Losses, slots (B, T, K, D) and masks (B, T, K, h, w)."""
-        c = self.config
-        features = batch["features"] if "features" in batch else self.encode(batch["video"])
-        B, T, h, w, _ = features.shape
-        target = features.float().reshape(B * T, h * w, -1)  # (BT, N, F)
-
-        first = self.slot_attention.first_slots(B * T, c.slots)
-        rounds = c.iterations + (0 if self.training else c.extra_iterations)
-        slots, attention = self.slot_attention(first, self.project(target), rounds)  # (BT, K, D), (BT, K, N)
-
-        if isinstance(self.decoder, MLPDecoder):
-            # Patches are drawn independently, so a random few give the same gradient on average.
-            some = torch.randperm(h * w)[: c.sample] if c.sample and self.training else slice(None)
-            top = attention[..., some].topk(c.top_k, dim=1).indices if 0 < c.top_k < c.slots else None
-            y, masks = self.decoder(slots, self.decoder.positions(h, w)[some], top)
-            target = target[:, some]
-        else:
-            y, masks = self.decoder(slots, target)
-
-        # Eq. 1: L_rec = |y - h|^2
-        loss = F.mse_loss(y.float(), target)
-
-        if c.masks == "attention" or masks.shape != attention.shape:  # a sample has no whole masks
-            masks = attention
-        if c.smooth and not self.training:
-            masks = spread(masks, features.flatten(0, 1).float(), c.smooth)
-        return {
-            "loss": loss,
-            "losses": {"features": loss},
-            "slots": slots.unflatten(0, (B, T)),
-            "masks": masks.reshape(B, T, -1, h, w),
-        }
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 import cache
+from cli import InputError, progress
 
 PAUSES = (0, 0.5, 1, 2, 4)  # seconds before each try
 
@@ -88,7 +89,9 @@ def fetch(url: str, path: Path, announce: bool = False) -> None:
             return
         with part.open("ab") as file:
             start = remote.seek(file.tell())
-            with tqdm.wrapattr(file, "write", remote.size, initial=start, desc=path.name, leave=False) as counted:
+            with tqdm.wrapattr(
+                file, "write", remote.size, initial=start, desc=path.name, leave=False, disable=None
+            ) as counted:
                 shutil.copyfileobj(remote, counted)
         part.replace(path)
 
@@ -107,8 +110,8 @@ def unzip(url: str, folder: Path, prefix: str, limit: int | None = None, index: 
             # Only the last part of a name is used, so that no archive can write outside `folder`.
             missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
             cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")
-            for member in tqdm(missing, "downloading", unit="file", leave=False):
+            for member in progress(missing, "downloading", unit="file"):
                 with cache.atomic(folder / Path(member.filename).name) as draft:
                     draft.write_bytes(archive.read(member))
     except zipfile.BadZipFile as error:
-        raise ValueError(f"{url} is damaged: {error}") from None
+        raise InputError(f"{url} is damaged: {error}") from None

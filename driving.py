@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 import cache
 import footage
 import media
 import motion
+from cli import progress
 from data import Clip, Size
 
 WHERE = {
@@ -92,7 +92,7 @@ def tri_pd(
     reserve(cache_dir, sum(map(len, frames)), [name for name in names if name != "truth"], size)
 
     clips = []
-    for (scene, camera), rgb in zip(tqdm(videos, f"converting {split}", leave=False), frames, strict=True):
+    for (scene, camera), rgb in zip(progress(videos, f"converting {split}"), frames, strict=True):
         kinds = {"video": "rgb", "truth": "ari_masks", "flow": "motion_vectors_2d", "depth": "depth"}
         kinds["motion"] = PD_MASKS.get(source, kinds["flow"])
         if kinds["motion"] == "est_masks" and (scene / "raft_seg").is_dir():  # its name in an earlier release
@@ -132,7 +132,7 @@ def kitti(
     cameras = "*_sync/image_0[23]/data"  # the official layout has a folder for each date above these
     videos = sorted([*root.glob(cameras), *root.glob(f"*/{cameras}")], key=lambda path: path.parts[-3:])[:limit]
     reserve(cache_dir, sum(len(footage.sources(video)) for video in videos), names, size)
-    for video in tqdm(videos, "converting train", leave=False):
+    for video in progress(videos, "converting train"):
         clips.append(footage.convert(video, [n for n in names if n != "motion" or source == "flow"], size, cache_dir))
         if "motion" in names and source == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in footage.sources(video)]

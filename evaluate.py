@@ -2,14 +2,19 @@
 
     python evaluate.py runs/motok_toy
     python evaluate.py runs/dinosaur_coco --data voc --task localization
+    python evaluate.py --predictions masks_of_another_program --data davis
 
-discovery      Do the slots match the objects?            FG-ARI and mBO
+discovery      Do the slots match the objects?            FG-ARI, mBO, ARI, F1; on videos also J and F
 localization   Do their boxes match the objects' boxes?   CorLoc and detection rate (coco, voc)
 segmentation   Clustered, do they match the classes?      mIoU and pixel accuracy (coco, coco_stuff, voc)
 """
 
+import cli  # isort: skip  # first, as it has a setting that torch reads when it is imported
+
+import argparse
 import json
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,26 +22,31 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from tqdm import tqdm
 
 import checkpoint
-import cli
 import data
 import dinosaur
 import features
+import footage
 import inference
 import media
 import metrics
 import photos
 import prepare
-from data import Clip
+from checkpoint import Model, Pretrained
+from cli import InputError, progress
+from data import Clip, Size
 from metrics import VOID
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
+SCORES = "fg_ari", "mbo", "ari", "f1", "foreground_j"  # those that are plotted and compared
+# The code of both papers gives a sample without objects an FG-ARI of 100 on these.
+EMPTY_IS_PERFECT = "coco", "voc", *prepare.MOVI
 
 
-def crop_size(model: Any, short: int = 320) -> data.Size:
+def crop_size(model: Model, short: int = 320) -> data.Size:
     """Photos are scored on the centre crop that the model sees, with this short side."""
     height, width = model.config.height, model.config.width
     return short * height // min(height, width), short * width // min(height, width)
@@ -48,143 +58,352 @@ def percent(scores: dict[str, list[float]]) -> dict[str, float]:
 
 
 def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
-    """The cluster of each point (N, F), from the restart with the least squared error."""
+    """The cluster of each point (N, E), from the restart with the least squared error."""
     generator, tries = torch.Generator().manual_seed(0), []
     for _ in range(restarts):
-        centres, gap = x.new_zeros(k, x.shape[1]), x.new_full([len(x)], 1e30)
+        centres = x.new_zeros(k, x.shape[1])
+        gap = x.new_full([len(x)], 1e30)
         for i in range(k):  # k-means++: a far point is more likely to become a centre
             centres[i] = x[torch.multinomial(gap + 1e-30, 1, generator=generator)]
             gap = gap.minimum((x - centres[i]).square().sum(1))
         for _ in range(50):
             gap, nearest = torch.cdist(x, centres).min(1)
             members = F.one_hot(nearest, k).T.float()  # (k, N)
-            before, centres = centres, (members @ x).div(members.sum(1, True)).where(members.any(1, True), centres)
-            if torch.equal(before, centres):
+            sizes = members.sum(1, keepdim=True)
+            means = members @ x / sizes
+            moved = torch.where(sizes > 0, means, centres)  # a centre with no point stays
+            if torch.equal(moved, centres):
                 break
+            centres = moved
         tries.append((gap.square().sum().item(), nearest))
     return min(tries, key=lambda found: found[0])[1]
 
 
-def protocol(model: Any, **facts: Any) -> Report:
-    c = model.config
-    source = getattr(c, "masks", "attention" if model.temporal else "decoder")
-    facts |= {name: getattr(c, name) for name in ("zoom", "extra_iterations", "smooth") if hasattr(c, name)}
-    return facts | {"mask_source": source, "slots": c.slots, "motion": getattr(c, "motion", "none")}
+def protocol(model: Model, **facts: Any) -> Report:
+    options = checkpoint.options(model)
+    facts |= {name: x for name, x in vars(model.config).items() if name in checkpoint.AFTER_TRAINING}
+    facts = {name: x for name, x in facts.items() if name not in ("masks", "encoder")}
+    source = options.masks or ("attention" if model.temporal else "decoder")
+    return facts | {"mask_source": source, "motion": options.motion}
 
 
-def samples(model: Any, clips: list[Clip], source: prepare.Source) -> list[Clip]:
+# ---- Discovery: the samples and the baselines --------------------------------------------------
+
+
+def count_objects(clip: Clip) -> int:
+    seen: set[int] = set()
+    for t in clip.frames:
+        seen.update(np.unique(data.read(clip, "truth" if "truth" in clip.files else "classes", None, [t])))
+    return len(seen - {0, VOID})
+
+
+def labelled(clips: list[Clip], source: prepare.Source) -> list[Clip]:
+    """The clips that can be scored. The others are noted in `source.left_out`."""
+    kept = [clip for clip in clips if "truth" in clip.files or "classes" in clip.files]
+    if kept and not any(map(count_objects, kept)):
+        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
+    if source.left_out and not kept:
+        raise InputError(f"there is no score: {source.left_out[0]}")
+    if 0 < len(kept) < len(clips):
+        source.left_out.append(f"{len(clips) - len(kept)} without masks")
+    if source.data in ("tri_pd", "kitti") or source.protocol == "motok":
+        clips, kept = kept, [clip for clip in kept if count_objects(clip) > 1]
+        if len(kept) < len(clips):
+            source.left_out.append(f"{len(clips) - len(kept)} with fewer than two objects, as by MoTok's authors")
+    return kept
+
+
+def samples(model: Model, clips: list[Clip], source: prepare.Source) -> list[Clip]:
     """The labelled validation clips as this model is scored on them: whole, or as photos."""
-    clips = [clip for clip in clips if "truth" in clip.files or "classes" in clip.files]
-    if source.data in ("tri_pd", "kitti"):  # as MoTok's authors do, leave out those with one object or none
-        clips = [clip for clip in clips if data.read(clip, "truth").max() > 1]
-    if not model.temporal:
+    clips = labelled(clips, source)
+    if not (model.temporal or source.whole_clips):
         clips = data.as_photos(clips, model.config.frames)
-    if hasattr(model, "frozen"):
-        features.attach(model, clips, inference.input_size(model), False, source.cache)
+    if isinstance(model, Pretrained):
+        features.attach(model, clips, None, False, source.cache)
     return clips
 
 
-def baselines(model: Any, clip: Clip, size: data.Size) -> dict[str, Tensor]:
-    """What can be had without training: a block pattern, and k-means on a frozen encoder's features."""
-    slots = model.config.slots
+def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
+    """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
+    slots, smooth = model.config.slots, checkpoint.options(model).smooth
     found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
-    if hasattr(model, "frozen"):
+    if isinstance(model, Pretrained) and len(clip.frames) == 1:
         if "features" in clip.files:
-            x = data.read(clip, "features").float()  # (1, h, w, F)
+            x = data.read(clip, "features").float()  # (1, h, w, E)
         else:
-            video = data.read(clip, "video", inference.input_size(model))
-            x = model.encode(video[None].to(model.frozen.mean.device))[0].cpu()
+            video = data.read(clip, "video", inference.clip_size(model, clip))
+            x = model.encode(video[None].to(checkpoint.device_of(model)))[0].cpu()
         masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
-        if model.config.smooth:  # what the model gains by smoothing, k-means may gain too
-            masks["k_means_smooth"] = dinosaur.spread(masks["k_means"], x, model.config.smooth)
+        if smooth:  # what the model gains by smoothing, k-means may gain too
+            masks["k_means_smooth"] = dinosaur.spread(masks["k_means"], x, smooth)
         found |= {name: inference.harden(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
     return {name: ids.expand(len(clip.frames), -1, -1) for name, ids in found.items()}
 
 
-def discovery(model: Any, clips: list[Clip], source: prepare.Source, compare: bool = True) -> Report:
-    """FG-ARI and mBO, and with `compare` those of the baselines. With tokens, also their purity."""
+# ---- Discovery: adding up ----------------------------------------------------------------------
+
+
+class Tally:
+    """One method on one sample. Frames are added as they come, so a clip of any length takes the same memory."""
+
+    def __init__(self, background: bool, outlines: int) -> None:
+        self.background = background  # id 0 is the method's background
+        self.outlines = outlines  # with this many objects to find, J and F are taken too
+        self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
+        self.frame_scores: dict[str, list[float]] = defaultdict(list)
+        self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
+        self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
+        self.frames = 0
+
+    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
+        for name, truth in labels.items():
+            table = metrics.overlaps(pred, truth)
+            self.tables[name] = metrics.add(self.tables[name], table)
+            if name == "truth" and table[1:].any():
+                self.frame_scores["fg_ari_per_frame"].append(metrics.adjusted_rand(table[1:]))
+            if name == "truth" and table.any() and self.outlines:
+                self.add_outlines(pred, truth)
+
+    def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
+        known, first = truth != VOID, int(self.background)
+        objects = [truth == i + (i >= VOID) for i in range(1, self.outlines + 1)]
+        for _ in range(first + self.pairs.shape[2], max(int(pred.max()) + 1, first + self.outlines)):
+            so_far = np.stack([self.absent] * 2)[..., None]  # a new slot has been empty until now
+            self.pairs = np.concatenate([self.pairs, so_far], 2)
+        slots = [(pred == first + k) & known for k in range(self.pairs.shape[2])]
+        self.pairs += metrics.j_and_f(slots, objects)
+        self.absent += [not mask.any() for mask in objects]
+        self.frames += 1
+        if self.background:
+            j, f = metrics.j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
+            self.frame_scores["foreground_j"].append(j)
+            self.frame_scores["foreground_f"].append(f)
+
+    def scores(self) -> dict[str, list[float]]:
+        """Each has one value, but J and F have one for each object. A sample without objects has none."""
+        table, found = self.tables["truth"], {}
+        if table[1:].any():
+            found["fg_ari"] = [metrics.adjusted_rand(table[1:])]
+            found["mbo"] = [metrics.best_overlap(table)]
+            found["ari"] = [metrics.adjusted_rand(table)]
+            found["f1"] = [metrics.f1_of(table, self.background)]
+            found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
+            if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
+                objects, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
+                found["j"], found["f"] = (self.pairs[:, objects, slots] / self.frames).tolist()
+        return found | {"mbo_class": [metrics.best_overlap(self.tables["classes"])]}
+
+
+# For a clip and the size of its labels: each frame's ids, by the name of the method that found them.
+Finder = Callable[[Clip, Size], Iterator[dict[str, Any]]]
+
+
+def label_size(clip: Clip, source: prepare.Source, crop: Size) -> Size:
+    if clip.is_photo:
+        return crop
+    height, width = np.load(clip.files["truth"], mmap_mode="r").shape[1:3]
+    return (height // 4, width // 4) if source.protocol == "motok" else (height, width)
+
+
+def read_labels(clip: Clip, t: int, size: Size, source: prepare.Source) -> dict[str, np.ndarray]:
+    if source.protocol == "motok":  # its authors take the first pixel of each 4x4 cell
+        return {"truth": data.read(clip, "truth", None, [t])[0, ::4, ::4].numpy()}
+    return {name: data.read(clip, name, size, [t])[0].numpy() for name in ("truth", "classes") if name in clip.files}
+
+
+def score(
+    find: Finder, clips: list[Clip], source: prepare.Source, crop: Size, background: bool, outlines: bool
+) -> Report:
+    """The scores of "model" and of any other method that `find` gives, and what was counted."""
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    tokens, under_tokens, sizes = [], [], set()
-    for clip in tqdm(clips, "scoring", leave=False):
-        size = crop_size(model) if clip.is_photo else None
-        labels = {name: data.read(clip, name, size) for name in ("truth", "classes") if name in clip.files}
-        # Purity needs classes. Where there are none, the two classes are object and background.
-        classes = labels.get("classes")
-        if classes is None:
-            classes = labels["truth"].where(labels["truth"] == VOID, labels["truth"].sign())
-        size = classes.shape[1], classes.shape[2]
+    sizes, objects, empty, blank_frames, token_table = set(), 0, 0, 0, np.zeros((1, 1))
+    for clip in progress(clips, "scoring"):
+        size = label_size(clip, source, crop)
         sizes.add("{}x{}".format(*size))
-        ids = []
-        for out, known in zip(inference.run(model, clip), classes, strict=True):
-            ids.append(inference.harden(out["masks"], size))
-            if "tokens" in out:
-                tokens.append(out["tokens"].short().cpu().numpy())
-                under_tokens.append(media.resized(known.byte().numpy(), tokens[-1].shape))
+        wanted = count_objects(clip) if outlines and len(clip.frames) > 1 else 0
+        tallies: dict[str, Tally] = {}
+        for t, found in zip(clip.frames, find(clip, size), strict=True):
+            labels = read_labels(clip, t, size, source)
+            blank_frames += all((ids == VOID).all() for ids in labels.values())
+            if "tokens" in found:
+                token_table = metrics.add(token_table, token_overlaps(found.pop("tokens"), labels))
+            for who, ids in found.items():
+                tally = tallies.setdefault(who, Tally(background and who == "model", wanted))
+                tally.add(np.asarray(ids), labels)
 
-        for who, pred in ({"model": torch.stack(ids)} | (baselines(model, clip, size) if compare else {})).items():
-            if "truth" in labels:
-                scores[who]["fg_ari"].append(metrics.fg_ari(pred, labels["truth"]))
-                scores[who]["mbo"].append(metrics.mbo(pred, labels["truth"]))
-                if len(pred) > 1:
-                    scores[who]["fg_ari_per_frame"].append(metrics.fg_ari_per_frame(pred, labels["truth"]))
-            if "classes" in labels:
-                scores[who]["mbo_class"].append(metrics.mbo(pred, labels["classes"]))
+        there = int(tallies["model"].tables["truth"][1:].any(1).sum())
+        objects += there
+        empty += "truth" in clip.files and not there
+        for who, tally in tallies.items():
+            for name, values in tally.scores().items():
+                if name != "fg_ari_per_frame" or len(clip.frames) > 1:
+                    scores[who][name] += values
 
-    if tokens:
-        under = np.concatenate(under_tokens)
-        scores["model"]["token_purity"] = [metrics.purity(np.concatenate(tokens), under)]
-        scores["model"]["chance_purity"] = [metrics.purity(np.zeros_like(under), under)]
+    if not percent(scores["model"]):
+        raise InputError(f"there is no score: no object is in the {len(clips)} samples, as they are scored")
+    perfect = empty and objects and source.data in EMPTY_IS_PERFECT
+    for found in scores.values() if perfect else []:
+        found["fg_ari_with_objects"] = found["fg_ari"]
+        found["fg_ari"] = found["fg_ari"] + [1.0] * empty
+    if token_table.any():
+        scores["model"]["token_purity"] = [token_table.max(0).sum() / token_table.sum()]
+        scores["model"]["chance_purity"] = [token_table.sum(1).max() / token_table.sum()]
+
     facts = {
         "data": source.data,
-        "split": {"folder": "the training files", "tri_pd": "test", "npy": "held out"}.get(source.data, "validation"),
+        "split": split_name(source),
         "samples": len(clips),
         "with_instances": sum("truth" in clip.files for clip in clips),
-        "sample": "centre crop of a photo" if clips[0].is_photo else "whole clip" if model.temporal else "frame",
+        "objects": objects,
+        "without_objects": f"{empty}, each 100 in fg_ari as in the papers' code" if perfect else f"{empty}, left out",
+        "frames_without_masks": blank_frames,
+        "left_out": list(dict.fromkeys(source.left_out)),
+        "sample": "centre crop of a photo" if clips[0].is_photo else "whole clip" if whole(clips) else "frame",
         "mask_size": ", ".join(sorted(sizes)),
     }
     report: Report = percent(scores.pop("model"))
-    return report | {who: percent(found) for who, found in scores.items()} | {"protocol": protocol(model, **facts)}
+    return report | {who: percent(found) for who, found in scores.items()} | {"protocol": facts}
 
 
-def localization(model: Any, boxed: list[tuple[Path, np.ndarray]], source: prepare.Source) -> Report:
+def whole(clips: list[Clip]) -> bool:
+    return any(len(clip.frames) > 1 for clip in clips)
+
+
+def split_name(source: prepare.Source) -> str:
+    if source.data == "folder":
+        return "held out" if footage.held_out(source.root) else "all of the folder, as for training"
+    if source.protocol == "motok" or source.data == "tri_pd":
+        return "test"
+    return "held out" if source.data == "npy" else "validation"
+
+
+def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndarray:
+    """Purity needs classes. Where there are none, the two classes are object and background."""
+    classes = labels.get("classes")
+    if classes is None:
+        classes = np.where(labels["truth"] == VOID, VOID, labels["truth"] > 0)
+    return metrics.overlaps(tokens, media.resized(classes.astype(np.int32), tokens.shape))
+
+
+def discovery(model: Model, clips: list[Clip], source: prepare.Source, compare: bool = True) -> Report:
+    """The model's scores. With `compare`, also J and F on real video, the baselines', and its motion masks'."""
+
+    def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
+        others = baselines(model, clip, size) if compare else {}
+        for t, out in enumerate(inference.run(model, clip)):
+            found = {"model": inference.harden(out["masks"], size)} | {who: ids[t] for who, ids in others.items()}
+            yield found | ({"tokens": out["tokens"].cpu().numpy()} if "tokens" in out else {})
+
+    options = checkpoint.options(model)
+    outlines = compare and source.data in ("davis", "folder")
+    report = score(find, clips, source, crop_size(model), options.background, outlines)
+    facts = report.pop("protocol")
+    if compare and options.motion != "none" and (taught := motion_masks(model, source)):
+        report["motion_masks"] = taught
+    return report | {"protocol": protocol(model, **facts)}
+
+
+def motion_masks(model: Model, source: prepare.Source) -> dict[str, float]:
+    """How good is the teaching? The validation clips' motion masks against their visible objects, frame by frame."""
+    if source.data in ("tri_pd", "kitti", "coco", "voc"):  # their labelled samples have no motion
+        return {}
+    wanted = replace(prepare.wanted_by(model, source, "val"), names=["motion"], temporal=True)
+    counts, foreground = np.zeros(3), []
+    for clip in prepare.load(replace(source), wanted):
+        for t in clip.frames if {"truth", "motion"} <= clip.files.keys() else []:
+            truth = data.read(clip, "truth", None, [t])[0]
+            table = metrics.overlaps(data.read(clip, "motion", (len(truth), truth.shape[1]), [t]), truth)
+            counts += metrics.detections(table, background=True)
+            if table[1:].any():
+                foreground.append(table[1:, 1:].sum() / (table.sum() - table[0, 0]))
+    hits, masks, objects = counts
+    if not objects:
+        return {}
+    return percent({"precision": [hits / max(masks, 1)], "recall": [hits / objects], "foreground_iou": foreground})
+
+
+def predictions(folder: Path, source: prepare.Source) -> Report:
+    """Score the masks of any program: x.png for a photo x, and c/*.png for a clip c. Their id 0 is the background."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"--predictions {folder} is not a folder")
+    as_clips = any(path.is_dir() for path in media.listing(folder))
+    wanted = prepare.Wanted("val", source.val_samples, [], (160, 160), temporal=as_clips)
+    clips = labelled(prepare.load(source, wanted), source)
+    if not clips:
+        raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
+    if len({clip.name for clip in clips}) < len(clips) or not clips[0].name:
+        raise InputError(f"--predictions needs samples with names of their own, which these of {source.data} lack")
+
+    def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
+        place = folder if clip.is_photo else folder / clip.name
+        masks = media.files(place, media.PHOTOS) if place.is_dir() and not clip.is_photo else []
+        if clip.is_photo and clip.name in photos.masks_in(folder):
+            masks = [photos.masks_in(folder)[clip.name]]
+        if len(masks) != len(clip.frames):
+            raise InputError(f"{place} has {len(masks)} masks for {clip.name}, which has {len(clip.frames)} frames")
+        frame = media.upright_size(clip.files["video"]) if clip.is_photo else size
+        maps = footage.labels(lambda: (footage.read_mask(mask)[0] for mask in masks), place, void="no")
+        for mask, ids in zip(masks, maps, strict=True):
+            footage.check_proportions(ids.shape, frame, mask, Path(clip.name))
+            if clip.is_photo:
+                file = footage.photo_labels(source.cache, [mask, "prediction"], iter([ids]))
+                yield {"model": data.read(Clip({"video": file, "truth": file}), "truth", size)[0]}
+            else:
+                yield {"model": media.resized(ids, size)}
+
+    report = score(find, clips, source, (320, 320), background=True, outlines=source.data in ("davis", "folder"))
+    report["protocol"]["mask_source"] = str(folder)
+    return report
+
+
+# ---- DINOSAUR's other two tasks ----------------------------------------------------------------
+
+
+def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: prepare.Source) -> Report:
     """The whole photo is squashed to the model's size, and each slot proposes the box around its mask."""
     scores = defaultdict(list)
-    for path, boxes in tqdm([pair for pair in boxed if len(pair[1])], "scoring", leave=False):
+    for path, boxes in progress([pair for pair in boxed if len(pair[1])], "scoring"):
         (out,) = inference.run(model, Clip({"video": path}), crop=None)
-        with media.opened(path) as image:
-            found = metrics.found_boxes(inference.harden(out["masks"], (image.height, image.width)), boxes)
+        found = metrics.found_boxes(inference.harden(out["masks"], media.upright_size(path)), boxes)
         scores["corloc"].append(float(found.any()))
         scores["detection_rate"].append(float(found.mean()))
     if not scores:
-        raise ValueError(f"found no photo with boxes in {source.root}")
+        raise InputError(f"found no photo with boxes in {source.root}")
     facts = {"data": source.data, "samples": len(scores["corloc"]), "sample": "whole photo", "mask_size": "original"}
+    facts |= {"without_objects": f"{len(boxed) - len(scores['corloc'])}, left out", "left_out": source.left_out}
     return percent(scores) | {"protocol": protocol(model, **facts)}
 
 
 @torch.no_grad()
-def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: str, vit: Any) -> Report:
+def segmentation(model: Model, clips: list[Clip], source: prepare.Source, kind: str, vit: Any) -> Report:
     """DINOSAUR, Appendix C.3: describe each slot, cluster all slots, and give each class its best cluster."""
     stuff = source.data == "coco_stuff"
     labels = photos.stuff_labels(kind) if stuff else np.arange(256)
     clusters = 105 if source.data == "voc" else 27 if kind == "stuff27" else 172
     crop, mask_size = (None, None) if kind == "objects" else ((0.5, 0.5), crop_size(model))
     seen, vectors, columns = crop_size(model, 224) if crop else (224, 224), [], []
-    for clip in tqdm(clips, f"scoring {kind}", leave=False):
+    for clip in progress(clips, f"scoring {kind}"):
         (out,) = inference.run(model, clip, crop)
-        truth = labels[data.read(clip, "classes", mask_size)[0].numpy()]
+        classes = data.read(clip, "classes", mask_size)[0].numpy()
+        if classes.max() > VOID:
+            raise InputError(f"--task segmentation takes 254 classes at most, and {source.data} has more")
+        truth = labels[classes]
         table = metrics.overlaps(inference.harden(out["masks"], truth.shape), truth)  # (classes, slots)
         # A slot's vector is the sum of block 9's features under its mask, at unit length.
-        x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, F)
+        x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, E)
         masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]
         for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
             vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu())
             columns.append(np.pad(table[:, k], (0, 256 - len(table))))
     members = F.one_hot(kmeans(torch.stack(vectors), clusters, restarts=20)).numpy()  # (all slots, clusters)
     table = np.stack(columns, 1) @ members  # (classes, clusters)
+    if not table[int(kind == "objects") :].any():
+        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
     miou, accuracy = metrics.matched_miou(table, background=kind == "objects")
     facts = {
         "data": source.data,
         "samples": len(clips),
+        "left_out": source.left_out,
         "clusters": clusters,
         "classes_present": int(table.any(1).sum()),
         "sample": "centre crop" if crop else "whole photo",
@@ -193,19 +412,63 @@ def segmentation(model: Any, clips: list[Clip], source: prepare.Source, kind: st
     return percent({"miou": [miou], "pixel_accuracy": [accuracy]}) | {"protocol": protocol(model, **facts)}
 
 
+# ---- The command -------------------------------------------------------------------------------
+
+
 def show(title: str, report: Report) -> None:
     rows = {title: {k: v for k, v in report.items() if not isinstance(v, dict)}}
     for name, row in (rows | {k: v for k, v in report.items() if isinstance(v, dict)}).items():
-        print(f"{name:14}", ", ".join(f"{key} {value}" for key, value in row.items()))
+        print(f"{name:14}", ", ".join(f"{key} {value}" for key, value in row.items() if key != "left_out"))
+    causes = report.get("protocol", {}).get("left_out", [])
+    for cause in causes[:10]:
+        print(f"left out: {cause}")
+    if len(causes) > 10:
+        print(f"left out: {len(causes) - 10} more, which the JSON report names")
+
+
+def score_run(args: argparse.Namespace) -> dict[str, Report]:
+    given, device = vars(args), cli.pick_device(args.device)
+    model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
+    if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
+        settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
+    if "data" in given or "data_dir" in given or args.list:
+        settings["val_samples"] = None
+    source = cli.fill(prepare.Source, settings | given)
+    if args.task != "discovery" and source.data not in ("coco", "voc", "coco_stuff" * (args.task == "segmentation")):
+        raise InputError(f"--task {args.task} needs --data coco or voc; {source.data} has no such labels")
+
+    if args.task == "localization":
+        if args.list and source.data != "coco":
+            raise InputError("--list goes with --data coco")
+        where = source.root, source.data_url, source.val_samples
+        if source.data == "voc":
+            return {args.task: localization(model, photos.voc_boxes(*where), source)}
+        return {args.task: localization(model, photos.coco_boxes(*where, args.list, source.left_out), source)}
+
+    if args.task == "segmentation" and source.data == "coco" and (source.root / "stuffthingmaps/val2017").is_dir():
+        source = replace(source, data="coco_stuff")
+    elif args.task == "discovery" and source.data == "coco_stuff":
+        raise InputError("coco_stuff has no instances; use it with --task segmentation")
+    clips = prepare.clips(source, "val", model)
+    with_classes = [clip for clip in clips if "classes" in clip.files]
+    clips = samples(model, clips, source) if args.task == "discovery" else with_classes
+    if not clips:
+        raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
+    if args.task == "discovery":
+        return {args.task: discovery(model, clips, source)}
+    vit = model.frozen_encoder() if isinstance(model, Pretrained) else dinosaur.ViT(args.vit).to(device)
+    kinds = ["objects", "stuff27", "stuff171"] if source.data == "coco_stuff" else ["objects"]
+    return {kind: segmentation(model, clips, source, kind, vit) for kind in kinds}
 
 
 @cli.plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("run", help="a run's folder, or a checkpoint file")
+    parser.add_argument("run", nargs="?", default=None, help="a run's folder, or a checkpoint file")
+    parser.add_argument("--predictions", type=Path, default=None, help="in place of a run: a folder of masks")
     tasks = "discovery", "localization", "segmentation"
     parser.add_argument("--task", choices=tasks, default="discovery", help="see above [discovery]")
-    parser.add_argument("--data", choices=[*prepare.DATA, "coco_stuff"], help="default: the run's own slice")
+    parser.add_argument("--data", choices=[*prepare.DATASETS, "coco_stuff"], help="default: the run's own slice")
     parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples"))
     parser.add_argument("--list", type=Path, default=None, help="localization: a file of COCO photos' names (COCO-20k)")
     checkpoint.add_changes(parser)
@@ -213,40 +476,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     parser.add_argument("--json", type=Path, default=None, help="also write the scores to this file")
     args = parser.parse_args(argv)
-    given, device = vars(args), cli.pick_device(args.device)
-    model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
+    if bool(args.run) == bool(args.predictions):
+        parser.error("give a run to score, or else --predictions")
     if args.list and args.task != "localization":
-        raise ValueError("--list goes with --task localization")
-    if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
-        settings |= {"data_dir": None, "data_url": None}
-    if "data" in given or "data_dir" in given or args.list:
-        settings["val_samples"] = None
-    source = cli.fill(prepare.Source, settings | given)
-    if args.task != "discovery" and source.data not in ("coco", "voc", "coco_stuff" * (args.task == "segmentation")):
-        raise ValueError(f"--task {args.task} needs --data coco or voc; {source.data} has no such labels")
-
-    if args.task == "localization":
-        if args.list and source.data != "coco":
-            raise ValueError("--list goes with --data coco")
-        where = source.root, source.data_url, source.val_samples
-        boxed = photos.voc_boxes(*where) if source.data == "voc" else photos.coco_boxes(*where, args.list)
-        reports = {args.task: localization(model, boxed, source)}
+        raise InputError("--list goes with --task localization")
+    if args.run:
+        reports = score_run(args)
+    elif "data" not in args or args.task != "discovery":
+        raise InputError("--predictions needs --data, and is for --task discovery")
     else:
-        if args.task == "segmentation" and source.data == "coco" and (source.root / "stuffthingmaps/val2017").is_dir():
-            source = replace(source, data="coco_stuff")
-        elif args.task == "discovery" and source.data == "coco_stuff":
-            raise ValueError("coco_stuff has no instances; use it with --task segmentation")
-        clips = prepare.clips(source, "val", model)
-        with_classes = [clip for clip in clips if "classes" in clip.files]
-        clips = samples(model, clips, source) if args.task == "discovery" else with_classes
-        if not clips:
-            raise ValueError(f"there is no score: --data {source.data} has no labelled validation samples here")
-        if args.task == "discovery":
-            reports = {args.task: discovery(model, clips, source)}
-        else:
-            vit = getattr(model, "frozen", None) or dinosaur.ViT(args.vit).to(device)
-            kinds = ["objects", "stuff27", "stuff171"] if source.data == "coco_stuff" else ["objects"]
-            reports = {kind: segmentation(model, clips, source, kind, vit) for kind in kinds}
+        reports = {args.task: predictions(args.predictions, cli.fill(prepare.Source, vars(args)))}
     for title, report in reports.items():
         show(title, report)
     if args.json:

@@ -1,41 +1,69 @@
-"""A frozen encoder's features, computed once and kept on disk: one file for each view of each photo."""
+"""A frozen encoder's features, computed once and kept on disk: one file for each view of each photo or clip."""
 
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import cache
+import checkpoint
+import cli
 import data
+import inference
+from checkpoint import Model, Pretrained
 from data import Clip, Size
 
 
-def attach(model: Any, clips: list[Clip], size: Size, mirrored: bool, cache_dir: Path) -> bool:
-    """Give each clip its "features" file, and with `mirrored` a second. False if they would not fit the disk."""
-    encoder = cache.key(model.frozen.file, model.config.final_norm, size)
-    views = [
-        (clip, name, cache_dir / "features" / encoder / f"{cache.key(clip.files['video'], clip.frames, name)}.npy")
-        for clip in clips
-        for name in ["features", "features_mirrored"][: 1 + mirrored]
-    ]
-    todo = [view for view in views if not view[2].exists()]
-    needed = len(todo) * size[0] * size[1] // model.frozen.patch**2 * model.frozen.dim * 2  # float16
+def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, cache_dir: Path) -> bool:
+    """Give each clip its "features" file, and with `mirrored` a second. False if they would not fit the disk.
+
+    With no `size`, each clip has the size at which the model takes it outside training.
+    """
+    assert isinstance(model, Pretrained)
+    vit, every = model.frozen_encoder(), checkpoint.options(model).vit_every
+    variant = [(name, x) for name, x in vars(model.config).items() if name in ("final_norm", "block")]
+    groups: dict[Size, list[tuple[Clip, str, Path]]] = {}  # only frames of one size can share a batch
+    for clip in clips:
+        own_size = size or inference.clip_size(model, clip)
+        folder = cache_dir / "features" / cache.key(vit.file, *variant, own_size)
+        for name in ["features", "features_mirrored"] if mirrored else ["features"]:
+            key = cache.key(clip.files["video"], data.thinned(clip, every).frames, name)
+            groups.setdefault(own_size, []).append((clip, name, folder / f"{key}.npy"))
+
+    todo = {
+        own_size: {path: (data.thinned(clip, every), name) for clip, name, path in views if not path.exists()}
+        for own_size, views in groups.items()
+    }
+    counts = {own_size: sum(len(clip.frames) for clip, _ in views.values()) for own_size, views in todo.items()}
+    patches = sum(count * height * width // vit.patch**2 for (height, width), count in counts.items())
+    needed = patches * vit.dim * 2  # float16
     if needed > 0.9 * cache.free_space(cache_dir):
         print(f"features are computed live: their cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return False
 
-    device = next(model.parameters()).device
-    with tqdm(total=len(todo), desc=f"caching {needed / 1e9:.1f} GB of features", leave=False) as bar:
-        for start in range(0, len(todo), 8):
-            batch = todo[start : start + 8]
-            videos = [data.read(clip, "video", size) for clip, _, _ in batch]
-            videos = [x.flip(-1) if "mirrored" in view[1] else x for x, view in zip(videos, batch, strict=True)]
-            for (_, _, path), features in zip(batch, model.encode(torch.stack(videos).to(device)), strict=True):
-                with cache.atomic(path) as draft:
-                    np.save(draft, features.half().cpu().numpy())
-            bar.update(len(batch))
-    for clip, name, path in views:
-        clip.files = clip.files | {name: path}  # a new dict: the frames of one clip shared theirs
+    for own_size, views in todo.items():
+        title = f"caching {needed / 1e9:.1f} GB of features"
+        rows = iter(cli.progress(encoded(model, list(views.values()), own_size), title, total=counts[own_size]))
+        for path, (clip, _) in views.items():
+            cache.write_frames(path, islice(rows, len(clip.frames)))
+    for group in groups.values():
+        for clip, name, path in group:
+            clip.files = clip.files | {name: path}  # a new dict: the frames of one clip shared theirs
     return True
+
+
+def encoded(model: Model, views: list[tuple[Clip, str]], size: Size) -> Iterator[np.ndarray]:
+    """The features of every frame of these views in turn, computed a few at a time."""
+    assert isinstance(model, Pretrained)
+
+    def frames() -> Iterator[torch.Tensor]:
+        for clip, name in views:
+            for t in clip.frames:
+                frame = data.read(clip, "video", size, [t])
+                yield frame.flip(-1) if name == "features_mirrored" else frame
+
+    device, source = checkpoint.device_of(model), frames()
+    while batch := list(islice(source, 8)):
+        yield from model.encode(torch.stack(batch).to(device))[:, 0].half().cpu().numpy()

@@ -1,37 +1,59 @@
 """A trained model at work: a clip goes in frame by frame, and id maps come out."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import repeat
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+import checkpoint
 import data
+from checkpoint import Model, Pretrained
 from data import Clip, Crop, Size
 
+Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
 
-def input_size(model: Any, shape: Size | None = None) -> Size:
+# ---- Sizes -------------------------------------------------------------------------------------
+
+
+def input_size(model: Model, shape: Size | None = None) -> Size:
     """The size at which a model takes frames outside training.
 
     A model with a ViT takes any grid of patches, so it can look closer (`zoom`) and keep the
     proportions of a frame of this `shape`, up to 4 to 1. The others take what they trained on.
     """
-    c = model.config
-    if not hasattr(model, "frozen"):
-        return c.height, c.width
-    height, width = c.height, c.width
-    if shape:
-        height, width = (min(c.height, c.width) * min(side / min(shape), 4) for side in shape)
-    patch = model.frozen.patch
-    return max(1, round(height * c.zoom / patch)) * patch, max(1, round(width * c.zoom / patch)) * patch
+    size = model.config.height, model.config.width
+    if not isinstance(model, Pretrained):
+        return size
+    sides = [min(size) * min(side / min(shape), 4) for side in shape] if shape else size
+    patch, zoom = model.frozen_encoder().patch, checkpoint.options(model).zoom
+    height, width = (max(1, round(side * zoom / patch)) * patch for side in sides)
+    return height, width
+
+
+def clip_size(model: Model, clip: Clip) -> Size:
+    """`input_size` for a sample of a data set: a photo is cropped, and a whole clip keeps its proportions."""
+    if len(clip.frames) == 1 and (clip.is_photo or not model.temporal):
+        return input_size(model)
+    return input_size(model, np.load(clip.files["video"], mmap_mode="r").shape[1:3])
+
+
+def guide_size(model: Model, size: Size) -> Size:
+    """The size at which the masks of an input of this size are fitted to its edges."""
+    short = checkpoint.options(model).refine
+    return short * size[0] // min(size), short * size[1] // min(size)
+
+
+# ---- Through time ------------------------------------------------------------------------------
 
 
 @torch.no_grad()
-def stream(model: Any, frames: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """A clip, in samples of one frame or a few, gives each frame's "masks" (K, h, w) and so on."""
-    state, device = None, next(model.parameters()).device  # the state is all that is kept of the past
+def stream(model: Model, frames: Iterable[dict[str, Tensor]]) -> Iterator[Frame]:
+    """A clip, in samples of one frame or a few, gives the model's output for each frame."""
+    state, device = None, checkpoint.device_of(model)  # the state is all that is kept of the past
     for frame in frames:
         batch = {name: x[None].to(device) for name, x in frame.items()}
         if model.temporal:
@@ -39,27 +61,86 @@ def stream(model: Any, frames: Iterable[dict[str, Tensor]]) -> Iterator[dict[str
             state = out["state"]
         else:
             out = model(batch)
-            out["masks"][0, 0], state = keep_order(out["masks"][0, 0], state)
+            order, state = slot_order(out["masks"][0, 0], state)
+            out |= {"masks": out["masks"][:, :, order], "slots": out["slots"][:, :, order]}
         for t in range(out["masks"].shape[1]):
-            yield {name: out[name][0, t] for name in ("masks", "tokens", "reconstruction") if name in out}
+            yield {name: out[name][0, t] for name in ("masks", "slots", "tokens", "reconstruction") if name in out}
+
+
+def slot_order(masks: Tensor, recent: Tensor | None) -> tuple[list[int], Tensor]:
+    """An image model numbers its slots anew in each frame. Returns the order in which its masks
+    (K, h, w) overlap the recent ones most, and their new running mean."""
+    if recent is None:
+        return list(range(len(masks))), masks
+    overlap = recent.flatten(1) @ masks.flatten(1).T  # (K, K)
+    _, order = linear_sum_assignment(overlap.cpu().numpy(), maximize=True)
+    return order.tolist(), recent.lerp(masks[order.tolist()], 0.3)
 
 
 def keep_order(masks: Tensor, recent: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An image model numbers its slots anew in each frame. Give each mask (K, h, w) the number of the
-    recent one that it overlaps most, and return the masks and their new running mean."""
-    if recent is None:
-        return masks, masks
-    overlap = recent.flatten(1) @ masks.flatten(1).T  # (K, K)
-    masks = masks[linear_sum_assignment(overlap.cpu().numpy(), maximize=True)[1].tolist()]
-    return masks, recent.lerp(masks, 0.3)
+    """The masks in `slot_order`, and their new running mean."""
+    order, recent = slot_order(masks, recent)
+    return masks[order], recent
 
 
-def run(model: Any, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[dict[str, Tensor]]:
-    """`stream` over a clip of a data set."""
+def follow(model: Model, seen: Iterable[dict[str, Tensor]], guides: Iterable[Tensor | None]) -> Iterator[Frame]:
+    """`stream` over every `vit_every`th frame, with the frames between filled in.
+
+    There is one guide for each frame: the picture (3, H, W) to fit its masks to, or None.
+    """
+    every = checkpoint.options(model).vit_every
+    outputs = stream(model, seen)
+    after = next(outputs)
+    for t, guide in enumerate(guides):
+        if t % every == 0:
+            before, after = after, next(outputs, after)
+        masks = before["masks"].lerp(after["masks"], t % every / every)
+        yield before | {"masks": masks if guide is None else refine(masks, guide.to(masks.device))}
+
+
+def run(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
+    """`follow` over a clip of a data set."""
+    options, size = checkpoint.options(model), clip_size(model, clip)
     names = ["features"] if "features" in clip.files else [n for n in ("video", "flow", "depth") if n in clip.files]
+    thin = data.thinned(clip, options.vit_every)
     step = 6 if model.temporal else 1  # a few frames at once are faster, with the same result
-    pieces = (clip.frames[t : t + step] for t in range(0, len(clip.frames), step))
-    return stream(model, ({n: data.read(clip, n, input_size(model), frames, crop) for n in names} for frames in pieces))
+    pieces = (thin.frames[t : t + step] for t in range(0, len(thin.frames), step))
+    seen = ({name: data.read(thin, name, size, frames, crop) for name in names} for frames in pieces)
+    if not options.refine:
+        return follow(model, seen, repeat(None, len(clip.frames)))
+    guides = (data.read(clip, "video", guide_size(model, size), [t], crop)[0] for t in clip.frames)
+    return follow(model, seen, guides)
+
+
+# ---- From a coarse grid to pixels --------------------------------------------------------------
+
+
+def refine(masks: Tensor, picture: Tensor) -> Tensor:
+    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges.
+
+    Each pixel takes the mean mask of its neighbours, weighted by how alike their colours are, so
+    a mask spreads through a surface and stops at its edge. The neighbours are far at first, then near.
+    """
+    size = picture.shape[1:]
+    cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
+    masks = F.interpolate(masks[None].float(), size, mode="bilinear")[0]
+    for share in (1, 0.5, 1, 0.5, 0.25, 0.125):
+        reach = max(1, round(cell * share))
+        total, weights = torch.zeros_like(masks), torch.zeros_like(masks[0])
+        for colour, neighbour in zip(shifted(picture, reach), shifted(masks, reach), strict=True):
+            likeness = (colour - picture).abs_().sum(0).mul_(-12).exp_()  # (H, W)
+            total.addcmul_(neighbour, likeness)
+            weights += likeness
+        masks = total / weights
+    return masks
+
+
+def shifted(x: Tensor, reach: int) -> list[Tensor]:
+    """Nine views of x (channels, H, W): each pixel itself, and its eight neighbours `reach` away."""
+    H, W = x.shape[1:]
+    padded = F.pad(x, [reach] * 4, mode="replicate")
+    offsets = 0, reach, 2 * reach
+    return [padded[:, top : top + H, left : left + W] for top in offsets for left in offsets]
 
 
 def harden(masks: Tensor, size: Size) -> Tensor:

@@ -1,7 +1,7 @@
-"""The installed commands: nanoslots-train, nanoslots-evaluate and nanoslots-predict.
+"""The installed commands: nanoslots-train, nanoslots-evaluate, nanoslots-predict and nanoslots-compare.
 
-The scripts import each other by plain names, such as `data`. Installed, they lie in a folder of
-their own, which goes first on the path here, ahead of any other `data.py` or `evaluate` package.
+After `pip install -e .` the scripts are the checkout's own, which import each other by plain names.
+So their folder goes first on the path here, ahead of any other `data.py` or `evaluate` package.
 """
 
 import importlib
@@ -15,4 +15,4 @@ def run(script: str) -> None:
     importlib.import_module(script).main()
 
 
-train, evaluate, predict = (partial(run, script) for script in ("train", "evaluate", "predict"))
+train, evaluate, predict, compare = (partial(run, script) for script in ("train", "evaluate", "predict", "records"))

@@ -1,18 +1,20 @@
 """Masks of the things that move, from optical flow and no labels.
 
-MoTok's authors use a separately trained detector for this. Here it is geometry:
+MoTok's authors use a separately trained detector for this. Here it is geometry, in three ways:
 
-    frames -> flow -> less the camera's flow -> less parallax -> cut at edges in the flow -> ids
+    moving_objects    --motion flow      what no camera motion explains; for any flow, streets too
+    outlined_objects  --motion parallax  also what stands on the ground; needs a renderer's exact flow
+    salient_objects   --motion salient   what moves most in footage that follows its subject
 
 A miss costs little, since a slot without a mask is not punished. A false mask teaches the wrong
-thing. So whatever a moving camera could explain is left out, even a car that drives straight ahead.
+thing. So the first leaves out whatever a moving camera could explain, even a car that drives straight ahead.
 
 Flow is (H, W, 2): where each pixel goes in the next frame, as (dy, dx) in pixels.
 """
 
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 from scipy import linalg, ndimage
@@ -49,9 +51,18 @@ def trust(error: np.ndarray) -> np.ndarray:
     return 1 / (1 + (error / (median(error) + 0.01)) ** 2) ** 2
 
 
-def camera_flow(flow: np.ndarray) -> np.ndarray:
-    """The flow of the plane that most of the frame moves with: the ground, or the far scene."""
-    _, basis, some = geometry(*flow.shape[:2])
+@cache
+def rim(height: int, width: int) -> np.ndarray:
+    """400 pixels from the outer tenth of the frame."""
+    some = np.random.default_rng(0).permutation(height * width)
+    y, x = divmod(some, width)
+    return some[(abs(y / height - 0.5) > 0.4) | (abs(x / width - 0.5) > 0.4)][:400]
+
+
+def camera_flow(flow: np.ndarray, some: np.ndarray | None = None) -> np.ndarray:
+    """The flow of the plane that most of the frame, or of `some` pixels, moves with: the ground, or the far scene."""
+    _, basis, everywhere = geometry(*flow.shape[:2])
+    some = everywhere if some is None else some
     rows, seen = basis[some].reshape(-1, 8).astype(float), flow.reshape(-1, 2)[some]
     fitted = median(seen)
     for _ in range(6):
@@ -131,52 +142,185 @@ def own_speed(flow: np.ndarray, camera: np.ndarray) -> np.ndarray:
     return np.where(ahead > 0.9999 * off_plane * np.maximum(length(camera), TOLERANCE / 10), 0, speed).reshape(shape)
 
 
+def connected(inside: np.ndarray, down: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Number the parts of `inside` (H, W), where `down` and `right` say which neighbours are joined."""
+    # On a grid of twice the size, the cells between the pixels hold the links.
+    links = np.zeros((2 * inside.shape[0] - 1, 2 * inside.shape[1] - 1), bool)
+    links[::2, ::2] = inside
+    links[1::2, ::2] = inside[1:] & inside[:-1] & down
+    links[::2, 1::2] = inside[:, 1:] & inside[:, :-1] & right
+    return ndimage.label(links)[0][::2, ::2]
+
+
+def largest_first(parts: np.ndarray, smallest: float = SMALLEST) -> np.ndarray:
+    """Renumber parts by their area, without the specks, and with 64 at most."""
+    areas = np.bincount(parts[parts > 0], minlength=1)
+    count = min(int(np.sum(areas > smallest * parts.size)), 64)
+    largest = np.argsort(-areas, kind="stable")[:count]
+    ids = np.zeros(len(areas), np.uint8)
+    ids[largest] = np.arange(1, count + 1)
+    return ids[parts]
+
+
 def moving_objects(flow: np.ndarray, proven: np.ndarray | bool = True) -> np.ndarray:
     """An id map (H, W) of the things that move, largest first, among the `proven` pixels. 0 is the rest."""
     flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
     camera = camera_flow(flow)
     moving, rest = (own_speed(flow, camera) > TOLERANCE) & proven, flow - camera
 
-    # Neighbours are one object if both move, and alike. On a grid of twice the size, the cells
-    # between the pixels hold these links, and the objects are its connected parts.
+    # Neighbours are one object if both move, and alike.
     edge = np.maximum(TOLERANCE, 0.25 * length(rest))  # fast things vary more within themselves
-    links = np.zeros((2 * moving.shape[0] - 1, 2 * moving.shape[1] - 1), bool)
-    links[::2, ::2] = moving
-    links[1::2, ::2] = moving[1:] & moving[:-1] & (length(rest[1:] - rest[:-1]) < edge[1:])
-    links[::2, 1::2] = moving[:, 1:] & moving[:, :-1] & (length(rest[:, 1:] - rest[:, :-1]) < edge[:, 1:])
-    parts = ndimage.label(links)[0][::2, ::2]
-    areas = np.bincount(parts[moving], minlength=1)
-    largest = np.argsort(-areas, kind="stable")[: min(np.sum(areas > SMALLEST * parts.size), 64)]
-    ids = np.zeros(len(areas), np.uint8)
-    ids[largest] = np.arange(1, len(largest) + 1)
-    return ids[parts]
+    down = length(np.diff(rest, axis=0)) < edge[1:]
+    right = length(np.diff(rest, axis=1)) < edge[:, 1:]
+    return largest_first(connected(moving, down, right))
+
+
+# ---- Parallax as a cue -------------------------------------------------------------------------
+# What stands on the ground is nearer than the ground behind it, so under a moving camera its flow
+# jumps at its outline, even if it stands still. The jumps are hundredths of a pixel, which a
+# renderer's flow shows and an estimate from frames does not.
+
+
+def off_ground(flow: np.ndarray) -> tuple[np.ndarray, float]:
+    """The flow less that of the plane that fits a third of the frame best, and the error within that third."""
+    points, basis, some = geometry(*flow.shape[:2])
+    # `basis` is true of small steps only. With its last two columns changed it is a homography.
+    arrives = points + flow.reshape(-1, 2) / max(flow.shape[:2])
+    rows, seen = basis[some].astype(float), flow.reshape(-1, 2)[some]
+    rows[:, :, 6:] = arrives[some, :, None] * points[some, None, :]
+    third = len(some) // 3
+
+    # Any four pixels propose a plane. Objects may fill most of the frame, so no average will do.
+    fours = np.random.default_rng(0).integers(len(some), size=(128, 4))
+    a, b = rows[fours].reshape(-1, 8, 8), seen[fours].reshape(-1, 8, 1)
+    planes = np.linalg.solve(a.swapaxes(1, 2) @ a + 1e-12 * np.eye(8), a.swapaxes(1, 2) @ b)[..., 0]  # (128, 8)
+    proposed = (planes @ rows.reshape(-1, 8).T).reshape(len(planes), -1, 2)
+    errors = length(proposed - seen)  # (128, pixels)
+    error = errors[np.partition(errors, third)[:, third].argmin()]
+    for _ in range(3):  # then fit it again, to all the pixels that agree
+        agree = error <= 2 * np.sort(error)[third]
+        plane = np.linalg.lstsq(rows[agree].reshape(-1, 8), seen[agree].ravel(), rcond=None)[0]
+        error = length(rows @ plane - seen)
+    affine = np.append(plane[:6], [0, 0]).astype(np.float32)
+    ground = (basis.reshape(-1, 8) @ affine).reshape(-1, 2) + arrives * (points @ plane[6:])[:, None]
+    return flow - ground.reshape(flow.shape).astype(np.float32), float(np.sort(error)[third])
+
+
+def jumps(rest: np.ndarray, tolerance: float) -> np.ndarray:
+    """Where the flow jumps between a row and the next, (H - 1, W). A slope or a crease is no jump."""
+    steps = np.diff(rest, axis=0)
+    padded = np.pad(steps, [(1, 1), (0, 0), (0, 0)], mode="reflect")
+    above, below = padded[:-2], padded[2:]
+    expected = steps.clip(np.minimum(above, below), np.maximum(above, below))
+    speed = length(rest)
+    return length(steps - expected) > np.maximum(tolerance, 0.03 * np.maximum(speed[1:], speed[:-1]))
+
+
+def outline(parts: np.ndarray, speed: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """For each part: the length of its upper and lower outline, and of those pieces where it hides something."""
+    border = parts[1:] != parts[:-1]
+    around, in_front = [parts[0], parts[-1]], []  # the frame's edge is outline too
+    for own, other in [(np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:])]:
+        nearer = cuts & (speed[own] > speed[other])  # the nearer side has more parallax
+        around.append(parts[own][border])
+        in_front.append(parts[own][border & nearer])
+    return np.stack([np.bincount(np.concatenate(ids), minlength=parts.max() + 1) for ids in (around, in_front)])
+
+
+def outlined_objects(flow: np.ndarray) -> np.ndarray:
+    """An id map (H, W) of the things that move or stand on the ground. With no ground, that of `moving_objects`."""
+    flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
+    if min(flow.shape[:2]) < 8:
+        return moving_objects(flow)
+    rest, error = off_ground(flow)
+    # Noise changes from pixel to pixel. An error that is far greater than that change is smooth,
+    # and so is no noise: either no plane is there, or the flow is an estimate.
+    noise = np.median(length(np.diff(rest[::4], n=2, axis=1)))
+    if error > 1.5 * noise + 1e-3:
+        return moving_objects(flow)
+    if error > 0.005:
+        rest = ndimage.median_filter(rest, (3, 3, 1))  # it halves the noise, and keeps the jumps
+        error /= 2
+    speed = length(rest)
+    tolerance = max(5 * error, 0.003 * np.median(length(flow[::8, ::8])), 5e-4)
+    down, right = jumps(rest, tolerance), jumps(rest.swapaxes(0, 1), tolerance).T
+    parts = connected(speed > tolerance, ~down, ~right)
+
+    # A wall or a curved backdrop is off the plane too. But it fades into the ground and hides
+    # nothing, whereas an object is in front along much of its outline.
+    around, in_front = outline(parts, speed, down) + outline(parts.T, speed.T, right.T)
+    is_object = in_front > 0.12 * around
+    return largest_first(parts * is_object[parts], SMALLEST / 2)
 
 
 # ---- From frames to flow -----------------------------------------------------------------------
 
 
-def estimate_flow(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each RGB frame, its flow by DIS (Kroeger et al. 2016) and where that is proven. The last frame has none."""
+def small_greys(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     import cv2
 
-    frames = iter(frames)
-    first = next(frames)
-    scale = (FLOW_PIXELS / first[..., 0].size) ** 0.5
-    height, width = (max(64, round(side * scale)) for side in first.shape[:2])
-    small = (cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA) for frame in chain([first], frames))
-    y, x = np.mgrid[:height, :width].astype(np.float32)
+    for frame in frames:
+        scale = (FLOW_PIXELS / frame[..., 0].size) ** 0.5
+        height, width = (max(64, round(side * scale)) for side in frame.shape[:2])
+        yield cv2.cvtColor(cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2GRAY)
 
-    def mismatch(now: np.ndarray, then: np.ndarray, flow: np.ndarray) -> np.ndarray:
+
+def flow_between(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+    """By DIS (Kroeger et al. 2016)."""
+    import cv2
+
+    dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    return dis.calc(now, then, None)[..., ::-1]  # type: ignore[call-overload]  # OpenCV has dx first
+
+
+def proof(now: np.ndarray, then: np.ndarray, flow: np.ndarray, camera: np.ndarray, margin: float) -> np.ndarray:
+    """On a blank road or sky any flow fits, and DIS smears that of objects far over them. So it
+    counts only where it fits clearly better than the camera's, and in the gaps between."""
+    import cv2
+
+    y, x = np.indices(now.shape, np.float32)
+
+    def mismatch(flow: np.ndarray) -> np.ndarray:
         """How much each small patch differs from where this flow says that it went, in grey levels."""
         moved = cv2.remap(then, x + flow[..., 1], y + flow[..., 0], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         return cv2.blur(cv2.absdiff(now, moved).astype(np.float32), (5, 5))
 
-    dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    for now, then in pairwise(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in small):
-        flow = dis.calc(now, then, None)[..., ::-1]  # type: ignore[call-overload]  # OpenCV has dx first
-        # On a blank road or sky any flow fits, and DIS smears that of objects far over them. So it
-        # counts only where it fits clearly better than the camera's, and in the gaps between.
-        better = mismatch(now, then, camera_flow(flow)) > 1.5 * mismatch(now, then, flow) + 2
-        closed = cv2.morphologyEx(better.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((15, 15), np.uint8))
-        yield flow, ndimage.binary_fill_holes(closed)
-    yield np.zeros((height, width, 2), np.float32), np.zeros((height, width), bool)
+    better = mismatch(camera) > 1.5 * mismatch(flow) + margin
+    closed = cv2.morphologyEx(better.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((15, 15), np.uint8))
+    holes = ndimage.label(np.pad(closed == 0, 1, constant_values=True))[0]
+    return holes[1:-1, 1:-1] != holes[0, 0]  # all but what is open to the outside
+
+
+def estimate_flow(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each RGB frame, its flow and where that is proven. The last frame has none."""
+    greys = small_greys(frames)
+    now = next(greys)
+    for then in greys:
+        flow = flow_between(now, then)
+        yield flow, proof(now, then, flow, camera_flow(flow), margin=2)
+        now = then
+    yield np.zeros((*now.shape, 2), np.float32), np.zeros(now.shape, bool)
+
+
+def salient_objects(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """For each RGB frame, an id map of what moves most against the frame's rim.
+
+    Whoever films a thing keeps it off the rim, so the camera is fitted there: a bus that fills the
+    middle still counts as moving. Parallax is not worked out; it is just slower than the subject.
+    """
+
+    def speed(now: np.ndarray, then: np.ndarray) -> np.ndarray:
+        flow = flow_between(now, then)
+        camera = camera_flow(flow, rim(*now.shape))
+        return length(flow - camera) * proof(now, then, flow, camera, margin=1)
+
+    greys = small_greys(frames)
+    before, now = None, next(greys)
+    for after in chain(greys, [None]):
+        # Flow is smeared over what the object is about to cover. Backwards in time that is its
+        # other side, so only the object itself moves both ways.
+        speeds = [speed(now, other) for other in (before, after) if other is not None]
+        both = np.min(speeds, axis=0) if speeds else np.zeros(now.shape)
+        fastest = np.percentile(both[::3, ::3], 99)
+        yield largest_first(ndimage.label(both > max(0.25, 0.2 * fastest))[0])
+        before, now = now, after  # type: ignore[assignment]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 import cache
 import download
 import tfrecord
+from cli import InputError, progress
 
 URL = "https://storage.googleapis.com/kubric-public/tfds"
 CLIP_BYTES = 24 * 128 * 128 * 18  # converted: RGB 3, flow 8, depth 4, and three id maps
@@ -51,7 +51,7 @@ def convert(shard: Path, folder: Path, clips: int) -> None:
             for name, array in read_clip(record).items():
                 np.save(draft / f"{count:04d}" / name, array)
         if count != clips:
-            raise ValueError(f"{shard} holds {count} clips, not {clips}; delete it to download it again")
+            raise InputError(f"{shard} holds {count} clips, not {clips}; delete it to download it again")
 
 
 def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path, limit: int | None) -> list[Path]:
@@ -62,11 +62,14 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
     download.fetch(f"{address}/{info.name}", info)
     split = {"val": "validation"}.get(split, split)
     try:
-        (about,) = [s for s in json.loads(info.read_bytes())["splits"] if s["name"] == split]
+        splits = {about["name"]: about for about in json.loads(info.read_bytes())["splits"]}
+        if split not in splits:
+            raise FileNotFoundError(f"{info} lists no {split} split, only {' and '.join(splits)}")
+        about = splits[split]
         lengths = [int(n) for n in about["shardLengths"]]  # the number of shards varies by data set
         clip_bytes = int(about["numBytes"]) / sum(lengths)
-    except (ValueError, KeyError):
-        raise ValueError(f"{info} is damaged; delete it to download it again") from None
+    except (ValueError, KeyError, TypeError, ZeroDivisionError):
+        raise InputError(f"{info} is damaged; delete it to download it again") from None
 
     wanted = {
         f"{name}-{split}.tfrecord-{i:05d}-of-{len(lengths):05d}": clips
@@ -82,7 +85,7 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
             cache.reserve(local, size, f"downloading {name} {split}")
         taken = size * (local.stat().st_dev == cache_dir.stat().st_dev)  # on one disk, both must fit
         cache.reserve(cache_dir, taken + CLIP_BYTES * sum(todo.values()), f"with {name} {split} converted")
-        for shard, clips in tqdm(todo.items(), f"{name} {split}", unit="shard", leave=False):
+        for shard, clips in progress(todo.items(), f"{name} {split}", unit="shard"):
             download.fetch(f"{address}/{shard}", local / shard)
             convert(local / shard, converted / shard, clips)
     return [converted / shard / f"{i + 1:04d}" for shard, clips in wanted.items() for i in range(clips)][:limit]

@@ -1,13 +1,31 @@
-"""The optimisers, and their learning rate over time."""
+"""How weights are updated: the learning rate over time, the optimisers, and the hardware that runs them."""
 
 import math
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import cli
+import data
+from checkpoint import Model, Options, Output, Recipe
+
+# torchrun starts one copy of train.py for each GPU, and tells each which it is.
+RANK = int(os.environ.get("RANK", 0))
+PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
+
+# ---- The learning rate and the optimisers ------------------------------------------------------
 
 
-def rate(step: int, config: Any) -> float:
+def rate(step: int, config: Recipe) -> float:
     """The share of the peak learning rate at a step: a linear warm-up, times a decay."""
     done = step / config.steps
     decay = {
@@ -40,19 +58,164 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for weight in group["params"]:
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.1)
+            if weight.grad is None:  # a layer that the loss does not use
+                continue
+            state = self.state[weight]
+            if not state:
+                state["momentum"] = torch.zeros_like(weight)
+            momentum = state["momentum"].lerp_(weight.grad, 0.1)
             update = orthogonal(weight.grad.lerp(momentum, 0.9).flatten(1))
+            if decay := group.get("decay"):
+                weight.mul_(1 - group["lr"] * decay)
             weight.sub_(update.reshape(weight.shape), alpha=group["lr"])
 
 
-def optimizers(model: torch.nn.Module, config: Any) -> list[torch.optim.Optimizer]:
+def optimizers(model: Model, config: Recipe) -> list[torch.optim.Optimizer]:
     """Adam; or Muon for the layers' matrices and Adam for the rest. A group's "peak" is its top rate."""
     learned = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if config.optimizer == "adam":
         return [torch.optim.Adam([{"params": list(learned.values()), "peak": config.lr}], fused=True)]
-    matrices = [name for name, p in learned.items() if "weight" in name and min(len(p), p[0].numel()) >= 8]
-    rest = [p for name, p in learned.items() if name not in matrices]
+    decay = cli.fill(Options, vars(config)).weight_decay
+    matrices, rest = [], []
+    for name, p in learned.items():
+        if "weight" in name and p.ndim > 1 and min(len(p), p[0].numel()) >= 8:
+            matrices.append(p)
+        else:
+            rest.append(p)
     return [
         torch.optim.Adam([{"params": rest, "peak": config.lr}], betas=(0.9, 0.95), fused=True),
-        Muon([learned[name] for name in matrices], {"peak": 10 * config.lr, "lr": 0.0}),
+        Muon([{"params": matrices}], {"peak": 10 * config.lr, "lr": 0.0, "decay": decay}),
     ]
+
+
+# ---- The hardware ------------------------------------------------------------------------------
+
+
+def autocast_type(precision: str, device: torch.device) -> torch.dtype:
+    """Older cards only emulate bfloat16, slowly. They get float16, and its loss scaling."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
+        raise cli.InputError("--precision float16 on an Apple GPU needs torch 2.8 or later, for its loss scaling")
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
+
+
+@contextmanager
+def one_first() -> Iterator[None]:
+    """One process on each machine downloads and converts. The others wait, then find it done."""
+    leads = os.environ.get("LOCAL_RANK", "0") == "0"
+    if PROCESSES > 1 and not leads:
+        dist.barrier()
+    yield
+    if PROCESSES > 1 and leads:
+        dist.barrier()
+
+
+# Ctrl-C, a cluster's time limit, and a closed terminal, which Windows has no signal for.
+STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+def ignore_ctrl_c(worker: int) -> None:
+    """A terminal signals the loader processes too. They must live on until the step is saved."""
+    for stop in STOP_SIGNALS:
+        if stop != signal.SIGTERM:  # PyTorch ends its loaders with this one
+            signal.signal(stop, signal.SIG_IGN)
+
+
+class Machine:
+    """Precision, accumulation and processes. On one CPU each method is the plain call that its name suggests."""
+
+    def __init__(self, run: cli.Run, batch_size: int) -> None:
+        self.run = run
+        self.device = cli.pick_device(run.device)
+        self.dtype = autocast_type(run.precision, self.device)
+        # Small gradients round to 0 in float16. The scaler multiplies the loss, and divides them again.
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.part_count = PROCESSES * run.grad_accum
+        if batch_size % self.part_count:
+            parts = f"processes x --grad_accum = {self.part_count}"
+            raise cli.InputError(f"--batch_size {batch_size} does not divide by {parts}")
+        self.part_size = batch_size // self.part_count
+
+    def __enter__(self) -> "Machine":
+        if PROCESSES > 1:  # the wait must outlast the first process's download
+            nccl = self.device.type == "cuda" and dist.is_nccl_available()
+            dist.init_process_group("nccl" if nccl else "gloo", timeout=timedelta(days=1))
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # TF32
+            torch.backends.cudnn.benchmark = True
+        torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_flush_denormal(False)
+        if dist.is_available() and dist.is_initialized() and PROCESSES > 1:
+            dist.destroy_process_group()
+
+    def take(self, model: Model) -> None:
+        """Move the model to the device, ready to train."""
+        # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
+        # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
+        layout = torch.contiguous_format if self.device.type == "mps" else torch.channels_last
+        model.to(self.device, memory_format=layout)
+        model.train()
+        self.model = model
+
+    def load(self, batches: data.Batches, step: int, steps: int) -> Iterator[dict[str, Tensor]]:
+        """This process's share of the batches from `step` on, on the device."""
+        self.shared: Any = self.model
+        if PROCESSES > 1:  # it averages the processes' gradients
+            self.shared = DistributedDataParallel(self.model)
+        self.call = torch.compile(self.shared) if self.run.compile else self.shared
+        workers = self.run.workers
+        if workers is None:
+            workers = 0 if self.device.type == "cpu" else min(8, os.cpu_count() or 1)
+        cuda = self.device.type == "cuda"  # elsewhere a copy that does not block can read freed memory
+        loader = torch.utils.data.DataLoader(
+            replace(batches, packed=True),
+            batch_size=None,
+            sampler=range(step * self.part_count + RANK, steps * self.part_count, PROCESSES),
+            num_workers=workers,
+            pin_memory=cuda,
+            worker_init_fn=ignore_ctrl_c,
+        )
+        # The loader is started here and now, for it draws a random number when it starts.
+        return ({name: data.unpack(name, x.to(self.device, non_blocking=cuda)) for name, x in batch.items()}
+                for batch in iter(loader))  # fmt: skip
+
+    def seed(self, step: int) -> None:
+        torch.manual_seed((self.run.seed * 10**7 + step) * PROCESSES + RANK)
+
+    def parts(self, batches: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        """The parts of one batch. Processes share their gradients in the last one only."""
+        for part in range(self.run.grad_accum):
+            last = part + 1 == self.run.grad_accum
+            with self.shared.no_sync() if PROCESSES > 1 and not last else nullcontext():
+                yield next(batches)
+
+    def forward(self, batch: dict[str, Tensor]) -> Output:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.call(batch)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss / self.run.grad_accum).backward()
+
+    def unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        for optimizer in optimizers:
+            self.scaler.unscale_(optimizer)
+
+    def update(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        overflow = False
+        if self.scaler.is_enabled():  # then the step is skipped, and the scaler lowers its scale
+            gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+            overflow = not torch.nn.utils.get_total_norm(gradients).isfinite()
+        for optimizer in [] if overflow else optimizers:
+            optimizer.step()
+        self.scaler.update()
+
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean of all processes' x. Each must call this, so that all see the same and stop together."""
+        if PROCESSES > 1:
+            x = x.to(self.device) / PROCESSES
+            dist.all_reduce(x)
+        return x

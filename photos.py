@@ -1,26 +1,27 @@
 """COCO, COCO-Stuff and PASCAL VOC in their official layouts, with the labels of DINOSAUR's protocols."""
 
 import json
+import re
 import tarfile
 import warnings
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
-from tqdm import tqdm
 
 import cache
 import download
+import footage
 import media
+from cli import InputError, progress
 from data import Clip
 from metrics import VOID
 
 COCO_URL = "http://images.cocodataset.org"
 STUFF_URL = "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset"
-VOC_URL = "http://host.robots.ox.ac.uk/pascal/VOC/voc2012"
+VOC_URL = "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012"
 
 # The class ids of COCO-Stuff's 27 groups. The first 12 are things; together they are its 171 classes.
 STUFF_GROUPS = [
@@ -58,6 +59,8 @@ def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[
 
 
 def coco_images(root: Path, url: str | None, split: str, limit: int | None) -> list[Path]:
+    if (root / "images" / split).is_dir() and not (root / split).exists():  # the layout of COCO's own README
+        root = root / "images"
     return coco_folder(root / split, f"{url or COCO_URL}/zips/{split}.zip", split, limit)
 
 
@@ -68,75 +71,172 @@ def coco_objects(root: Path, url: str | None, split: str) -> tuple[Path, dict[st
         archive = f"{url or COCO_URL}/annotations/annotations_trainval{split[-4:]}.zip"
         download.unzip(archive, file.parent, f"annotations/{file.name}")
     try:
-        content, objects = json.loads(file.read_bytes()), defaultdict(list)
-        for thing in content["annotations"]:
-            if not thing.get("iscrowd"):
-                objects[thing["image_id"]].append(thing)
-        return file, {image["file_name"]: image | {"objects": objects[image["id"]]} for image in content["images"]}
-    except (ValueError, KeyError) as error:
-        raise ValueError(f"{file} is damaged, or is not a COCO instances file: {error}") from None
+        content = json.loads(file.read_bytes())
+        # Labelling tools write numbers as 640, 640.0 or "640", and may put a folder in a file's name.
+        images = {whole(image["id"]): image | {"objects": []} for image in content["images"]}
+        things = [thing for thing in content["annotations"] if whole(thing.get("iscrowd") or 0) in (0, "false")]
+        classes = sorted({whole(thing.get("category_id", 1)) for thing in things}, key=str)
+        # COCO's own classes keep their numbers. Others may start at 0, or pass 254.
+        official = all(isinstance(number, int) and 0 < number < VOID for number in classes)
+        numbers = {c: c if official else i + (i >= VOID) for i, c in enumerate(classes, 1)}
+        for thing in things:
+            if whole(thing["image_id"]) not in images:
+                raise ValueError(f"annotation {thing.get('id')} is of image {thing['image_id']}, which it lacks")
+            number = numbers[whole(thing.get("category_id", 1))]
+            images[whole(thing["image_id"])]["objects"].append(thing | {"category_id": number})
+        by_name = {PureWindowsPath(image["file_name"]).name: image for image in images.values()}
+        if len(by_name) < len(content["images"]):
+            raise ValueError("two of its images have one id, or one file name")
+        return file, by_name
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} is damaged, or is not a COCO instances file: {error}") from None
+
+
+def whole(value: Any) -> Any:
+    """7, 7.0 and "7" are one number. Other text stays text."""
+    match = re.fullmatch(r"(\d+)(\.0*)?", str(value).strip())
+    return int(match[1]) if match else str(value).casefold()
+
+
+def coco_shape(shape: Any, size: tuple[int, int]) -> np.ndarray:
+    """One "segmentation" as a mask: polygons, or run lengths as a list or packed into a string."""
+    from pycocotools import mask as rle
+
+    if not shape:
+        raise ValueError('it has no "segmentation"; a box alone serves only --task localization')
+    if isinstance(shape, list):
+        if not isinstance(shape[0], list) or np.shape(shape[0]) == (2,):  # one polygon, without the list around it
+            shape = [shape]
+        polygons = [np.array(polygon, float).ravel() for polygon in shape]
+        if not all(len(polygon) % 2 == 0 and (abs(polygon) < 1e6).all() for polygon in polygons):
+            raise ValueError("its polygon is not pairs of numbers")  # these would crash pycocotools
+        polygons = [polygon.tolist() for polygon in polygons if len(polygon) >= 6]  # two points enclose nothing
+        if not polygons:
+            return np.zeros(size, bool)
+        shape = rle.merge(rle.frPyObjects(polygons, *size))
+    elif tuple(map(whole, shape["size"])) != size:
+        raise ValueError(f"its size is {shape['size']}, and its image's {list(size)}")
+    elif isinstance(shape["counts"], list):
+        if sum(shape["counts"]) != size[0] * size[1] or min(shape["counts"]) < 0:
+            raise ValueError("its run lengths do not add up to its size")
+        shape = rle.frPyObjects(shape | {"size": size}, *size)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its own use of NumPy
+        return rle.decode(shape | {"size": size}) > 0  # type: ignore[no-any-return]
 
 
 def coco_masks(image: dict[str, Any]) -> dict[str, np.ndarray]:
     """Where objects overlap, the instance map is void and the class map has the higher class."""
-    from pycocotools import mask as rle
-
-    size = image["height"], image["width"]
-    truth, classes = np.zeros((2, *size), np.uint8)
+    size = whole(image["height"]), whole(image["width"])
+    truth, classes = np.zeros((2, *size), np.uint16)
     for i, thing in enumerate(image["objects"], 1):
-        shape = thing["segmentation"]  # polygons, or run lengths as a list or packed into a string
-        if isinstance(shape, list):
-            polygons = [polygon for polygon in shape if len(polygon) >= 6]  # two points would be read as a box
-            if not polygons:
-                continue
-            shape = rle.merge(rle.frPyObjects(polygons, *size))
-        elif isinstance(shape["counts"], list):
-            shape = rle.frPyObjects(shape, *size)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its own use of NumPy
-            inside = rle.decode(shape) > 0
-        truth[inside] = np.where(truth[inside], VOID, i)
+        try:
+            inside = coco_shape(thing.get("segmentation"), size)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"annotation {thing.get('id')} of {image.get('file_name')}: {error}") from None
+        truth[inside] = np.where(truth[inside], VOID, i + (i >= VOID))
         classes[inside] = classes[inside].clip(min=thing["category_id"])
     return {"truth": truth, "classes": classes}
 
 
-def coco(split: str, root: Path, url: str | None, cache_dir: Path, limit: int | None) -> list[Clip]:
+def listed_image(path: Path, images: dict[str, dict[str, Any]], file: Path) -> dict[str, Any]:
+    """A photo's entry, with the size at which it was labelled."""
+    if path.name not in images:
+        raise InputError(f"{path} is not listed in {file}")
+    image = images[path.name]
+    size = [whole(image.get(side)) for side in ("height", "width")]
+    if not all(isinstance(side, int) for side in size) or not 0 < size[0] * size[1] <= media.MAX_PIXELS:
+        raise InputError(f"{file} gives {path.name} no usable height and width")
+    return image | {"height": size[0], "width": size[1]}
+
+
+def each(paths: list[Path], read: Callable[[Path], Any], left_out: list[str] | None) -> list[Any]:
+    """`read` for every photo. One whose labels are unusable is named in `left_out`; if all are, that is an error."""
+    found, causes = [], []
+    for path in progress(paths, "reading labels"):
+        try:
+            found.append(read(path))
+        except InputError as error:
+            causes.append(str(error))
+    if causes and (left_out is None or not found):
+        raise InputError(causes[0])
+    if left_out is not None:
+        left_out += causes
+    return found
+
+
+def coco(
+    split: str, root: Path, url: str | None, cache_dir: Path, limit: int | None, left_out: list[str] | None = None
+) -> list[Clip]:
     if split == "train":
-        return [Clip({"video": path}) for path in coco_images(root, url, "train2017", limit)]
+        return [Clip({"video": path}, name=path.stem) for path in coco_images(root, url, "train2017", limit)]
     file, images = coco_objects(root, url, "val2017")
-    clips = []
-    for path in tqdm(coco_images(root, url, "val2017", limit), "reading labels", leave=False):
-        if path.name not in images:
-            raise ValueError(f"{path} is not listed in {file}")
-        labels = cache_dir / "coco" / cache.key(file) / path.stem
-        if not labels.exists():
-            with cache.atomic(labels) as draft:
-                draft.mkdir()
-                for name, ids in coco_masks(images[path.name]).items():
-                    Image.fromarray(ids).save(draft / f"{name}.png")
-        clips.append(Clip({"video": path, "truth": labels / "truth.png", "classes": labels / "classes.png"}))
-    return clips
+
+    def maps(path: Path, name: str) -> Iterator[np.ndarray]:
+        ids = footage.upright(coco_masks(listed_image(path, images, file))[name], path, f"its entry in {file.name}")
+        yield from footage.labels(lambda: [ids], path, void="yes") if name == "truth" else [ids]
+
+    def read(path: Path) -> Clip:
+        files = {n: footage.photo_labels(cache_dir, [file, path, n], maps(path, n)) for n in ("truth", "classes")}
+        return Clip({"video": path} | files, name=path.stem)
+
+    return each(coco_images(root, url, "val2017", limit), read, left_out)
 
 
 def coco_stuff(root: Path, url: str | None, limit: int | None) -> list[Clip]:
     """Validation photos whose "classes" are COCO-Stuff's pixel values."""
     images, maps = coco_images(root, url, "val2017", limit), root / "stuffthingmaps" / "val2017"
     coco_folder(maps, f"{url or STUFF_URL}/stuffthingmaps_trainval2017.zip", "val2017", None)
-    return [Clip({"video": path, "classes": maps / f"{path.stem}.png"}) for path in images]
+    clips = [Clip({"video": path, "classes": maps / f"{path.stem}.png"}, name=path.stem) for path in images]
+    for clip in clips:
+        photo, mask = clip.files.values()
+        footage.check_proportions(media.upright_size(mask), media.upright_size(photo), mask, photo)
+    return clips
 
 
-def coco_boxes(root: Path, url: str | None, limit: int | None, listed: Path | None) -> list[tuple[Path, np.ndarray]]:
+def coco_boxes(
+    root: Path, url: str | None, limit: int | None, listed: Path | None, left_out: list[str] | None = None
+) -> list[tuple[Path, np.ndarray]]:
     """Photos with their boxes (x0, y0, x1, y1): those of val2017, or those on a list such as COCO-20k."""
-    names = [Path(line).stem + ".jpg" for line in listed.read_text("utf-8-sig").split()] if listed else []
+    lines = media.read_text(listed).splitlines() if listed else []
+    names = [PureWindowsPath(line.strip().strip('"')).stem + ".jpg" for line in lines if line.strip()]
+    names = list(dict.fromkeys(names))
+    if listed and not names:
+        raise InputError(f"{listed} names no photo")
     split = "train2014" if names and "train2014" in names[0] else "val2017"
     file, images = coco_objects(root, url, split)
     if unknown := [name for name in names if name not in images]:
-        raise ValueError(f"{listed} names {unknown[0]}, which is not in {file}")
+        raise InputError(f"{listed} names {unknown[0]}, which is not in {file}")
     paths = coco_images(root, url, split, None if listed else limit)
-    found = []
-    for path in [root / split / name for name in names][:limit] if listed else paths:
-        boxes = [thing["bbox"] for thing in images.get(path.name, {"objects": []})["objects"]]
-        found.append((path, np.array([[x, y, x + w, y + h] for x, y, w, h in boxes])))
-    return found
+    if listed:
+        paths = [(paths[0].parent if paths else root / split) / name for name in names][:limit]
+
+    def read(path: Path) -> tuple[Path, np.ndarray]:
+        image, boxes = listed_image(path, images, file), []
+        for thing in image["objects"]:
+            try:
+                x, y, w, h = (float(number) for number in thing["bbox"])
+            except (ValueError, KeyError, TypeError):
+                raise InputError(f'annotation {thing.get("id")} of {path.name} has no "bbox" of 4 numbers') from None
+            boxes.append([x, y, x + w, y + h])
+        return path, on_photo(np.array(boxes), (image["height"], image["width"]), path, f"its entry in {file.name}")
+
+    return each(paths, read, left_out)
+
+
+def on_photo(boxes: np.ndarray, size: tuple[int, int], photo: Path, name: object) -> np.ndarray:
+    """Boxes that were drawn at this size, in the pixels of the upright photo."""
+    # Where a mark at the origin ends up says how the labels are to be turned.
+    marks = np.zeros(size, np.uint8)
+    marks[0, 0] = 1
+    turned = footage.upright(marks, photo, name)
+    if not len(boxes):
+        return boxes
+    corners = boxes.reshape(-1, 2, 2) / size[::-1]  # (boxes, corner, x and y), 0 to 1
+    if turned.shape != size:
+        corners = corners[..., ::-1]
+    mirrored = np.argwhere(turned)[0, ::-1] > 0
+    corners = np.sort(np.where(mirrored, 1 - corners, corners), axis=1)
+    return (corners * media.upright_size(photo)[::-1]).reshape(-1, 4).round(6)
 
 
 def voc_root(root: Path, url: str | None) -> Path:
@@ -152,18 +252,21 @@ def voc_root(root: Path, url: str | None) -> Path:
             for part in (draft / "all" / "VOCdevkit" / "VOC2012").iterdir():
                 part.rename(draft / part.name)
     except tarfile.TarError:
-        raise ValueError(f"{file} is damaged; delete it to download it again") from None
+        raise InputError(f"{file} is damaged; delete it to download it again") from None
     return folder
 
 
 def voc_names(root: Path, *lists: str) -> set[str]:
     files = [root / "ImageSets" / f"{name}.txt" for name in lists]
-    return {Path(word).stem for file in files if file.exists() for word in file.read_text("utf-8-sig").split()}
+    return {Path(word).stem for file in files if file.exists() for word in media.read_text(file).split()}
 
 
-def voc(split: str, root: Path, url: str | None, limit: int | None) -> list[Clip]:
+def voc(split: str, root: Path, url: str | None, limit: int | None, cache_dir: Path | None = None) -> list[Clip]:
+    """With a `cache_dir`, the masks are checked against their photos and converted."""
     root = voc_root(root, url)
     names = voc_names(root, "Segmentation/val")
+    if not names:
+        raise FileNotFoundError(f"{root / 'ImageSets/Segmentation/val.txt'} is missing or empty; VOC needs its lists")
     if split == "train":  # the paper's list, trainaug, is not in the official archive
         listed = voc_names(root, "Segmentation/trainaug")
         if not listed:
@@ -172,10 +275,27 @@ def voc(split: str, root: Path, url: str | None, limit: int | None) -> list[Clip
     clips = []
     for name in sorted(names)[:limit]:
         folders = {"truth": "SegmentationObject", "classes": "SegmentationClass"} if split == "val" else {}
-        labels = {kind: root / folder / f"{name}.png" for kind, folder in folders.items()}
-        labels = {kind: path for kind, path in labels.items() if path.exists()}
-        clips.append(Clip({"video": root / "JPEGImages" / f"{name}.jpg"} | labels))
+        clip = Clip({"video": root / "JPEGImages" / f"{name}.jpg"}, name=name)
+        for kind, folder in folders.items():
+            if mask := masks_in(root / folder).get(name):
+                clip.files[kind] = voc_labels(mask, clip.files["video"], kind, cache_dir) if cache_dir else mask
+        clips.append(clip)
     return clips
+
+
+def masks_in(folder: Path) -> dict[str, Path]:
+    return footage.masks_by_stem(folder, folder.stat().st_mtime_ns) if folder.is_dir() else {}
+
+
+def voc_labels(mask: Path, photo: Path, kind: str, cache_dir: Path) -> Path:
+    def classes() -> Iterator[np.ndarray]:  # a class keeps its number, which means the same in every photo
+        ids = footage.upright(media.read_ids(mask), photo, mask)
+        if ids.max() > VOID:
+            raise InputError(f"{mask} has colours or ids past 255; a class mask must be a grey or palette image")
+        yield ids.astype(np.uint8)
+
+    maps = footage.mask_files([mask], [photo]) if kind == "truth" else classes()
+    return footage.photo_labels(cache_dir, [mask, photo, kind], maps)
 
 
 def voc_boxes(root: Path, url: str | None, limit: int | None) -> list[tuple[Path, np.ndarray]]:
@@ -189,6 +309,6 @@ def voc_boxes(root: Path, url: str | None, limit: int | None) -> list[tuple[Path
             boxes = ElementTree.parse(file).findall("object/bndbox")  # not the boxes of a person's parts
             corners = [[float(box.findtext(side, "")) for side in ("xmin", "ymin", "xmax", "ymax")] for box in boxes]
         except (ElementTree.ParseError, ValueError) as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
+            raise InputError(f"{file} is damaged: {error}") from None
         found.append((root / "JPEGImages" / f"{name}.jpg", np.array(corners)))
     return found

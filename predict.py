@@ -1,80 +1,229 @@
 """Find the objects in your own photos and videos with a trained model.
 
     python predict.py checkpoints/dinosaur.pt photo.jpg --out found
+    python predict.py checkpoints/video.pt clip.mp4 --out found
 
-A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at. A clip c (a GIF,
-a video file, or for MoTok a folder of frames) gives c/00000.png, c/00001.png, ... and c_overlay.gif.
+A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at. A clip c (an
+animation, a video file, or for a video model a folder of frames) gives c/00000.png, c/00001.png, ...,
+c_overlay.gif and, with the video extra, c_overlay.mp4. From Python, call predict.find.
 """
 
+import cli  # isort: skip  # first, as it has a setting that torch reads when it is imported
+
+import math
+import os
+import shutil
 import sys
 import unicodedata
-from collections.abc import Iterator
-from itertools import chain, count
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from tqdm import tqdm
+from PIL import Image, PngImagePlugin
+from scipy.ndimage import find_objects
 
+import cache
 import checkpoint
-import cli
 import inference
 import media
 import visualize
+from checkpoint import Model
+from cli import InputError
+
+SHIPPED = Path(__file__).parent / "checkpoints"
+Maps = dict[str, np.ndarray]  # one frame's "masks" (H, W) of ids, "slots" (K, D), "boxes" (K, 4), and any "tokens"
+
+# ---- Frames in, objects out --------------------------------------------------------------------
 
 
-def save_ids(ids: np.ndarray, path: Path) -> None:
-    image = Image.fromarray(ids)
-    image.putpalette(visualize.PALETTE.tobytes())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
+def boxes(ids: np.ndarray, slots: int) -> np.ndarray:
+    """Each slot's (x0, y0, x1, y1), so that ids[y0:y1, x0:x1] holds it. All 0 if it has no pixel."""
+    corners = np.zeros((slots, 4), np.int32)
+    for slot, span in enumerate(find_objects(ids + 1)):  # it passes over id 0
+        if span:
+            rows, columns = span
+            corners[slot] = columns.start, rows.start, columns.stop, rows.stop
+    return corners
 
 
-def segment(model: Any, path: Path) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-    """Each frame of a file, with its id maps at the frame's own size: "masks", and "tokens" if there are any."""
+def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Maps]]:
+    """Each RGB frame, with what is found in it at its own size."""
+    options, source = checkpoint.options(model), iter(frames)
+    waiting: deque[np.ndarray] = deque()  # the model reads a few frames ahead of its output
     frame: Any = None
 
-    def inputs() -> Iterator[dict[str, torch.Tensor]]:
-        nonlocal frame  # the one that the model is at
-        for frame in media.frames(path):
-            small = media.resized(frame, inference.input_size(model, frame.shape[:2]))
-            yield {"video": torch.from_numpy(small).permute(2, 0, 1)[None] / 255}
+    def tensor(frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
+        return torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1) / 255
 
-    for out in inference.stream(model, inputs()):
-        maps = {"masks": inference.harden(out["masks"], frame.shape[:2]).numpy()}
+    def seen() -> Iterator[dict[str, torch.Tensor]]:
+        while group := list(islice(source, options.vit_every)):
+            waiting.extend(group)
+            yield {"video": tensor(group[0], inference.input_size(model, group[0].shape[:2]))[None]}
+
+    def guides() -> Iterator[torch.Tensor | None]:
+        nonlocal frame
+        while waiting:
+            frame = waiting.popleft()
+            size = inference.guide_size(model, inference.input_size(model, frame.shape[:2]))
+            yield tensor(frame, size) if options.refine else None
+
+    for out in inference.follow(model, seen(), guides()):
+        ids = inference.harden(out["masks"], frame.shape[:2]).numpy()
+        maps = {"masks": ids, "slots": out["slots"].float().cpu().numpy(), "boxes": boxes(ids, len(out["masks"]))}
         if "tokens" in out:
             maps["tokens"] = media.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
         yield frame, maps
 
 
+@dataclass(frozen=True)
+class Part:
+    """Which frames of a clip to take."""
+
+    stride: int = 1  # take every nth frame of a clip
+    start: float = 0.0  # from this second on; a folder of frames counts 24 to a second
+    end: float | None = None  # and up to this second
+
+    def frames(self, path: Path) -> Iterator[np.ndarray]:
+        if media.is_photo(path):
+            return media.frames(path)
+        rate = media.frame_rate(path)
+        first = math.ceil(self.start * rate - 1e-6)
+        stop = None if self.end is None else math.ceil(self.end * rate - 1e-6)
+        frames = islice(media.frames(path), first, stop, self.stride)
+        if (head := next(frames, None)) is None:
+            raise InputError(f"{path} has no frame" + " between --start and --end" * (self != Part()))
+        return chain([head], frames)
+
+
+def segment(model: Model, path: Path) -> Iterator[tuple[np.ndarray, Maps]]:
+    """`track` over all of a file."""
+    return track(model, Part().frames(path))
+
+
+@dataclass
+class Found:
+    """What `find` found. Slot k is the same in all three arrays, and in every frame."""
+
+    ids: np.ndarray  # (T, H, W): each pixel's slot
+    slots: np.ndarray  # (T, K, D): each slot's vector
+    boxes: np.ndarray  # (T, K, 4): see `boxes`
+    background: bool  # slot 0 is the background; if not, the model cannot say which slots are objects
+
+
+def find(source: Any, run: str | Path | None = None, device: str = "auto", **changes: Any) -> Found:
+    """The objects in a photo, a video, a folder of frames, a PIL image, or an RGB array (H, W, 3) or (T, H, W, 3).
+
+    With no `run`, it takes the shipped checkpoint for photos or for video. Further keywords are
+    the flags of the command: slots=12, stride=2, start=1.5.
+    """
+    parser = cli.Parser(None, exits=False)
+    parser.add_settings("", Part())
+    checkpoint.add_changes(parser)
+    args = parser.parse_args(cli.as_flags(changes))
+    part = cli.fill(Part, vars(args))
+
+    frames: Iterable[np.ndarray]
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        is_video, frames = not media.is_photo(path), part.frames(path)
+    elif part.start or part.end is not None:
+        raise InputError("start and end are in seconds, which only a file has; slice the array")
+    else:
+        frames = media.as_frames(source)[:: part.stride]
+        is_video = len(frames) > 1
+    run = run or SHIPPED / ("video.pt" if is_video else "dinosaur.pt")
+    model, _ = checkpoint.load_model(run, cli.pick_device(device), **checkpoint.changes(args))
+    found = [maps for _, maps in track(model, frames)]
+    ids, slots, corners = (np.stack([maps[name] for maps in found]) for name in ("masks", "slots", "boxes"))
+    return Found(ids, slots, corners, checkpoint.options(model).background)
+
+
+# ---- Files -------------------------------------------------------------------------------------
+
+
+def save_ids(ids: np.ndarray, path: Path) -> None:
+    image, mark = Image.fromarray(ids), PngImagePlugin.PngInfo()
+    image.putpalette(visualize.PALETTE.tobytes())
+    mark.add_text("comment", media.MARK)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, pnginfo=mark, compress_level=3)
+
+
 def outputs(path: Path, stem: Path) -> dict[str, Path]:
     ids, overlay = (".png", ".jpg") if media.is_photo(path) else ("", ".gif")
-    endings = {"masks": ids, "tokens": f"_tokens{ids}", "overlay": f"_overlay{overlay}"}
+    endings = {"masks": ids, "tokens": f"_tokens{ids}", "overlay": f"_overlay{overlay}", "slots": "_slots.npz"}
+    endings |= {} if ids else {"video": "_overlay.mp4"}
     return {kind: stem.with_name(stem.name + ending) for kind, ending in endings.items()}
 
 
-def write(model: Any, path: Path, to: dict[str, Path], tokens: bool) -> None:
-    def overlays() -> Iterator[np.ndarray]:
-        for t, (frame, maps) in enumerate(tqdm(segment(model, path), path.name, unit="frame", leave=False)):
-            for kind in ["masks", "tokens"][: 1 + tokens]:
-                save_ids(maps[kind], to[kind] if media.is_photo(path) else to[kind] / f"{t:05d}.png")
-            # The overlay is only to look at; a GIF at a video's full size would be huge.
-            scale = min(1, (2048 if media.is_photo(path) else 640) / max(frame.shape))
-            size = max(1, round(frame.shape[0] * scale)), max(1, round(frame.shape[1] * scale))
-            yield visualize.overlay(media.resized(frame, size), media.resized(maps["masks"], size))
+def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> np.ndarray:
+    """The overlay, with no side longer than this. With a `background`, the objects get boxes."""
+    scale = longest / max(ids.shape)
+    if scale < 1:
+        size = max(1, round(len(ids) * scale)), max(1, round(ids.shape[1] * scale))
+        frame, ids = media.resized(frame, size), media.resized(ids, size)
+    picture = visualize.overlay(frame, ids, background)
+    return visualize.boxed(picture, boxes(ids, 255)) if background else picture
 
-    pictures = overlays()
-    first = next(pictures)  # an unreadable input fails here, before anything is written
-    if media.is_photo(path):
-        Image.fromarray(first).save(to["overlay"], quality=90)
-        return
-    for kind in ["masks", "tokens"][: 1 + tokens]:  # an earlier result under this name may have been longer
-        for stale in to[kind].glob("[0-9]" * 4 + "[0-9].png"):
-            if stale.name != "00000.png":
-                stale.unlink()
-    visualize.write_gif(to["overlay"], chain([first], pictures))
+
+@contextmanager
+def mp4(path: Path, size: tuple[int, ...], rate: float) -> Iterator[Any]:
+    """A function that appends an RGB frame. The codec needs even sides, so an odd one gains a pixel."""
+    import cv2
+
+    padding = [(0, size[0] % 2), (0, size[1] % 2), (0, 0)]
+    even = size[1] + size[1] % 2, size[0] + size[0] % 2
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, even)
+    if not writer.isOpened():
+        raise OSError(f"OpenCV cannot write an MP4 of {even[0]}x{even[1]} into {path.parent}")
+    try:
+        yield lambda frame: writer.write(np.pad(frame[..., ::-1], padding, mode="edge"))
+    finally:
+        writer.release()
+
+
+def write(
+    model: Model, path: Path, to: dict[str, Path], tokens: bool, slots: bool = False, part: Part | None = None
+) -> None:
+    """All results are written under other names, and replace earlier ones only when they are whole."""
+    part, is_photo = part or Part(), media.is_photo(path)
+    background = checkpoint.options(model).background
+    results = iter(cli.progress(track(model, part.frames(path)), path.name, unit="frame"))
+    first = next(results)  # an unreadable input fails here, before anything is written
+    id_maps = ["masks", "tokens"] if tokens else ["masks"]
+    kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("cv2"))]
+    rate = media.frame_rate(path) / part.stride
+    kept: dict[str, list[np.ndarray]] = {"slots": [], "boxes": []}
+
+    with ExitStack() as files:
+        drafts = {kind: files.enter_context(cache.atomic(to[kind])) for kind in kinds}
+        append = files.enter_context(mp4(drafts["video"], first[0].shape, rate)) if "video" in drafts else None
+
+        def overlays() -> Iterator[np.ndarray]:
+            for t, (frame, maps) in enumerate(chain([first], results)):
+                for kind in id_maps:
+                    save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{t:05d}.png")
+                for name in kept if slots else []:
+                    kept[name].append(maps[name])
+                if append:
+                    append(draw(frame, maps["masks"], max(frame.shape), background))
+                yield draw(frame, maps["masks"], 2048 if is_photo else 640, background)  # a large GIF is huge
+
+        if is_photo:
+            Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=media.MARK)
+        else:
+            visualize.write_gif(drafts["overlay"], overlays(), rate)
+        if slots:
+            np.savez(drafts["slots"], slots=kept["slots"], boxes=kept["boxes"])
+        for old in [place for place in to.values() if place.exists() and media.is_result(place)]:
+            shutil.rmtree(old) if old.is_dir() else old.unlink()
 
 
 def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
@@ -84,11 +233,12 @@ def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
         return unicodedata.normalize("NFC", str(path.resolve())).casefold()
 
     taken, planned = {plain(p) for path in paths for p in (path, path.parent)}, {}
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))  # each name goes on where it was
     for path in dict.fromkeys(paths):
         name = path.resolve().name if path.is_dir() else path.stem
-        for n in count(1):
+        for n in numbers[name.casefold()]:
             to = outputs(path, out / (name if n == 1 else f"{name}_{n}"))
-            foreign = any(place.exists() for place in to.values()) and not to["overlay"].exists()
+            foreign = any(place.exists() and not media.is_result(place) for place in to.values())
             if not foreign and taken.isdisjoint(map(plain, to.values())):
                 break
         taken.update(map(plain, to.values()))
@@ -103,16 +253,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("inputs", nargs="+", type=Path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=Path, default=Path("predictions"), help="the folder for the results")
     checkpoint.add_changes(parser)
+    parser.add_settings("clips", Part())
+    parser.add_argument("--clips", action="store_true", default=False, help="any model: a folder of photos is a clip")
+    parser.add_argument("--save_slots", action="store_true", default=False, help="also write slots and boxes, as .npz")
     parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
     model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **checkpoint.changes(args))
     if args.tokens and (settings.get("space") != "vq" or settings["tokens"] > 256):
-        raise ValueError("--tokens needs a MoTok model with --space vq and at most 256 tokens")
+        raise InputError("--tokens needs a MoTok model with --space vq and at most 256 tokens")
 
     paths, problems = [], []
     for given in args.inputs:
-        found = list(media.find(given, model.temporal)) if given.is_dir() else [given]
+        found = list(media.find(given, model.temporal or args.clips)) if given.is_dir() else [given]
         if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
             found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
@@ -120,9 +273,11 @@ def main(argv: list[str] | None = None) -> None:
             problems.append(f"{given} holds no photo or video")
     for path, to in plan(paths, args.out).items():
         try:
-            write(model, path, to, args.tokens)
+            write(model, path, to, args.tokens, args.save_slots, cli.fill(Part, vars(args)))
             print(f"{path} -> {to['overlay']}")
-        except (OSError, ValueError, ModuleNotFoundError) as error:  # one bad file must not lose the others
+        except Exception as error:  # one bad file must not lose the others
+            if not cli.is_input_error(error):
+                raise
             problems.append(cli.explain(error))
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))

@@ -1,13 +1,15 @@
 """From a data set's name to the list of clips that data.py reads, downloading and converting as needed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
-from tqdm import tqdm
 
 import cache
+import checkpoint
 import driving
 import footage
 import media
@@ -15,14 +17,14 @@ import motion
 import movi
 import photos
 import toy
-from data import Clip
+from checkpoint import Model, Pretrained
+from cli import InputError, progress
+from data import Clip, Size
 
 MOVI = [f"movi_{letter}" for letter in "abcde"]
 PAPER_DATA = [*MOVI, "tri_pd", "kitti", "coco", "voc"]
-DATA = ["toy", *PAPER_DATA, "npy", "folder"]
-# How many training and validation samples `quick` takes. A MOVi clip is about 8 MB to download.
-SLICES = dict.fromkeys(MOVI, (190, 32)) | dict(coco=(3000, 500), voc=(3000, 500), tri_pd=(24, 8), kitti=(16, 200))
-NPY_MOTION = {"flow": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
+FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
+NPY_MOTION = dict.fromkeys(FROM_FLOW, "forward_flow") | {"files": "estimated", "gt": "moving", "all": "segment"}
 
 
 @dataclass
@@ -35,6 +37,11 @@ class Source:
     cache_dir: str = "~/.cache/nanoslots"  # for converted data and features; safe to delete
     train_samples: int | None = None  # use only the first so many clips or photos to train
     val_samples: int | None = None  # and to score
+    protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
+
+    def __post_init__(self) -> None:
+        if self.protocol == "motok" and self.data not in MOVI:
+            raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
 
     @property
     def cache(self) -> Path:
@@ -44,21 +51,47 @@ class Source:
 
     @property
     def root(self) -> Path:
-        downloads = self.data in (*MOVI, "coco", "coco_stuff", "voc")
+        downloads = self.data in (*MOVI, "coco", "coco_stuff", "voc", "davis")
         if self.data_dir is None and downloads:
             return self.cache / "downloads" / self.data.split("_")[0]
         where = f"; get the files from {driving.WHERE[self.data]}" if self.data in driving.WHERE else ""
         if self.data_dir is None:
-            raise ValueError(f"--data {self.data} needs --data_dir{where}")
+            raise InputError(f"--data {self.data} needs --data_dir{where}")
         if not (downloads or Path(self.data_dir).expanduser().exists()):
             raise FileNotFoundError(f"{self.data_dir} does not exist{where}")
         return Path(self.data_dir).expanduser()
+
+    @property
+    def whole_clips(self) -> bool:
+        """Is an image model, too, scored on whole clips?"""
+        return self.protocol != "own" or self.data == "davis"
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """Why each validation sample that could not be used was not. Every report repeats it."""
+        return []
+
+
+@dataclass
+class Wanted:
+    """What a data set's function is asked for. It returns a list of data.Clip, which have these files."""
+
+    split: str  # "train", or "val", whose clips also get "truth" if there is any
+    limit: int | None  # so many clips at most
+    names: list[str]  # the files besides "video": "motion", "flow", "depth"
+    size: Size  # the model's; data.py resizes, so convert to it only to save disk
+    motion: str = "none"  # the value of --motion
+    temporal: bool = True  # if not, photos are wanted, and a folder of frames is so many photos
+    any_shape: bool = False  # the model takes a clip in its own proportions
+
+
+# ---- The npy layout ----------------------------------------------------------------------------
 
 
 def toy_folders(split: str, cache_dir: Path, count: int | None) -> list[Path]:
     seeds = range(count or 600) if split == "train" else range(10**6, 10**6 + (count or 64))
     folders = [cache_dir / f"toy{toy.VERSION}" / split / str(seed) for seed in seeds]
-    for seed, folder in zip(tqdm(seeds, "drawing toy clips", leave=False), folders, strict=True):
+    for seed, folder in zip(progress(seeds, "drawing toy clips"), folders, strict=True):
         if not folder.exists():
             with cache.atomic(folder) as draft:
                 draft.mkdir()
@@ -88,54 +121,153 @@ def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Cl
         try:
             arrays[name] = array = np.load(path, mmap_mode="r")
         except (ValueError, EOFError):
-            raise ValueError(f"{path} is damaged, or is not a NumPy array") from None
+            raise InputError(f"{path} is damaged, or is not a NumPy array") from None
         channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
         shaped = array.ndim >= 3 and array.size and (array.shape[3:] or (1,)) == (channels,)
         if not shaped or len(array) != len(arrays["video"]):
-            raise ValueError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
+            raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
         if name == "video" and array.dtype != np.uint8:
-            raise ValueError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
-    if "motion" in files and source == "flow":
-        masks = map(motion.moving_objects, arrays["motion"])
-        files["motion"] = cache.stacked(cache_dir / "motion", [files["motion"], motion.VERSION], masks)
-    return Clip(files, range(len(arrays["video"])))
+            raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
+        footage.check_proportions(array.shape[1:], arrays["video"].shape[1:], path, files["video"])
+        if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
+            raise InputError(f"{path} holds inf or NaN; give such pixels, the sky's for one, a finite value")
+        if name == "depth" and array.min() < 0:
+            raise InputError(f"{path} holds {array.min():.3g}; a depth cannot be negative")
 
-
-def clips(source: Source, split: str, model: Any) -> list[Clip]:
-    """The clips of "train", with what the model needs; or of "val", with labels in place of motion masks."""
-    size, motion_source = (model.config.height, model.config.width), getattr(model.config, "motion", "none")
-    names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
-    name, url, cache_dir = source.data, source.data_url, source.cache
-    limit = source.train_samples if split == "train" else source.val_samples
-    if name == "coco":
-        found = photos.coco(split, source.root, url, cache_dir, limit)
-    elif name == "coco_stuff":
-        found = photos.coco_stuff(source.root, url, limit)
-    elif name == "voc":
-        found = photos.voc(split, source.root, url, limit)
-    elif name == "folder":
-        names_here = [n for n in names if n != "motion" or motion_source == "flow"]
-        found = footage.folder(split, source.root, cache_dir, limit, size, names_here, model.temporal)
-    elif name in driving.WHERE:
-        reader = driving.tri_pd if name == "tri_pd" else driving.kitti
-        converted = cache_dir / "{}_{}_{}x{}".format(name, split, *size)
-        found = reader(split, source.root, converted, limit, size, names, motion_source)
-    else:
-        if name == "toy":
-            folders = toy_folders(split, cache_dir, limit)
-        elif name == "npy":
-            folders = npy_folders(split, source.root)[:limit]
+    for name in files.keys() & {"truth", "motion"}:
+        if name == "motion" and source in FROM_FLOW:
+            find = FROM_FLOW[source]
+            key = [files[name], motion.VERSION, find.__name__]
+            files[name] = cache.stacked(cache_dir / "motion", key, map(find, arrays[name]))
         else:
-            folders = movi.folders(name, split, source.root, url, cache_dir, limit)
-        wanted = names if split == "train" else [*names, "truth"]
-        progress = tqdm(folders, f"preparing {split}", leave=False)
-        found = [npy_clip(folder, wanted, motion_source, cache_dir) for folder in progress]
+            files[name] = footage.npy_labels(files[name], cache_dir)
+    return Clip(files, range(len(arrays["video"])), folder.name)
 
+
+def npy_clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]:
+    names = wanted.names if wanted.split == "train" else [*wanted.names, "truth"]
+    folders = progress(folders, f"preparing {wanted.split}")
+    return [npy_clip(folder, names, wanted.motion, source.cache) for folder in folders]
+
+
+# ---- The data sets: one function each, and a line in the table ---------------------------------
+
+
+def from_toy(source: Source, wanted: Wanted) -> list[Clip]:
+    if source.data_dir:
+        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
+    return npy_clips(toy_folders(wanted.split, source.cache, wanted.limit), source, wanted)
+
+
+def from_npy(source: Source, wanted: Wanted) -> list[Clip]:
+    return npy_clips(npy_folders(wanted.split, source.root)[: wanted.limit], source, wanted)
+
+
+def from_movi(source: Source, wanted: Wanted) -> list[Clip]:
+    split = "test" if wanted.split == "val" and source.protocol == "motok" else wanted.split
+    folders = movi.folders(source.data, split, source.root, source.data_url, source.cache, wanted.limit)
+    return npy_clips(folders, source, wanted)
+
+
+def from_driving(source: Source, wanted: Wanted) -> list[Clip]:
+    reader = driving.tri_pd if source.data == "tri_pd" else driving.kitti
+    converted = source.cache / "{}_{}_{}x{}".format(source.data, wanted.split, *wanted.size)
+    masks = "flow" if wanted.motion in FROM_FLOW else wanted.motion  # a street has no ruling plane
+    return reader(wanted.split, source.root, converted, wanted.limit, wanted.size, wanted.names, masks)
+
+
+def from_coco(source: Source, wanted: Wanted) -> list[Clip]:
+    return photos.coco(wanted.split, source.root, source.data_url, source.cache, wanted.limit, source.left_out)
+
+
+def from_coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
+    return photos.coco_stuff(source.root, source.data_url, wanted.limit)
+
+
+def from_voc(source: Source, wanted: Wanted) -> list[Clip]:
+    return photos.voc(wanted.split, source.root, source.data_url, wanted.limit, source.cache)
+
+
+def from_footage(source: Source, wanted: Wanted) -> list[Clip]:
+    """A user's folder, or DAVIS. They have no flow but what is estimated, and no motion masks of their own."""
+    names = [name for name in wanted.names if name != "motion" or wanted.motion in FROM_FLOW]
+    size = None if wanted.any_shape else wanted.size
+    split, cache_dir, masks, left_out = wanted.split, source.cache, wanted.motion, source.left_out
+    if source.data == "folder":
+        return footage.folder(
+            split, source.root, cache_dir, wanted.limit, size, names, wanted.temporal, masks, left_out
+        )
+    paths = footage.davis(split, source.root, source.data_url)[: wanted.limit]
+    return footage.convert_all(paths, split, cache_dir, size, names, True, masks, left_out)
+
+
+Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
+
+
+@dataclass
+class DataSet:
+    read: Callable[[Source, Wanted], list[Clip]]
+    quick: Slice = (None, None)
+    gpu: Slice = (None, None)  # within 30 GB of disk
+    whole: str = ""  # what all of it takes, for `paper` to say before it starts
+
+
+DATASETS = {
+    "toy": DataSet(from_toy, gpu=(10_000, 64)),
+    # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
+    **dict.fromkeys(MOVI, DataSet(from_movi, (190, 32), (1500, 100), "up to 80 GB to download and 150 GB of disk")),
+    "tri_pd": DataSet(from_driving, (24, 8), (200, 51), "no download, and about 340 GB of disk"),
+    "kitti": DataSet(from_driving, (16, 200), (150, 200), "no download, and about 170 GB of disk"),
+    "coco": DataSet(from_coco, (3000, 500), (40_000, 2000), "20 GB to download, and with features up to 95 GB of disk"),
+    "voc": DataSet(from_voc, (3000, 500), whole="2 GB to download and 4 GB of disk"),
+    "davis": DataSet(from_footage, quick=(30, 10)),
+    "npy": DataSet(from_npy),
+    "folder": DataSet(from_footage),
+}
+DATA = list(DATASETS)
+SLICES = {name: entry.quick for name, entry in DATASETS.items() if any(entry.quick)}
+
+
+def preset(name: str, data: str) -> Source:
+    entry = DATASETS[data]
+    train, val = {"quick": entry.quick, "gpu": entry.gpu}.get(name, (None, None))
+    return Source(data, train_samples=train, val_samples=val)
+
+
+def cost(source: Source, steps: int) -> str:
+    """What `paper` is about to spend."""
+    whole = DATASETS[source.data].whole
+    data = f"; all of {source.data} takes {whole}" if whole else ""
+    return f"preset paper is {steps:,} steps{data}. --preset gpu is sized for an hour on one card and 30 GB of disk."
+
+
+def wanted_by(model: Model, source: Source, split: str) -> Wanted:
+    """Training takes what the model needs. Validation takes labels in place of motion masks."""
+    names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
+    size = model.config.height, model.config.width
+    wanted = Wanted(split, source.train_samples, names, size, checkpoint.options(model).motion, model.temporal)
+    if split == "train":
+        return wanted
+    temporal = model.temporal or source.whole_clips
+    any_shape = temporal and isinstance(model, Pretrained)
+    return replace(wanted, limit=source.val_samples, temporal=temporal, any_shape=any_shape)
+
+
+def load(source: Source, wanted: Wanted) -> list[Clip]:
+    read = from_coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
+    return read(source, wanted)
+
+
+def clips(source: Source, split: str, model: Model) -> list[Clip]:
+    """The clips of "train" or "val", for this model."""
+    wanted = wanted_by(model, source, split)
+    found = load(source, wanted)
     if split == "train":
         if not found:
-            where = f"; get the files from {driving.WHERE[name]}" if name in driving.WHERE else ""
-            raise FileNotFoundError(f"found nothing to train on in {source.root}; docs/data.md has the layout{where}")
-        for lacking in set(names) - set(found[0].files):
-            flag = f"--motion {motion_source}" if lacking == "motion" else "this --space"
-            raise ValueError(f"--data {name} has no {lacking} for {flag}")
+            where = f"; get the files from {driving.WHERE[source.data]}" if source.data in driving.WHERE else ""
+            place = source.data_dir or f"--data {source.data}"
+            raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{where}")
+        for lacking in set(wanted.names) - set(found[0].files):
+            flag = f"--motion {wanted.motion}" if lacking == "motion" else "this model's target"
+            raise InputError(f"--data {source.data} has no {lacking} for {flag}")
     return found

@@ -55,10 +55,15 @@ class Config:
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is DINOSAUR's Table 15. `quick` takes minutes on a CPU."""
+    """`paper` is DINOSAUR's Table 15, and `gpu` a smaller and shorter one. `quick` takes minutes on a CPU."""
+    slots = 24 if data in ("movi_d", "movi_e") else 11
     if name == "paper":
-        slots = 24 if data in ("movi_d", "movi_e") else 11
         return Config(slots=slots, flip=data in ("coco", "voc"), crop=data == "voc")
+    if name == "gpu":
+        return Config(
+            slots=slots, dim=96, channels=32, stages=2, doublings=3, height=64, width=64, flip=True,
+            steps=40_000, batch_size=32, optimizer="muon", lr=5e-4, warmup=1000, schedule="linear",
+        )  # fmt: skip
     return Config(
         slots=7, dim=48, channels=16, stages=1, doublings=2, height=32, width=32, flip=True,
         steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
@@ -93,8 +98,9 @@ class Position(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         h, w = x.shape[2:]
-        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w)).to(x.device)  # (N, 2)
-        return x + self.code(grid).T.reshape(-1, h, w)
+        rows, columns = torch.linspace(-1, 1, h, device=x.device), torch.linspace(-1, 1, w, device=x.device)
+        code = self.code(torch.cartesian_prod(rows, columns))  # (N, dim)
+        return x + code.T.reshape(-1, h, w)
 
 
 class SlotAttention(nn.Module):
@@ -115,7 +121,8 @@ class SlotAttention(nn.Module):
             noise = torch.randn(images, slots, len(self.mean), device=self.mean.device)
         else:
             noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
-        return self.mean + self.log_std.exp() * noise.to(self.mean.device).expand(images, -1, -1)
+            noise = noise.to(self.mean.device).expand(images, -1, -1)
+        return self.mean + self.log_std.exp() * noise
 
     def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
@@ -129,10 +136,12 @@ class SlotAttention(nn.Module):
             masks = logits.float().softmax(dim=1)
 
             # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
-            read = F.normalize(masks + 1e-8, p=1, dim=2) @ values  # (B, K, D)
+            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
+            read = weights @ values  # (B, K, D)
 
             # Where k-means would jump to that mean, a GRU learns how far to move.
-            slots = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1)).view_as(slots)
+            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
+            slots = rows.view_as(slots)
             slots = slots.float() + self.mlp(slots)
         return slots, masks
 
@@ -146,30 +155,47 @@ class Model(nn.Module):
         super().__init__()
         self.config = c = config
         self.needs = ["video"]
-        widths = [c.channels << stage for stage, blocks in enumerate((3, 4, 6, 3)[: c.stages]) for _ in range(blocks)]
-        stem = [conv(3, c.channels, 7), nn.ReLU()]  # no stride and no pooling: masks need a fine grid
-        top, hidden = widths[-1], max(widths[-1], c.dim)
-        self.encoder = nn.Sequential(*stem, *map(Residual, [c.channels, *widths], widths), Position(top))
-        self.project = nn.Sequential(nn.LayerNorm(top), nn.Linear(top, hidden), nn.ReLU(), nn.Linear(hidden, c.dim))
+
+        widths = []  # ResNet-34 has 3, 4, 6 and 3 blocks in its stages, and each stage doubles the width
+        for stage in range(c.stages):
+            blocks = (3, 4, 6, 3)[stage]
+            widths += [c.channels * 2**stage] * blocks
+        self.encoder = nn.Sequential(conv(3, c.channels, 7), nn.ReLU())  # no stride: masks need a fine grid
+        inputs = c.channels
+        for width in widths:
+            self.encoder.append(Residual(inputs, width))
+            inputs = width
+        self.encoder.append(Position(width))
+
+        hidden = max(width, c.dim)
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, c.dim))
         self.slot_attention = SlotAttention(c.dim, c.iterations)
-        layers: list[nn.Module] = [Position(c.dim)]
-        for inputs in [c.dim] + [c.channels] * (c.doublings - 1):
-            layers += [nn.ConvTranspose2d(inputs, c.channels, 5, 2, 2, output_padding=1), nn.ReLU()]
-        self.decoder = nn.Sequential(*layers, nn.ConvTranspose2d(c.channels, 4, 5, padding=2))
+
+        self.decoder = nn.Sequential(Position(c.dim))
+        inputs = c.dim
+        for _ in range(c.doublings):
+            self.decoder.append(nn.ConvTranspose2d(inputs, c.channels, 5, stride=2, padding=2, output_padding=1))
+            self.decoder.append(nn.ReLU())
+            inputs = c.channels
+        self.decoder.append(nn.ConvTranspose2d(c.channels, 4, 5, padding=2))  # red, green, blue and alpha
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """Losses, slots (B, T, K, D) and masks (B, T, K, H, W)."""
         c = self.config
         B, T, _, H, W = batch["video"].shape
         images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
-        features = self.project(self.encoder(images).flatten(2).mT)  # (BT, N, D)
+        encoded = self.encoder(images)  # (BT, channels, h, w)
+        features = self.project(encoded.flatten(2).mT)  # (BT, N, D)
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, _ = self.slot_attention(first, features)  # (BT, K, D)
 
         # The spatial broadcast decoder: copy a slot to every cell of a grid, tell each cell where
         # it is, and convolve. Slots do not see each other, so each must describe something whole.
-        grid = slots.reshape(-1, c.dim, 1, 1).expand(-1, -1, H >> c.doublings, W >> c.doublings)
-        rgb, alpha = self.decoder(grid).reshape(B, T, c.slots, 4, H, W).split([3, 1], dim=3)
+        shrink = 2**c.doublings
+        cells = slots.reshape(B * T * c.slots, c.dim, 1, 1)
+        grid = cells.expand(-1, -1, H // shrink, W // shrink)
+        painted = self.decoder(grid).reshape(B, T, c.slots, 4, H, W)
+        rgb, alpha = painted.split([3, 1], dim=3)
 
         # image = sum_k rgb_k softmax_k(alpha_k): the slots compete again, now for the right to paint.
         masks = alpha.float().softmax(dim=2)  # (B, T, K, 1, H, W)

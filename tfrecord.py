@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from cli import InputError
+
 
 @cache
 def crc_table(level: int) -> np.ndarray:
@@ -51,7 +53,7 @@ def records(path: Path) -> Iterator[bytes]:
         def checked(size: int) -> bytes:
             data = file.read(size)
             if len(data) < size or file.read(4) != checksum(data):
-                raise ValueError(f"{path} is damaged or cut short; delete it to download it again")
+                raise InputError(f"{path} is damaged or cut short; delete it to download it again")
             return data
 
         while file.peek(1):

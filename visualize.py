@@ -4,16 +4,18 @@ import colorsys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import GifImagePlugin, Image, ImageDraw
 from torch import Tensor
 
+import cache
+import checkpoint
 import data
 import inference
 import media
+from checkpoint import Model
 from data import Clip
 
 # Steps of the golden ratio around the colour wheel keep near ids far apart.
@@ -33,6 +35,16 @@ def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.nd
     return picture  # type: ignore[no-any-return]
 
 
+def boxed(picture: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The boxes (K, 4) of all slots but the background, each in its slot's colour."""
+    image = Image.fromarray(picture)
+    for slot, (x0, y0, x1, y1) in enumerate(boxes.tolist()):
+        if slot and x1 > x0:
+            line = 1 + min(image.size) // 400
+            ImageDraw.Draw(image).rectangle((x0, y0, x1 - 1, y1 - 1), outline=tuple(PALETTE[slot].tolist()), width=line)
+    return np.array(image)
+
+
 def pixels(x: Tensor, low: float = 0) -> np.ndarray:
     """(channels, H, W) as an RGB frame. Flow and depth have no fixed range, and are stretched."""
     x = x.float().cpu()
@@ -49,7 +61,7 @@ def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
     return np.hstack([np.asarray(image) for image in images])
 
 
-def panels(model: Any, clip: Clip) -> list[np.ndarray]:
+def panels(model: Model, clip: Clip) -> list[np.ndarray]:
     """For each frame: input, truth, slots, tokens and reconstruction, or those of them that there are."""
     size, rows = (TILE, TILE * model.config.width // model.config.height), []
     for t, out in zip(clip.frames, inference.run(model, clip), strict=True):
@@ -57,7 +69,8 @@ def panels(model: Any, clip: Clip) -> list[np.ndarray]:
         row = {"input": rgb}
         if "truth" in clip.files:
             row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
-        row["slots"] = overlay(rgb, inference.harden(out["masks"], size).numpy())
+        ids = inference.harden(out["masks"], size).numpy()
+        row["slots"] = overlay(rgb, ids, checkpoint.options(model).background)
         if "tokens" in out:
             row["tokens"] = PALETTE[media.resized(out["tokens"].byte().cpu().numpy(), size)]
         if "reconstruction" in out:
@@ -71,18 +84,24 @@ def stack(rows: list[np.ndarray]) -> np.ndarray:
     return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)], constant_values=255) for row in rows])
 
 
-def write_gif(path: Path, frames: Iterable[np.ndarray]) -> None:
-    """One frame at a time: Image.save would hold the whole clip in memory."""
+def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
+    """At `rate` frames a second. One frame at a time: Image.save would hold the whole clip in memory."""
+    shown = 0  # hundredths of a second, the unit of a GIF
     with path.open("wb") as file:
         for t, frame in enumerate(frames):
+            delay = round(100 * (t + 1) / rate) - shown
+            if delay < 2 and t:  # viewers slow down anything shorter, so this frame is dropped
+                continue
+            delay = min(max(delay, 2), 65535)
+            shown += delay
             image = Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
             if t == 0:
-                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0})[0])
-            file.writelines(GifImagePlugin.getdata(image, duration=100, include_color_table=True))
+                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": media.MARK})[0])
+            file.writelines(GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True))
         file.write(b";")
 
 
-def masks(model: Any, clips: list[Clip], out: Path) -> None:
+def masks(model: Model, clips: list[Clip], out: Path) -> None:
     """masks.png of the first few samples and, for video, masks.gif."""
     shown = clips[: 8 if clips[0].is_photo else 4]
     drawn = [panels(model, replace(clip, frames=clip.frames[: 48 if model.temporal else 6])) for clip in shown]
@@ -94,7 +113,7 @@ def masks(model: Any, clips: list[Clip], out: Path) -> None:
 def motion(batches: data.Batches, out: Path) -> None:
     """motion.png: what the motion loss will teach, on the first 12 training samples."""
     size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
-    for sample in map(batches.sample, range(12)):
+    for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
         rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
         tiles.append(overlay(media.resized(rgb, size), media.resized(ids, size), background=True))
     Image.fromarray(np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)])).save(out / "motion.png")
@@ -102,7 +121,7 @@ def motion(batches: data.Batches, out: Path) -> None:
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
     figure = Figure(figsize=(12, 3.2), layout="constrained")
-    groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo"), "in use": ("slots", "tokens")}
+    groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
     for axes, (title, prefixes) in zip(figure.subplots(1, 3), groups.items(), strict=True):
         names = [name for name in log[-1] if name.startswith(prefixes)]
         for name in names:
@@ -112,3 +131,17 @@ def curves(log: list[dict[str, float]], out: Path) -> None:
         if names:
             axes.legend()
     figure.savefig(out / "curves.png")
+
+
+def compare(logs: dict[str, list[dict[str, float]]], path: Path) -> None:
+    """One panel for the loss and for each main score, with a line for each run."""
+    figure = Figure(figsize=(14, 3.2), layout="constrained")
+    for axes, column in zip(figure.subplots(1, 4), ["loss", "fg_ari", "mbo", "ari"], strict=True):
+        for log in logs.values():
+            rows = [row for row in log if column in row]
+            axes.plot([row["step"] for row in rows], [row[column] for row in rows], ".-", markersize=3)
+        axes.set(title=column, xlabel="step")
+    names = [name.replace("$", r"\$") for name in logs]  # or Matplotlib would read them as formulas
+    figure.axes[0].legend(figure.axes[0].lines, names)
+    with cache.atomic(path) as draft:
+        figure.savefig(draft)

@@ -10,6 +10,7 @@ A row's figures are kept in benchmarks/raw/ROW.json. Delete that and its run fol
 import argparse
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -26,7 +27,6 @@ sys.path.insert(0, str(ROOT))
 
 import checkpoint
 import cli
-import data
 import inference
 import metrics
 import prepare
@@ -39,9 +39,27 @@ SMALL = "--height 112 --width 112 --zoom 2 --eval_every 2400"  # trains on a qua
 TRANSFORMER = f"{COCO} {PLAIN} {SMALL} --decoder transformer --layers 1 --optimizer adam --masks decoder"
 FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 UNTRAINED = "--steps 1 --lr 1e-9"
-HEADLINES = {"toy": "train", "sprites": SPRITES, "coco": COCO}
+SCENES = "train --data movi_e --data_dir {scenes_e} --preset quick --eval_every 9999"
+SCENES_C = "train --data movi_c --data_dir {scenes_c} --preset quick --eval_every 9999"
+GPU = "train --data movi_e --data_dir {scenes_e} --preset gpu --val_samples 32 --eval_every 99999"
+BARE = "--no-centroids --dice 0 --optimizer adam --motion_weight 1 --no-flip"  # the paper's recipe, made small
+HEADLINES = {  # these have three seeds
+    "toy": "train",
+    "sprites": SPRITES,
+    "coco": COCO,
+    "scenes": SCENES,
+    "scenes_c": SCENES_C,
+    "scenes_no_dice": f"{SCENES} --dice 0",
+    "scenes_adam": f"{SCENES} --optimizer adam",
+    "scenes_no_context": f"{SCENES} --context 0",
+}
 ROWS = {
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
+    "toy_bare": f"{TOY} {BARE}",
+    "gpu_short": f"{GPU} --train_samples 190 --steps 1500",
+    "gpu_more_clips": f"{GPU} --train_samples 800 --steps 1500",
+    "gpu_wide": f"{GPU} --train_samples 800 --steps 1500 --channels 64",
+    "gpu_long": f"{GPU} --train_samples 800 --steps 5000",
     "sprites_none": f"{SPRITES} --motion none",
     "car": "train --data folder --data_dir {davis}/JPEGImages/480p",
     "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p",
@@ -81,10 +99,10 @@ def still_and_moving(run: Path) -> dict[str, float]:
     model, settings = checkpoint.load_model(run)
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
-        truth, moving = data.read(clip, "truth"), np.load(clip.files["truth"].with_name("moving.npy"))
+        truth, moving = (np.load(clip.files["video"].with_name(name)) for name in ("segment.npy", "moving.npy"))
         pred = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run(model, clip)])
         ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
-        for i in truth[truth > 0].unique().tolist():
+        for i in np.unique(truth[truth > 0]):
             best["moving" if i in moving else "still"].append(ious[i])
     return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
 
@@ -98,6 +116,7 @@ def measure(name: str, places: dict[str, Any]) -> None:
     else:
         out.mkdir(parents=True, exist_ok=True)
         flags += ["--json", str(out / "metrics.json")]
+    flags += ["--cache_dir", places["cache_dir"]]
     start = time.perf_counter()
     subprocess.run([sys.executable, str(ROOT / f"{script}.py"), *flags], check=True)
     seconds = None if resumed else round(time.perf_counter() - start)
@@ -106,7 +125,9 @@ def measure(name: str, places: dict[str, Any]) -> None:
     if name.partition("@")[0] in ("toy", "toy_none"):
         scores |= still_and_moving(out)
     RAW.mkdir(exist_ok=True)
-    facts = {"command": ROWS[name], "seconds": seconds, "threads": torch.get_num_threads(), "scores": scores}
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else places["hardware"]
+    facts = {"command": ROWS[name], "seconds": seconds, "hardware": hardware, "threads": torch.get_num_threads()}
+    facts["scores"] = scores
     (RAW / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 
@@ -140,7 +161,9 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
     parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
-    for folder in ("sprites", "coco", "coco_stuff", "voc", "davis"):
+    parser.add_argument("--cache_dir", default=prepare.Source.cache_dir, help="as for train.py")
+    parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
+    for folder in ("sprites", "scenes_e", "scenes_c", "coco", "coco_stuff", "voc", "davis", "davis16"):
         parser.add_argument(f"--{folder}", default=argparse.SUPPRESS, metavar="DIR")
     args = parser.parse_args()
     for row in [] if args.tables_only else args.rows or ROWS:

@@ -1,0 +1,270 @@
+"""Common fate: the two papers in one model, for real video. What moves together is one thing.
+
+DINOSAUR's features know where surfaces end, but not which of them make a whole: a dog falls into
+head and body, and no slot knows that it holds an object. MoTok's motion masks give wholes, but
+they miss and smear, and a few videos cannot teach a ResNet to see. So here motion teaches a model
+that already sees. After training it needs no motion: it has learned what moving things look like.
+
+    frames -> frozen ViT -> features -> foreground <- motion masks
+                               |            |              |  matching loss
+                               +----> slots, carried through time -> masks
+                               |            |
+                               +- redraw ---+
+
+Shapes: B clips, T frames, h x w = N patches, E numbers in a feature, K slots of D numbers, C segments.
+Slot 0 is the background. Every piece but Foreground and `wholes` comes from the two papers' files.
+
+The ideas have sources. Slots over frozen features through time are VideoSAUR's (Zadaianchuk et al.
+2023). That slots start from learned vectors and are handed on, so as to keep their objects, is also
+SlotContrast's (Manasyan et al. 2025). A background slot taught by motion masks is DIOD's (Kara et
+al. 2024). That appearance corrects the motion that taught it is RCF's (Lian et al. 2023). None of
+their own losses is used.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+from torch import Tensor, nn
+
+from dinosaur import MLPDecoder, ViT
+from motok import (
+    Centroids,
+    SlotAttention,
+    coordinates,
+    match,
+    mlp,
+    motion_loss,
+    segments,
+    self_attention,
+    with_background,
+)
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """The defaults are `quick` on real video. Each comment is also its flag's help."""
+
+    encoder: str = "dinov2_small"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
+    block: int = 9  # take the features after this block; the last ones say more of kinds and less of outlines
+    slots: int = 6  # the most objects in a frame, plus one for the background
+    dim: int = 64  # numbers in a slot; a multiple of 8
+    hidden: int = 128  # width of the decoder
+    sample: int = 32  # patches that the slots must redraw in each frame
+    motion: Literal["flow", "parallax", "salient", "files", "gt", "all"] = "salient"  # its masks; see motion.py
+    motion_weight: float = 4.0  # of the matching loss, against redrawing
+    decay: float = 0.15  # keeps the foreground's weights small; less for many videos, or many kinds of object
+    locality: float = 2.0  # how much nearness counts at first; more for small objects
+    wholes: bool = True  # outside training, each connected piece of foreground goes to one slot
+    background: bool = True  # slot 0 is the background; off, it is drawn and scored like any other
+    zoom: float = 1.0  # outside training, enlarge frames by this much, for finer masks
+    refine: int = 120  # outside training, fit masks to the frame's edges, at this short side; 0 is off
+    vit_every: int = 3  # the ViT sees every nth frame; the masks between are blended
+    height: int = 238  # frames are resized to this many rows
+    width: int = 420  # and this many columns; both are multiples of the encoder's patch
+    frames: int = 2  # frames in a training clip, of those that the ViT sees
+    flip: bool = False  # mirror half of the training samples; doubles the feature cache
+    steps: int = 500  # updates of the weights
+    batch_size: int = 8  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "muon"  # muon gets further in a short run
+    lr: float = 1e-3  # peak learning rate; lower it if the loss jumps
+    warmup: int = 20  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "linear"  # how the rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+
+    def __post_init__(self) -> None:
+        if self.dim % 8 or self.slots < 2 or self.block < 1 or self.sample < 1:
+            raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
+
+
+def preset(name: str, data: str) -> Config:
+    """`quick` takes minutes on a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
+    config = Config()
+    if data in ("toy", "npy", "tri_pd", "kitti") or data.startswith("movi"):
+        # Crowded scenes. Objects touch, so a connected piece is not a whole.
+        slots = {"toy": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
+        config = replace(config, slots=slots, wholes=False, decay=0.003, locality=4.0, steps=1000)
+        if data in ("tri_pd", "kitti"):
+            config = replace(config, motion="files" if data == "tri_pd" else "flow", height=196, width=490)
+        else:
+            config = replace(config, motion="parallax", height=224, width=224, refine=128)
+    if name == "quick":
+        return config
+    height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
+    return replace(config, height=height, width=width, dim=128, hidden=512, frames=4, batch_size=16, steps=20_000)
+
+
+# ---- What is an object? ------------------------------------------------------------------------
+
+
+class Foreground(nn.Module):
+    """One number for each patch: does it look like the things that were seen to move?
+
+    It is a single linear layer, on purpose. The motion masks are wrong in ways that follow no
+    look: they miss a resting leg, and take in some road. A layer this weak cannot learn those
+    mistakes, so its masks come out better than the ones that taught it.
+    """
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, 1)
+        nn.init.zeros_(self.linear.weight)
+
+    def loss(self, features: Tensor, moving: Tensor, decay: float) -> Tensor:
+        """Features (B, N, E), against the share of each patch that moves (B, N)."""
+        logits = self.linear(features)[..., 0].float()
+        # A patch that moves is surely an object. One that does not may be an object at rest, so it counts half.
+        error = F.binary_cross_entropy_with_logits(logits, moving, pos_weight=logits.new_full([], 2.0))
+        # Unchecked, the layer learns the few dogs and cars that it is shown. Small weights leave it
+        # only what they all share, which is also what a new kind of object has.
+        return error + decay * sum(p.square().sum() for p in self.parameters())
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Features (B, N, E) give 0 to 1, (B, N)."""
+        chance = self.linear(features)[..., 0].float().sigmoid()
+        # An unfamiliar object scores lower all over, but still above its ground. So each patch is
+        # measured against the frame's best, unless even that is more likely ground.
+        return chance / chance.amax(1, keepdim=True).clamp(min=0.5)
+
+
+def pieces(foreground: np.ndarray, count: int) -> np.ndarray:
+    """The largest connected pieces of a map (h, w), as (count, N). Every other patch joins the nearest of them."""
+    labels, _ = ndimage.label(foreground > 0.5, np.ones((3, 3)))
+    areas = np.bincount(labels.ravel())[1:]
+    largest = 1 + np.argsort(-areas, kind="stable")[:count]
+    largest = largest[areas[largest - 1] >= min(3, areas.max(initial=0))]  # a speck is a stray part of something
+    _, nearest = ndimage.distance_transform_edt(~np.isin(labels, largest), return_indices=True)
+    labels = labels[tuple(nearest)].ravel()
+    found = np.zeros((count, len(labels)), np.float32)
+    found[: len(largest)] = labels == largest[:, None]
+    return found
+
+
+def wholes(shares: Tensor, foreground: Tensor, recent: Tensor) -> Tensor:
+    """Give each connected piece of the foreground (B, h, w) to one slot, and no slot two pieces.
+
+    Slots that have nothing to hold would otherwise take a head or a wheel. A piece goes to the slot
+    that attends to it (`shares`) and that was there before (`recent`); both are (B, K, N).
+    """
+    found = [pieces(frame, count=shares.shape[1]) for frame in foreground.cpu().numpy()]
+    parts = torch.from_numpy(np.stack(found)).to(shares.device)  # (B, C, N)
+    solid = parts * foreground.flatten(1)[:, None].square()
+    votes = solid @ (0.2 * shares + recent).mT  # (B, C, K): a large piece has many
+    owners = match(votes.max() - votes, present=parts.sum(-1) > 0)  # (B, C, K)
+    given = owners.mT @ parts  # (B, K, N)
+    return torch.where(given.sum(1, keepdim=True) > 0, given, shares)  # a frame may have no piece
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """A batch holds "video" (B, T, 3, H, W) in 0..1 or its "features", and for training "motion" ids."""
+
+    temporal = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video", "motion"]
+        self.frozen = ViT(c.encoder)
+        del self.frozen.blocks[c.block :]
+        width, patch = self.frozen.dim, self.frozen.patch
+        if c.height % patch or c.width % patch:
+            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
+        self.foreground = Foreground(width)
+        self.project = nn.Linear(width, c.dim)
+        self.position = nn.Linear(2, c.dim)
+        self.mlp = mlp(c.dim, c.dim)
+        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.predictor = self_attention(c.dim)
+        self.centroids = Centroids(c.dim, c.locality)
+        self.slot_attention = SlotAttention(c.dim)
+        self.decoder = MLPDecoder(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch)
+
+    def frozen_encoder(self) -> ViT:
+        return self.frozen
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
+        features = self.frozen(video.flatten(0, 1))
+        features = F.layer_norm(features, features.shape[-1:])
+        return features.unflatten(0, video.shape[:2])
+
+    def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """One frame's features (B, h, w, E) give masks (B, K, N), and the state: slots, centres and recent masks."""
+        B, h, w, _ = features.shape
+        grid = coordinates(h, w, features.device)  # (N, 2)
+        features = features.flatten(1, 2)  # (B, N, E)
+        # Detached: the foreground has a loss of its own, and the slots' losses must not bend it.
+        foreground = self.foreground(features).detach()[:, None]  # (B, 1, N)
+        x = self.mlp(self.project(features) + self.position(grid))  # (B, N, D)
+        slots, centres, recent = state or (self.first_slots.expand(B, -1, -1), None, None)
+
+        for _ in range(1 if state else 2):  # as in MoTok, the first frame gets a second look
+            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+            embedded, pull = self.centroids(x, grid, centres, slots.shape[1], among=foreground[:, 0] > 0.5)
+            # Slot 0 is offered the background. The others compete for the foreground alone, so none
+            # of them is wasted on the sky, and none can wander off onto it.
+            offered = with_background(foreground, pull).clamp(min=1e-20)
+            slots, attention = self.slot_attention(slots, x, bias=offered.log())  # (B, K, D), (B, K, N)
+            shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
+
+            if self.config.wholes and not self.training:
+                recent = torch.zeros_like(shares) if recent is None else recent
+                shares = wholes(shares, foreground.view(B, h, w), recent)
+                # A slow fade lets a slot wait for an object that is hidden for a while.
+                recent = torch.maximum(0.7 * recent, shares * foreground)
+            masks = torch.cat([1 - foreground, foreground * shares], dim=1)
+            weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
+            centres = weights @ embedded  # (B, K, 16)
+        return masks, (slots, centres, recent)
+
+    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
+        """Slots (B, T, K, D), masks (B, T, K, h, w) and the state; with "motion", also the losses."""
+        c = self.config
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        features = features.float()
+        B, T, h, w, _ = features.shape
+
+        all_slots, all_masks = [], []
+        for frame in features.unbind(1):
+            masks, state = self.step(frame, state)
+            all_slots.append(state[0])
+            all_masks.append(masks)
+        slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
+        out = {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state}
+        if "motion" not in batch:
+            return out
+
+        # From here on frames are independent: B and T become one axis.
+        slots, masks, target = slots.flatten(0, 1), masks.flatten(0, 1), features.reshape(B * T, h * w, -1)
+        moving = segments(batch["motion"].flatten(0, 1), count=2 * c.slots, cell=self.frozen.patch)  # (BT, C, N)
+        losses = {"foreground": self.foreground.loss(target, moving.sum(1), c.decay)}
+
+        # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best. This is where the
+        # slots learn which patches are one object, and which are two.
+        losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
+
+        # DINOSAUR's Eq. 1: the slots redraw the features, of a random few patches. So a slot must
+        # keep what its object looks like, which is what tells it from another in the next frame.
+        some = torch.randperm(h * w, device=target.device)[: c.sample]
+        redrawn, _ = self.decoder(slots, self.decoder.positions(h, w)[some])
+        losses["features"] = F.mse_loss(redrawn.float(), target[:, some])
+
+        loss = losses["foreground"] + c.motion_weight * losses["motion"] + losses["features"]
+        return out | {"loss": loss, "losses": losses}
+
+
+if __name__ == "__main__":
+    model = Model(preset("quick", "toy"))  # downloads DINOv2-small once, 88 MB
+    out = model({"video": torch.rand(2, 2, 3, 112, 112), "motion": torch.randint(3, (2, 2, 112, 112))})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

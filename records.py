@@ -1,0 +1,321 @@
+"""What a run writes: its log, scores, pictures and checkpoints. Run this file to compare runs:
+
+python records.py runs/a runs/b --out compare.png
+"""
+
+import csv
+import json
+import math
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+from tqdm import tqdm
+
+import cache
+import checkpoint
+import cli
+import data
+import evaluate
+import optimize
+import prepare
+import visualize
+from checkpoint import Model, Output
+from optimize import RANK, Machine
+
+Scores = evaluate.Report
+DIVERGED = "the last good checkpoint is kept; try a lower --lr"
+NO_SCORE = "there is no score, as this data has no masks"
+FILES = "config.json log.csv metrics.json curves.png masks.png masks.gif motion.png".split()
+
+
+@contextmanager
+def ctrl_c() -> Iterator[list[bool]]:
+    """Note Ctrl-C and the like in the list instead of stopping, so that the step can end and be saved."""
+    pressed: list[bool] = []
+    stops = optimize.STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    stops = [stop for stop in stops if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN]  # nohup
+    before = {stop: signal.signal(stop, lambda *_: pressed.append(True)) for stop in stops}
+    try:
+        yield pressed
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """Hold a run's folder. The lock ends with the process, so a crash leaves the folder free."""
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {out}; choose another --out") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            (out / ".lock").unlink(missing_ok=True)
+            if is_new:
+                out.rmdir()  # if nothing was written
+
+
+def holds_a_run(out: Path) -> bool:
+    """Is there anything to lose? A checkpoint of step 0 is only random weights."""
+    if not (out / "checkpoint.pt").exists():
+        return (out / "config.json").exists()
+    try:
+        return bool(checkpoint.load(out)["step"])
+    except ValueError:
+        return True
+
+
+def in_use(out: Output) -> dict[str, float]:
+    """Slots that win a position in a frame, and tokens in the batch. A collapse shows here first."""
+    winners = out["masks"].detach().flatten(0, 1).argmax(1).cpu()
+    counts = {"slots_in_use": sum(len(frame.unique()) for frame in winners) / len(winners)}
+    if "tokens" in out:
+        counts["tokens_in_use"] = len(out["tokens"].unique())
+    return counts
+
+
+def write_log(log: list[dict[str, float]], path: Path) -> None:
+    columns = list(dict.fromkeys(name for row in log for name in row))
+    # On Windows a spreadsheet locks the file that it shows. The next call writes every row again.
+    with suppress(PermissionError), cache.atomic(path) as draft, draft.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()} for row in log)
+
+
+class Record:
+    """A run's folder, from the first step to the last. Of several processes, only the first writes."""
+
+    def __init__(self, settings: cli.Settings, saved: checkpoint.Saved | None, machine: Machine) -> None:
+        self.settings, self.saved, self.machine = settings, saved, machine
+        self.run, self.source = machine.run, cli.fill(prepare.Source, settings)
+        self.out = Path(settings["out"])
+        self.step: int = saved["step"] if saved else 0
+        self.log: list[dict[str, float]] = saved["log"] if saved else []
+        self.save_every = self.run.save_every or min(1000, math.ceil(settings["steps"] / 10))
+        self.eval_every = self.run.eval_every or min(10_000, math.ceil(settings["steps"] / 4))
+        self.unread: list[Tensor] = []  # losses that are still on the device
+        self.recent: list[list[float]] = []  # each step's losses since the last row of the log
+        self.stack = ExitStack()
+        self.board: Any = None
+
+    def __enter__(self) -> "Record":
+        if RANK > 0:
+            return self
+        with ExitStack() as stack:
+            stack.enter_context(claim(self.out))
+            if not (self.saved or self.run.overwrite) and holds_a_run(self.out):
+                raise FileExistsError(f"{self.out} holds a run already; add --resume or --overwrite, or change --out")
+            if self.run.tensorboard:
+                import tensorboard  # noqa: F401  # if it is missing, say so before any download
+            s, machine = self.settings, self.machine
+            print(f"{s['model']} on {s['data']}, preset {s['preset']}, device {machine.device}, {machine.dtype}")
+            if s["preset"] == "paper" and not self.saved:
+                print(prepare.cost(self.source, s["steps"]), flush=True)
+            self.stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self.stack:
+            # A cluster signals the loader processes too. Their end is an error between two steps.
+            if isinstance(error, RuntimeError) and "DataLoader worker" in str(error) and self.pressed and self.whole:
+                self.save()
+                raise self.stopped() from None
+
+    pressed: list[bool] = []
+    whole = True  # false while a step is under way
+
+    def prepare(self, model: Model, batches: data.Batches) -> None:
+        """Get the validation samples, and check that a resumed run has what it had."""
+        self.model, self.batches = model, batches
+        shown = prepare.clips(self.source, "val", model)
+        self.scored = evaluate.samples(model, shown, self.source)
+        self.shown = shown or prepare.clips(self.source, "train", model)
+        self.frames = sum(len(clip.frames) for clip in batches.clips)
+        if self.saved:
+            checkpoint.check_encoder(model, self.saved)
+            if (before := self.saved.get("frames", self.frames)) != self.frames:
+                changed = f"it had {before} frames to train on and now has {self.frames}"
+                raise cli.InputError(f"{self.out} cannot go on: {changed}; restore the data, or use --init_from")
+
+    def start(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.stateful: list[Any] = [*optimizers, self.machine.scaler]
+        for part, state in zip(self.stateful, self.saved["optimizers"] if self.saved else [], strict=False):
+            if state:  # a scaler that was off has none
+                part.load_state_dict(state)
+        self.encoder = checkpoint.encoder_checksum(self.model)
+        if RANK == 0:
+            learned = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+            samples = f"{len(self.batches.clips)} samples to train on, {len(self.scored)} to score"
+            print(f"{learned:,} weights to learn, {samples}", flush=True)
+            self.open_folder()
+        self.pressed = self.stack.enter_context(ctrl_c())
+        bar = cli.progress(None, "training", initial=self.step, total=self.settings["steps"], disable=RANK > 0 or None)
+        self.bar = self.stack.enter_context(bar)
+        self.clock = time.perf_counter()
+
+    def open_folder(self) -> None:
+        self.save()
+        if self.run.overwrite:  # only now, so that a mistyped flag costs the old run nothing
+            for name in FILES:
+                (self.out / name).unlink(missing_ok=True)
+            shutil.rmtree(self.out / "tensorboard", ignore_errors=True)
+        with cache.atomic(self.out / "config.json") as draft:
+            draft.write_text(json.dumps(self.settings, indent=2))
+        if "motion" in self.batches.names:
+            visualize.motion(self.batches, self.out)
+            if not any(data.read(clip, "motion").any() for clip in self.batches.clips):
+                print("warning: there is no motion mask in any training clip, so the motion loss will be 0")
+        if self.run.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = self.stack.enter_context(SummaryWriter(self.out / "tensorboard", purge_step=self.step + 1))
+
+    def note(self, out: Output) -> None:
+        """Keep the losses of a batch, or of a part of one. To read them now would make the host wait for a GPU."""
+        self.latest, self.whole = out, False
+        terms = [out["loss"], *out["losses"].values()]
+        self.unread.append(torch.stack([term.detach().float() for term in terms]))
+
+    def read_losses(self) -> None:
+        by_step = torch.stack(self.unread).unflatten(0, (-1, self.run.grad_accum)).mean(1)  # (steps, terms)
+        rows, self.unread = self.machine.mean(by_step).tolist(), []
+        for step, losses in enumerate(rows, self.step - len(rows) + 1):
+            if not math.isfinite(losses[0]):
+                raise FloatingPointError(f"the loss is not finite at step {step}; {DIVERGED}")
+        self.recent += rows
+
+    def end_step(self) -> None:
+        self.step += 1
+        self.whole = True
+        self.bar.update()
+        steps = self.settings["steps"]
+        last = self.step == steps
+        stopping = bool(self.machine.mean(torch.tensor(float(len(self.pressed)))))
+        scoring = self.step % self.eval_every == 0 and not (last or stopping)
+        logging = self.step % math.ceil(steps / 100) == 0 or scoring or last
+        saving = self.step % self.save_every == 0 or scoring or last or stopping
+        if logging or saving:
+            self.read_losses()
+        if RANK == 0 and logging:
+            self.add_row()
+        if RANK == 0 and saving:  # before scoring, which may be what runs out of memory
+            self.save()
+        if RANK == 0 and scoring:
+            self.score(final=False)
+        if logging:
+            self.recent, self.clock = [], time.perf_counter()
+        if stopping and not last:
+            raise self.stopped()
+
+    def stopped(self) -> cli.Stopped:
+        return cli.Stopped(f"stopped and saved at step {self.step}; go on with --resume {self.out}" * (RANK == 0))
+
+    def add_row(self) -> None:
+        c = self.model.config
+        columns = ["loss", *(f"loss_{name}" for name in self.latest["losses"])]
+        means = torch.tensor(self.recent).mean(0).tolist()
+        row = {"step": self.step} | dict(zip(columns, means, strict=True))
+        row["lr"] = c.lr * optimize.rate(self.step - 1, c)
+        row["samples_per_second"] = len(self.recent) * c.batch_size / (time.perf_counter() - self.clock)
+        self.log.append({"step": self.step})
+        self.extend_row(row | in_use(self.latest))
+        self.bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
+
+    def extend_row(self, values: dict[str, float]) -> None:
+        self.log[-1] |= values
+        write_log(self.log, self.out / "log.csv")
+        for name, value in values.items() if self.board else []:
+            self.board.add_scalar(name, value, self.step)
+
+    def save(self) -> None:
+        weights = checkpoint.weights(self.model)
+        if not all(x.isfinite().all() for x in weights.values()):
+            raise FloatingPointError(f"the weights are not finite at step {self.step}; {DIVERGED}")
+        # All randomness is drawn from the seed and the step, so those two are the random state.
+        content = {"settings": self.settings, "step": self.step, "weights": weights, "log": self.log}
+        content["optimizers"] = [part.state_dict() for part in self.stateful]
+        checkpoint.save(self.out / "checkpoint.pt", content | {"frames": self.frames, "encoder": self.encoder})
+
+    def score(self, final: bool) -> Scores:
+        """Score into the log's last row, and draw. Only the final scores have baselines beside them."""
+        self.model.eval()
+        scores: Scores = {"note": NO_SCORE}
+        if self.scored:
+            scores = evaluate.discovery(self.model, self.scored, self.source, compare=final)
+        self.extend_row({name: x for name, x in scores.items() if isinstance(x, float)})
+        visualize.masks(self.model, self.shown, self.out)
+        visualize.curves(self.log, self.out)
+        self.model.train()
+        if not final:
+            row = self.log[-1]
+            tqdm.write(", ".join(f"{k} {row[k]:.6g}" for k in ("step", "loss", "fg_ari", "mbo") if k in row))
+        return scores
+
+    def finish(self) -> Scores:
+        self.bar.close()
+        if RANK > 0:
+            return {}
+        scores = self.score(final=True)
+        with cache.atomic(self.out / "metrics.json") as draft:
+            draft.write_text(json.dumps(scores, indent=2))
+        self.save()  # its log now has the scores
+        evaluate.show("model", scores)
+        print(f"look at {self.out / 'masks.png'}")
+        return scores
+
+
+# ---- Comparing runs ----------------------------------------------------------------------------
+
+
+def compare(runs: list[Path], picture: Path) -> str:
+    """Plot the runs' curves together. Returns a table of their last scores and of the settings that differ."""
+    saved = {str(run): checkpoint.load(run) for run in runs}
+    for name, content in saved.items():
+        if not content.get("log"):
+            raise cli.InputError(f"{name} has no log to compare: give the folder of a run that has trained")
+    visualize.compare({name: content["log"] for name, content in saved.items()}, picture)
+
+    settings = [content["settings"] for content in saved.values()]
+    shared = [name for name in settings[0] if name != "out" and all(name in other for other in settings)]
+    differing = [name for name in shared if any(other[name] != settings[0][name] for other in settings)]
+    scores = [name for name in evaluate.SCORES if any(name in row for run in saved.values() for row in run["log"])]
+    table = [["run", *differing, "step", *scores]]
+    for name, content in saved.items():
+        latest = {key: value for row in content["log"] for key, value in row.items()}
+        cells = [name, *(content["settings"][key] for key in differing), content["step"]]
+        table.append([str(cell) for cell in cells + [latest.get(score, "") for score in scores]])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+@cli.plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.Parser(__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, help="the folders of the runs")
+    parser.add_argument("--out", type=Path, default=Path("compare.png"), help="the plot to write [compare.png]")
+    args = parser.parse_args(argv)
+    if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise cli.InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")
+    print(compare(args.runs, args.out))
+    print(f"look at {args.out}")
+
+
+if __name__ == "__main__":
+    main()
