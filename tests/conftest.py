@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import LocalEntryNotFoundError
 from hypothesis import settings
 from PIL import Image
 from safetensors.torch import save_file
@@ -63,6 +65,14 @@ def fails(function, *arguments):
         function(*arguments)
     assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
     return stop.value.code
+
+
+def from_hub(repository, file="model.safetensors"):
+    """A file of the hub. The test is skipped if there is no way to the hub, and fails on any other error."""
+    try:
+        return hf_hub_download(repository, file)
+    except LocalEntryNotFoundError:
+        pytest.skip(f"needs a network, to download {repository}")
 
 
 def scores(folder):

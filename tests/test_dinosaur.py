@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import fails, picture, scores, vit_weights
-from huggingface_hub import hf_hub_download
+from conftest import fails, from_hub, picture, scores, vit_weights
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
@@ -28,10 +27,7 @@ def small(encoder, **changes):
 def test_real_weights_equal_transformers(name):
     from transformers import AutoModel
 
-    try:
-        config = hf_hub_download(dinosaur.ENCODERS[name], "preprocessor_config.json")
-    except Exception as error:
-        pytest.skip(f"needs to download {name}: {type(error).__name__}")
+    config = from_hub(dinosaur.ENCODERS[name], "preprocessor_config.json")
     with open(config) as file:
         config = json.load(file)
     mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("image_mean", "image_std"))
@@ -104,6 +100,21 @@ def test_eq_2_against_a_loop(k):
         x = decoder.middle[1](decoder.middle[0](x).relu()).relu()
         m = decoder.alpha(x).softmax(0)
         assert_close((y[b, n], masks[b, chosen, n]), ((decoder.feature(x) * m).sum(0), m[:, 0]))
+
+
+def test_the_plain_form_of_eq_2_equals_the_fast_one():
+    decoder, slots = dinosaur.MLPDecoder(8, 5, 16, 4, 2, 3), torch.randn(2, 4, 8)
+    assert_close(decoder.plain(slots, decoder.positions(2, 3)), decoder(slots, decoder.positions(2, 3)))
+
+
+def test_a_transformers_mask_is_its_last_attention_to_that_slot():
+    decoder, slots, target = dinosaur.TransformerDecoder(8, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
+    asked, layer = [], decoder.blocks[-1].slots
+    layer.register_forward_pre_hook(lambda _, inputs: asked.extend(inputs))
+    _, masks = decoder(slots, target)
+    (wq, wk, _), (bq, bk, _) = layer.in_proj_weight.chunk(3), layer.in_proj_bias.chunk(3)
+    keys = decoder.embed_slots(slots)[0] @ wk.T + bk
+    assert_close(masks[0], (keys @ (asked[0][0] @ wq.T + bq).T / 4).softmax(0))
 
 
 def test_eq_1(encoder):

@@ -8,14 +8,17 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from conftest import ROOT, TINY, scores
-from huggingface_hub import hf_hub_download
+from conftest import ROOT, TINY, from_hub, picture, scores
+from test_own_files import write_video
 
 import checkpoint
 import cli
 import evaluate
 import predict
+import prepare
+import toy
 import train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,14 +27,20 @@ SCRIPTS = {"train": train, "evaluate": evaluate, "predict": predict}
 
 
 def needs_dinov2():
-    try:
-        hf_hub_download("facebook/dinov2-small", "model.safetensors")
-    except Exception as error:
-        pytest.skip(f"needs to download DINOv2: {type(error).__name__}")
+    from_hub("facebook/dinov2-small")
 
 
 @pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=lambda code: code[-30:])
-def test_snippets_run(code):
+def test_snippets_run(code, monkeypatch, tmp_path):
+    """They run in a folder with a photo and a clip, and any training is cut to a step."""
+    if "predict.find" in code or "ViT(" in code:
+        needs_dinov2()
+    picture(tmp_path / "photo.jpg", 28, 28)
+    write_video(tmp_path / "clip.mp4", toy.make_clip(0)["rgb"][:2])
+    brief, fit = dict(steps=1, train_samples=2, val_samples=1), train.fit
+    monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief))
+    monkeypatch.setattr(prepare, "DATASETS", dict(prepare.DATASETS))
+    monkeypatch.chdir(tmp_path)
     exec(code, {})
 
 
@@ -82,30 +91,57 @@ def test_the_notebook_runs(monkeypatch, capsys):
 
 @pytest.mark.parametrize("model", checkpoint.MODELS)
 def test_a_model_file_runs_alone(model, tmp_path):
-    if model == "dinosaur":
+    if model in ("dinosaur", "common_fate"):
         needs_dinov2()
-    shutil.copy(ROOT / f"{model}.py", tmp_path)
+    for name in [model, "motok", "dinosaur"] if model == "common_fate" else [model]:
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
     assert b"masks (2, " in subprocess.check_output([sys.executable, f"{model}.py"], cwd=tmp_path)
 
 
-@pytest.mark.parametrize("model, least", [("motok", 55), ("dinosaur", 20)])
-def test_the_shipped_checkpoints_open_and_find_objects(model, least, tmp_path):
-    if model == "dinosaur":
+@pytest.mark.parametrize("name, margin", [("motok", 35), ("dinosaur", 10), ("video", 10)])
+def test_the_shipped_checkpoints_open_and_beat_the_block_pattern(name, margin, tmp_path):
+    if name != "motok":
         needs_dinov2()
-    file = ROOT / f"checkpoints/{model}.pt"
-    evaluate.main([str(file), "--data", "toy", "--val_samples", "6", "--json", str(tmp_path / "r.json")])
-    assert json.loads((tmp_path / "r.json").read_text())["discovery"]["mbo"] > least and file.stat().st_size < 2.1e6
+    file, flags = ROOT / f"checkpoints/{name}.pt", ["--data", "npy", "--data_dir", tmp_path, "--json", tmp_path / "r"]
+    for seed in range(3):
+        clip = toy.make_clip(10**6 + seed)
+        if name != "motok":  # these two know real things, which stand out from their ground
+            clip = {"rgb": np.where(clip["segment"] == 3, clip["rgb"], 235)[:1], "segment": clip["segment"][:1] == 3}
+        (tmp_path / f"val/{seed}").mkdir(parents=True)
+        for key, array in clip.items():
+            np.save(tmp_path / f"val/{seed}" / key, array)
+    evaluate.main([str(x) for x in (file, *flags)])
+    report = json.loads((tmp_path / "r").read_text())["discovery"]
+    assert report["mbo"] > report["block_pattern"]["mbo"] + margin and file.stat().st_size < 2.1e6
 
 
-def test_installed_from_a_wheel_beside_another_data_py(tmp_path):
-    (tmp_path / "source").mkdir()
+USER = """
+import importlib, multiprocessing, pkgutil
+import nanoslots
+from nanoslots import predict, train
+import cache, data
+
+if __name__ == "__main__":
+    for module in pkgutil.iter_modules(nanoslots.__path__):
+        importlib.import_module(f"nanoslots.{module.name}")
+    assert cache.MINE and data.MINE
+    multiprocessing.set_start_method("spawn")  # as on macOS and Windows: a loader imports everything anew
+    train.fit(steps=1, batch_size=2, train_samples=2, val_samples=1, workers=1, device="cpu", out="fitted")
+    assert predict.find("fitted/masks.png", "checkpoints/motok.pt").ids.any()
+"""
+
+
+def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
+    shutil.copytree(ROOT / "checkpoints", tmp_path / "source/checkpoints")
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(file, tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", tmp_path / "source"], check=True)  # it builds a wheel
-    assert not (tmp_path / "site/data.py").exists()
-    (tmp_path / "data.py").write_text("raise SystemExit('the wrong data.py')")
-    (command,) = (tmp_path / "site").glob("*/nanoslots-train*")
+    assert not (tmp_path / "site/data.py").exists() and (tmp_path / "site/nanoslots/checkpoints/video.pt").exists()
+    for name, text in {"data": "MINE = True", "cache": "MINE = True", "user": USER}.items():
+        (tmp_path / f"{name}.py").write_text(text)
     paths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(tmp_path / "site")])}
+    subprocess.run([sys.executable, "user.py"], cwd=tmp_path, env=paths, check=True)
+    (command,) = (tmp_path / "site").glob("*/nanoslots-train*")
     subprocess.run([command, *TINY, "--train_samples", "2", "--val_samples", "1"], cwd=tmp_path, env=paths, check=True)
     assert scores(tmp_path / "runs/motok_toy")["protocol"]["samples"] == 1

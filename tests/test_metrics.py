@@ -9,6 +9,7 @@ from pytest import approx
 from sklearn.metrics import adjusted_rand_score, jaccard_score
 from sklearn.metrics.cluster import contingency_matrix
 
+import evaluate
 import inference
 import metrics
 
@@ -85,3 +86,45 @@ def test_harden_in_strips_equals_one_resize():
 def test_soft_masks_are_resized_before_the_argmax():
     masks = torch.tensor([[[1.0, 0.4]], [[0.0, 0.6]]])
     assert inference.harden(masks, (1, 8)).tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]
+
+
+@given(id_maps)
+def test_ari_equals_scikit_learn_whatever_the_ids(maps):
+    pred, truth = maps[:, maps[1] != 255]
+    assert metrics.ari(*maps) == approx(adjusted_rand_score(truth, pred))
+    assert metrics.fg_ari(pred * 10**9, truth * 10**9) == approx(metrics.fg_ari(pred, truth))
+
+
+def test_f1_counts_wasted_slots_and_needs_more_than_half():
+    truth = [0, 0, 0, 0, 1, 1, 2, 2]
+    assert metrics.f1([0, 0, 0, 0, 5, 5, 6, 6], truth) == 1
+    assert metrics.f1([0, 0, 3, 3, 5, 5, 6, 6], truth) == approx(4 / 5)
+    assert metrics.f1([0, 0, 0, 0, 5, 5, 6, 6], truth, background=False) == approx(4 / 5)
+    assert metrics.f1([0, 0, 0, 0, 5, 5, 6, 0], truth) == 0.5
+
+
+def test_a_frame_without_objects_is_left_out():
+    assert metrics.fg_ari_per_frame([[0, 1]] * 3, [[1, 1], [0, 0], [255, 255]]) == 0
+
+
+@pytest.mark.parametrize(
+    "seed, expected",  # J, F, and both of the foreground, by davisvideochallenge/davis2017-evaluation
+    [(0, [0.73557, 0.638844, 0.798424, 0.738414]), (5, [0.684285, 0.569679, 0.573593, 0.526217])],
+)
+def test_j_and_f_equal_the_davis_toolkit(seed, expected):
+    rng, (y, x) = np.random.default_rng(seed), np.mgrid[:120, :200]
+    truth, pred = np.zeros((2, 4, 120, 200), np.uint8)
+    for i in (1, 2, 3):  # objects and slots come late, hide each other, and leave the frame
+        cy, cx, radius = rng.integers(0, 120), rng.integers(0, 200), rng.integers(15, 40)
+        for t in range(4):
+            truth[t][(np.hypot(y - cy, x - cx - 3 * t) < radius) & ((i, t) != (2, 0))] = i
+            pred[t][(np.hypot(1.1 * (y - cy), x - cx - 2 * t) < radius) & (t >= i - 1)] = 5 - i
+    truth[:, 50:54] = 255
+    tally = evaluate.Tally(background=True, outlines=3)
+    for ids, known in zip(pred, truth, strict=True):
+        tally.add(ids, {"truth": known})
+    found = tally.scores()
+    assert [np.mean(found[name]) for name in ("j", "f", "foreground_j", "foreground_f")] == approx(expected, abs=1e-6)
+    assert found["fg_ari"] + found["mbo"] + found["ari"] == approx(
+        [f(pred, truth) for f in (metrics.fg_ari, metrics.mbo, metrics.ari)]
+    )

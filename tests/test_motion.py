@@ -88,3 +88,84 @@ def test_estimated_flow_of_a_square_that_moves_right():
     (flow, proven), (last, _) = motion.estimate_flow(frames)
     assert flow[120, 130] == pytest.approx([0, 4], abs=0.2) and not last.any()
     assert metrics.mbo(motion.moving_objects(flow, proven), (frames[0] != ground).any(-1)) > 0.75
+
+
+# ---- Parallax as a cue
+
+
+def resting_scene(seed, horizon=-76, dome=None):
+    """Nine boxes stand on a floor. Returns the depth and the true ids."""
+    depth, truth = 1400 / np.maximum(Y - horizon, 1e-3), np.zeros((128, 128), int)
+    if dome:
+        depth = np.minimum(depth, dome * 140 / np.sqrt((X - 63.5) ** 2 + (Y - 63.5) ** 2 + 140**2))
+    floor, rng = depth.copy(), np.random.default_rng(seed)
+    for i, (row, column) in enumerate(np.ndindex(3, 3), 1):
+        y, x = 62 + 26 * row + rng.integers(8), 8 + 40 * column + rng.integers(16)
+        depth[y - 17 : y, x : x + 16], truth[y - 17 : y, x : x + 16] = floor[y, x], i
+    return depth, truth
+
+
+def orbit(depth, speed=0.15):
+    return perspective_flow(depth, speed * np.array([1, 0.2, 0.1]), speed * np.array([0.02, -0.1, 0]))
+
+
+def in_16_bits(flow):
+    return np.floor((flow + 40) / 80 * 65535) / 65535 * 80 - 40
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "scene, speed, spoil",
+    [
+        ({}, 0.15, lambda flow: flow),
+        ({}, 0.15, in_16_bits),
+        ({}, 0.15, lambda flow: flow + np.random.default_rng(0).normal(0, 0.005, flow.shape)),
+        ({}, 0.005, lambda flow: flow),  # a camera that hardly moves
+        ({"horizon": 20, "dome": 40}, 0.15, in_16_bits),  # a low camera, and a curved backdrop
+    ],
+)
+def test_parallax_outlines_what_stands_still(seed, scene, speed, spoil):
+    depth, truth = resting_scene(seed, **scene)
+    flow = spoil(orbit(depth, speed))
+    assert not motion.moving_objects(flow).any()
+    assert metrics.f1(motion.outlined_objects(flow), truth) == 1
+
+
+@pytest.mark.parametrize("noise", [0, 0.01, 0.3])
+def test_bare_ground_and_noise_give_no_mask(noise):
+    flow = orbit(1400 / (Y + 76)) + np.random.default_rng(0).normal(0, noise, (128, 128, 2))
+    assert not motion.outlined_objects(flow).any()
+
+
+def test_a_still_camera_sees_even_slow_things():
+    truth = resting_scene(0)[1]
+    flow = in_16_bits((truth % 2)[..., None] * np.array([0.03, 0.02]))
+    assert np.array_equal(motion.outlined_objects(flow) > 0, truth % 2 == 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 50), (32, 32)])
+@pytest.mark.parametrize("value", [0, np.nan, 5])
+def test_uniform_flow_outlines_nothing(shape, value):
+    assert not motion.outlined_objects(np.full((*shape, 2), value)).any()
+
+
+def test_without_a_plane_or_an_exact_flow_it_gives_what_flow_gives():
+    walker = (abs(Y - 100) < 9) & (abs(X - 64) < 5)
+    street = np.minimum(np.minimum(560 / abs(X - 63.5), 210 / np.maximum(Y - 63.5, 1e-3)), 60)
+    driving = perspective_flow(street, np.array([0, 0, 0.6]), [0, 0.01, 0], walker[..., None] * np.array([0.15, 0, 0]))
+    (estimated, _), _ = motion.estimate_flow(toy.make_clip(0)["rgb"][:2])
+    for flow in (driving, estimated):
+        assert np.array_equal(motion.outlined_objects(flow), motion.moving_objects(flow))
+
+
+@pytest.mark.parametrize("side", [60, 170])
+def test_a_thing_that_crosses_the_frame_is_salient_even_if_it_fills_it(side):
+    rng = np.random.default_rng(0)
+    ground, thing = (np.kron(rng.integers(0, 255, (60, 120, 3)), np.ones((4, 4, 1))).astype(np.uint8) for _ in range(2))
+    frames, truth = [ground[:, 2 * t : 2 * t + 432].copy() for t in range(3)], np.zeros((240, 432), int)
+    for t, frame in enumerate(frames):
+        frame[35 : 35 + side, 40 + 4 * t : 40 + 4 * t + 2 * side] = thing[:side, : 2 * side]
+    truth[35 : 35 + side, 44 : 44 + 2 * side] = 1
+    _, middle, last = motion.salient_objects(frames)
+    assert metrics.mbo(middle, truth) > 0.85 and metrics.f1(middle, truth) == 1 and last.any()
+    assert not next(motion.salient_objects(frames[:1])).any()

@@ -135,6 +135,40 @@ def test_eq_6_finds_the_nearest_token():
     assert torch.equal(ids.flatten(), nearest) and torch.equal(z_q[0].flatten(1).T, quantizer.codebook[nearest])
 
 
+def test_the_straight_through_step_has_the_tokens_value_and_the_inputs_gradient():
+    quantizer, z_e, pull = motok.Quantizer(9, 4), torch.randn(1, 4, 2, 2, requires_grad=True), torch.randn(1, 4, 2, 2)
+    z_q, _ = quantizer(z_e)
+    passed = quantizer.straight_through(z_e, z_q)
+    passed.backward(pull)
+    assert_close((passed, z_e.grad), (z_q, pull))
+
+
+def test_the_cluster_loss_against_a_loop():
+    x, moving = torch.randn(1, 6, 16) / 4, torch.tensor([[[1.0, 1, 0, 0, 0, 0], [0] * 6, [0, 0, 0, 1, 1, 1]]])
+    foreground, expected = torch.rand(1, 1, 6), 0
+    for mask in moving[0, ::2]:
+        near = foreground[0, 0] * (-(x[0] - x[0, mask > 0].mean(0)).square().sum(1) / 2).exp()
+        expected += 1 - 2 * near @ mask / (near @ near + mask @ mask)
+    assert_close(motok.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)
+
+
+def test_the_background_is_found_though_nine_in_ten_objects_never_move():
+    background, is_object = motok.Background(2), torch.arange(400) < 100
+    features, moving = F.one_hot(is_object.long())[None].float(), (torch.arange(400) < 10).float()[None, None]
+    optimizer = torch.optim.Adam(background.parameters(), 0.1)
+    for _ in range(250):
+        optimizer.zero_grad()
+        background.loss(features, moving).backward()
+        optimizer.step()
+    assert torch.equal(background.eval()(features)[0, 0] > 0.5, is_object)
+
+
+def test_compile_breaks_the_graph_only_at_the_matching():
+    model = motok.Model(replace(motok.preset("quick", "movi_e"), height=16, width=24, slots=3, context=1))
+    breaks = torch._dynamo.explain(model)(batch(B=2, T=1)).break_reasons
+    assert breaks and all("disable" in why.reason and "match" in why.reason for why in breaks)
+
+
 def test_eq_7_8_move_both_sides():
     a, b = torch.tensor([1.0], requires_grad=True), torch.tensor([4.0], requires_grad=True)
     loss = motok.pull_together(a, b)
@@ -182,15 +216,18 @@ def test_every_parameter_gets_a_gradient(decoder, space):
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
+@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("centroids", [False, True])
 @torch.no_grad()
-def test_frame_by_frame_equals_the_whole_clip(centroids):
-    model, video = motok.Model(replace(SMALL, space="flow", centroids=centroids)).eval(), batch(T=5)["video"]
+def test_frame_by_frame_equals_the_whole_clip(centroids, background):
+    model = motok.Model(replace(SMALL, space="flow", centroids=centroids, background=background)).eval()
+    video = batch(T=5)["video"]
     whole, state = model({"video": video})["masks"], None
     for t in range(5):
         out = model({"video": video[:, t : t + 1]}, state)
         state = out["state"]
         assert_close(out["masks"][:, 0], whole[:, t])
+    assert_close(whole.sum(2), torch.ones(2, 5, 4, 6))
 
 
 def test_paper_presets_are_appendix_d():

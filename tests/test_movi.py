@@ -7,13 +7,17 @@ import zipfile
 
 import numpy as np
 import pytest
-from conftest import fails, scores
+import torch
+from conftest import ROOT, fails, scores
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 import cache
+import checkpoint
 import download
+import evaluate
+import metrics
 import motion
 import movi
 import tfrecord
@@ -74,7 +78,7 @@ def record(seed):
 def tree(server):
     folder, splits = server.root / TREE, []
     folder.mkdir(parents=True)
-    for split, shards in {"train": [[0, 1], [2]], "validation": [[3]]}.items():
+    for split, shards in {"train": [[0, 1], [2]], "validation": [[3]], "test": [[4]]}.items():
         for i, seeds in enumerate(shards):
             (folder / f"movi_e-{split}.tfrecord-{i:05d}-of-{len(shards):05d}").write_bytes(b"".join(map(record, seeds)))
         splits.append({"name": split, "numBytes": "300000", "shardLengths": [str(len(seeds)) for seeds in shards]})
@@ -191,3 +195,15 @@ def test_part_of_a_zip(server, tmp_path):
     shutil.copy(__file__, server.root / "b.zip")
     with pytest.raises(ValueError, match="b.zip is damaged"):
         download.unzip(f"{server.url}/b.zip", tmp_path / "out", "x/")
+
+
+def test_motoks_own_protocol_scores_the_test_split_on_the_attentions_grid(tree, server, tmp_path):
+    shipped, flags = ROOT / "checkpoints/motok.pt", ["--data", "movi_e", "--protocol", "motok", "--device", "cpu"]
+    evaluate.main([str(x) for x in (shipped, *flags, "--data_dir", server.root, "--json", tmp_path / "r.json")])
+    report, clip = json.loads((tmp_path / "r.json").read_text())["discovery"], toy.make_clip(4)
+    assert (report["protocol"]["split"], report["protocol"]["mask_size"]) == ("test", "16x16")
+    model, _ = checkpoint.load_model(shipped)
+    masks = model({"video": torch.from_numpy(clip["rgb"][None, :3]).movedim(4, 2) / 255})["masks"]
+    assert report["fg_ari"] == pytest.approx(
+        100 * metrics.fg_ari(masks.argmax(2), clip["segment"][:3, ::4, ::4]), abs=0.01
+    )

@@ -145,8 +145,8 @@ def test_dinosaur_takes_a_folder_as_photos(tmp_path, run, encoder, capsys):
     assert [Image.open(tmp_path / "out" / name).size for name in ("wide.png", "tall.png")] == [(200, 30), (20, 90)]
 
 
-@pytest.mark.parametrize("palette, seen", [(True, 255), (False, 254)])
-def test_davis_masks_are_for_scoring_only(tmp_path, palette, seen):
+@pytest.mark.parametrize("palette", [True, False])
+def test_davis_masks_are_for_scoring_only(tmp_path, palette):
     for t in range(2):
         picture(tmp_path / f"JPEGImages/480p/c/{t}.jpg")
     id_map(tmp_path / "Annotations/480p/c/0.png", np.eye(40, 60, dtype=np.uint8) * 255, palette)
@@ -154,4 +154,4 @@ def test_davis_masks_are_for_scoring_only(tmp_path, palette, seen):
         footage.folder(split, tmp_path, tmp_path / ".cache", None, (32, 32), [], True) for split in ("train", "val")
     )
     truth = data.read(val, "truth")
-    assert "truth" not in train.files and truth[0].unique().tolist() == [0, seen] and (truth[1] == 255).all()
+    assert "truth" not in train.files and truth[0].unique().tolist() == [0, 1] and (truth[1] == 255).all()

@@ -148,7 +148,8 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
         evaluate.main([str(x) for x in (out, "--vit", encoder, "--json", tmp_path / "r.json", "--slots", 9, *flags)])
         return json.loads((tmp_path / "r.json").read_text())
 
-    assert 0 < report("--data", "voc", "--data_dir", voc)["discovery"]["mbo_class"] <= 100
+    found = report("--data", "voc", "--data_dir", voc)["discovery"]
+    assert found["mbo_class"] == found["mbo"] > 0  # its one object is its one class
     assert report("--task", "localization")["localization"]["protocol"]["samples"] == 2
     assert (
         report("--task", "segmentation", "--data", "voc", "--data_dir", voc)["objects"]["protocol"]["clusters"] == 105
@@ -202,9 +203,12 @@ def test_perfect_discovery_and_localization_score_100(request, coco, tmp_path, m
 
 
 @pytest.mark.parametrize("kind", ["voc", "objects", "stuff27", "stuff171"])
-def test_perfect_segmentation_scores_100(samples, tmp_path, monkeypatch, kind):
-    name = "voc" if kind == "voc" else "coco_stuff"
-    clips = photos.voc("val", samples / name, None, 6) if kind == "voc" else photos.coco_stuff(samples / name, None, 6)
+def test_perfect_segmentation_scores_100(coco, tmp_path, monkeypatch, kind):
+    name, rng = "voc" if kind == "voc" else "coco_stuff", np.random.default_rng(0)
+    for i in range(3):
+        patches = rng.choice([0, 2, 5, 17, 255] if kind == "voc" else [0, 2, 3, 105, 123, 156, 255], (2, 3))
+        id_map(coco / f"stuffthingmaps/val2017/{i}.png", np.kron(patches, np.ones((20, 20))).astype(np.uint8))
+    clips = photos.coco_stuff(coco, None, None)
     labels, last = torch.arange(256) if kind == "voc" else torch.from_numpy(photos.stuff_labels(kind)), []
 
     def ids_of(clip, crop):
@@ -216,8 +220,20 @@ def test_perfect_segmentation_scores_100(samples, tmp_path, monkeypatch, kind):
 
     vit.mean = torch.zeros(1)
     answer(monkeypatch, ids_of)
-    report = evaluate.segmentation(ORACLE, clips, source(name, samples, tmp_path), kind.replace("voc", "objects"), vit)
+    report = evaluate.segmentation(ORACLE, clips, source(name, coco, tmp_path), kind.replace("voc", "objects"), vit)
     assert (report["miou"], report["pixel_accuracy"]) == (100, 100)
+
+
+def test_imperfect_answers_are_scored_by_hand(coco, tmp_path, monkeypatch):
+    halves = (torch.arange(60) >= 28).long().expand(40, 60)
+    answer(monkeypatch, lambda clip, crop: halves)
+    boxed = [(coco / "val2017/0.jpg", np.array(boxes)) for boxes in ([[0, 0, 27, 39], [40, 0, 44, 9]], [[0, 0, 5, 5]])]
+    report = evaluate.localization(ORACLE, boxed, source("coco", coco, tmp_path))
+    assert (report["corloc"], report["detection_rate"]) == (50, 25)
+
+    points = torch.tensor([[0.0], [1], [2], [10], [11], [30]])
+    groups = evaluate.kmeans(points, 3, restarts=5).tolist()
+    assert groups[0] == groups[1] == groups[2] and groups[3] == groups[4] and len(set(groups)) == 3
 
 
 def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):

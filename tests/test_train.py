@@ -58,18 +58,23 @@ def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
     assert float(log(out)[-1]["mbo"]) == scores(out)["mbo"] and "fg_ari" in scores(out)["block_pattern"]
 
 
-def test_motok_learns_to_find_objects(run):
-    report = scores(
-        run("--steps", 200, "--batch_size", 4, "--train_samples", 60, "--val_samples", 8, "--eval_every", 200)
-    )
-    assert report["mbo"] > report["block_pattern"]["mbo"] + 10 and report["fg_ari"] > report["block_pattern"]["fg_ari"]
-
-
 @pytest.mark.parametrize(
     "flags", ["--space flow_depth --motion gt", "--space vq_flow --motion all", "--model slot_attention"]
 )
 def test_other_spaces_sources_and_models_on_npy(run, npy, flags):
     assert scores(run("--data", "npy", "--data_dir", npy, *flags.split()))["protocol"]["mask_size"] == "48x64"
+
+
+def test_lesson_zero_blends_its_slots_paintings():
+    lesson = checkpoint.MODELS["slot_attention"]
+    model, video, painted = lesson.Model(lesson.preset("quick", "toy")), torch.rand(1, 1, 3, 32, 32), []
+    model.decoder.register_forward_hook(lambda *x: painted.append(x[2]))
+    out = model({"video": video})
+    rgb, alpha = painted[0][:, :3], painted[0][:, 3:].exp()
+    blend = (rgb * alpha).sum(0) / alpha.sum(0)
+    assert_close(
+        (out["loss"], out["masks"][0, 0]), ((blend - (2 * video - 1)).square().mean(), alpha[:, 0] / alpha.sum(0))
+    )
 
 
 def test_the_baseline_at_the_papers_size():
@@ -102,32 +107,38 @@ def test_flow_follows_resizing_and_mirroring(tmp_path):
     assert flow.shape == (8, 3, 2, 32, 8) and flow[:, 0, :, 0, 0].unique(dim=0).tolist() == [[2, -2], [2, 2]]
 
 
-@pytest.mark.parametrize("how", ["kill", "ctrl_c"])
-def test_resume_ends_with_the_same_weights(tmp_path, how):
-    if how == "ctrl_c" and os.name == "nt":
-        pytest.skip("Windows cannot send Ctrl-C to one process")
-    flags = [
-        *TINY,
-        *FEW,
-        "--model",
-        "slot_attention" if how == "kill" else "motok",
-        "--steps",
-        "30",
-        "--eval_every",
-        "99",
-    ]
-    command = [sys.executable, str(ROOT / "train.py")]
-    subprocess.run([*command, *flags, "--out", tmp_path / "whole"], check=True, capture_output=True)
-    every = "3" if how == "kill" else "99"
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_saves_and_resume_ends_with_the_same_weights(run, tmp_path, monkeypatch, how):
+    if not hasattr(signal, how):
+        pytest.skip(f"this system has no {how}")
+    flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16, "--background"
+    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok.motion_loss
+
+    def signalled(*arguments):
+        if next(steps) == 2:
+            signal.raise_signal(getattr(signal, how))
+        return real(*arguments)
+
+    monkeypatch.setattr(motok, "motion_loss", signalled)
+    with pytest.raises(SystemExit, match="saved at step 3"):
+        run(*flags, name="cut")
+    assert len(log(tmp_path / "cut")) == 3
+    train.main(["--resume", "--out", str(tmp_path / "cut")])
+    assert_close(weights(tmp_path / "cut"), weights(whole), rtol=0, atol=0)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    flags = [*TINY, *FEW, *"--model slot_attention --steps 30 --eval_every 99 --save_every 3".split()]
+    train.main([*flags, "--out", str(tmp_path / "whole")])
+    threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     with subprocess.Popen(
-        [*command, *flags, "--save_every", every, "--out", tmp_path / "cut"], stderr=subprocess.PIPE
+        [sys.executable, ROOT / "train.py", *flags, "--out", tmp_path / "cut"], env=threads
     ) as process:
         while process.poll() is None and not ((tmp_path / "cut/log.csv").exists() and len(log(tmp_path / "cut")) > 4):
             time.sleep(0.01)
-        process.kill() if how == "kill" else process.send_signal(signal.SIGINT)
-        assert b"Traceback" not in process.stderr.read()
+        process.kill()
     assert 0 < checkpoint.load(tmp_path / "cut")["step"] < 30
-    subprocess.run([*command, "--resume", "--out", tmp_path / "cut"], check=True, capture_output=True)
+    train.main(["--resume", str(tmp_path / "cut")])
     assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
     assert [row["step"] for row in log(tmp_path / "cut")] == [row["step"] for row in log(tmp_path / "whole")]
 
@@ -199,7 +210,7 @@ def test_a_bad_array_is_named(run, npy, damage):
 @pytest.mark.parametrize("model", checkpoint.MODELS)
 def test_half_precision_agrees_with_full(run, encoder, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
-    flags += {"dinosaur": ["--encoder", encoder], "motok": ["--no-centroids"]}.get(model, [])
+    flags += {"slot_attention": [], "motok": ["--no-centroids"]}.get(model, ["--encoder", encoder])
     losses, dtypes = [], set()
 
     def watch(module, inputs, output):

@@ -12,6 +12,15 @@ jobs:
       - run: .ci/run
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+  lowest:  # the oldest versions that pyproject.toml allows
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - run: pip install uv
+      - run: uv pip install --system --resolution lowest-direct --torch-backend cpu -r pyproject.toml --extra dev
+      - run: python -m pytest
   others:
     strategy:
       fail-fast: false
