@@ -31,7 +31,18 @@ MODELS: dict[str, Any] = {
     "common_fate": common_fate,
 }
 FORMAT = 1
-AFTER_TRAINING = ("slots", "masks", "zoom", "extra_iterations", "smooth", "refine", "vit_every", "wholes", "encoder")
+AFTER_TRAINING = (
+    "slots",
+    "masks",
+    "zoom",
+    "extra_iterations",
+    "smooth",
+    "refine",
+    "vit_every",
+    "wholes",
+    "tidy",
+    "encoder",
+)
 Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 
 # ---- What the rest of the project asks of a model ----------------------------------------------
@@ -216,6 +227,7 @@ def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: A
 def add_changes(parser: cli.Parser) -> None:
     title = "changes to the trained model (default: as trained; each applies to the models that have it)"
     parser.add_settings(title, dinosaur.Config(), AFTER_TRAINING.__contains__, defaults=False)
+    parser.add_settings("MoTok only", motok.Config(), "tidy".__eq__, defaults=False)
     parser.add_settings("common_fate only", common_fate.Config(), ("vit_every", "wholes").__contains__, defaults=False)
 
 

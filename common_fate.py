@@ -146,19 +146,41 @@ def pieces(foreground: np.ndarray, count: int) -> np.ndarray:
     return found
 
 
-def wholes(shares: Tensor, foreground: Tensor, recent: Tensor) -> Tensor:
-    """Give each connected piece of the foreground (B, h, w) to one slot, and no slot two pieces.
+def wholes(shares: Tensor, foreground: Tensor, features: Tensor, past: Any) -> tuple[Tensor, Any]:
+    """Turn the slots' `shares` (B, K, N) of the foreground (B, h, w) into whole objects.
 
-    Slots that have nothing to hold would otherwise take a head or a wheel. A piece goes to the slot
-    that attends to it (`shares`) and that was there before (`recent`); both are (B, K, N).
+    Slots that have nothing to hold would take a head or a wheel. So each connected piece goes to
+    one slot. Only things that have been seen apart keep a slot each when they come to touch.
+    `past` is where each slot has been of late (B, K, N), and how it looked there (B, K, E).
     """
-    found = [pieces(frame, count=shares.shape[1]) for frame in foreground.cpu().numpy()]
+    B, K, _ = shares.shape
+    recent, looks = past or (torch.zeros_like(shares), features.new_zeros(B, K, features.shape[-1]))
+    found = [pieces(frame, count=K) for frame in foreground.cpu().numpy()]
     parts = torch.from_numpy(np.stack(found)).to(shares.device)  # (B, C, N)
-    solid = parts * foreground.flatten(1)[:, None].square()
-    votes = solid @ (0.2 * shares + recent).mT  # (B, C, K): a large piece has many
+    foreground = foreground.flatten(1)[:, None]  # (B, 1, N)
+    solid = foreground.square() * (foreground > 0.5)
+
+    # A piece votes for the slot that was there before; a new one, for the slot that attends to it.
+    overlaps = (parts * solid) @ recent.mT  # (B, C, K)
+    votes = overlaps + 0.2 * (parts * solid) @ shares.mT
     owners = match(votes.max() - votes, present=parts.sum(-1) > 0)  # (B, C, K)
-    given = owners.mT @ parts  # (B, K, N)
-    return torch.where(given.sum(1, keepdim=True) > 0, given, shares)  # a frame may have no piece
+
+    # A slot that is left without a piece is a guest in the one that its object has walked into,
+    # unless it is small against that piece: then it was a leg or a wheel, and is given up.
+    homeless = owners.sum(1, keepdim=True) == 0  # (B, 1, K)
+    slot_areas, piece_areas = recent.sum(-1)[:, None], (parts * solid).sum(-1, keepdim=True)
+    guests = homeless & (overlaps > 0.1 * slot_areas) & (slot_areas > 0.15 * piece_areas)
+
+    # Each patch goes to its piece's owner, or to a guest if it looks more like that one.
+    allowed = (owners + guests).mT @ parts > 0  # (B, K, N)
+    alike = F.normalize(looks, dim=-1) @ F.normalize(features, dim=-1).mT
+    best = alike.masked_fill(~allowed, -2).argmax(1)  # (B, N)
+    given = F.one_hot(best, K).mT.float()
+
+    held = given * solid
+    recent = torch.maximum(0.7 * recent, held)  # a slow fade lets a slot wait for an object that is hidden
+    seen = F.normalize(held, p=1, dim=2) @ features  # (B, K, E)
+    return given, (recent, looks.lerp(seen, 0.3))
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -199,14 +221,14 @@ class Model(nn.Module):
         return features.unflatten(0, video.shape[:2])
 
     def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """One frame's features (B, h, w, E) give masks (B, K, N), and the state: slots, centres and recent masks."""
+        """One frame's features (B, h, w, E) give masks (B, K, N), and the next state, whose first item is the slots."""
         B, h, w, _ = features.shape
         grid = coordinates(h, w, features.device)  # (N, 2)
         features = features.flatten(1, 2)  # (B, N, E)
         # Detached: the foreground has a loss of its own, and the slots' losses must not bend it.
         foreground = self.foreground(features).detach()[:, None]  # (B, 1, N)
         x = self.mlp(self.project(features) + self.position(grid))  # (B, N, D)
-        slots, centres, recent = state or (self.first_slots.expand(B, -1, -1), None, None)
+        slots, centres, past = state or (self.first_slots.expand(B, -1, -1), None, None)
 
         for _ in range(1 if state else 2):  # as in MoTok, the first frame gets a second look
             slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
@@ -218,14 +240,11 @@ class Model(nn.Module):
             shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
 
             if self.config.wholes and not self.training:
-                recent = torch.zeros_like(shares) if recent is None else recent
-                shares = wholes(shares, foreground.view(B, h, w), recent)
-                # A slow fade lets a slot wait for an object that is hidden for a while.
-                recent = torch.maximum(0.7 * recent, shares * foreground)
+                shares, past = wholes(shares, foreground.view(B, h, w), features, past)
             masks = torch.cat([1 - foreground, foreground * shares], dim=1)
             weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
             centres = weights @ embedded  # (B, K, 16)
-        return masks, (slots, centres, recent)
+        return masks, (slots, centres, past)
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         """Slots (B, T, K, D), masks (B, T, K, h, w) and the state; with "motion", also the losses."""

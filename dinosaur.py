@@ -91,7 +91,7 @@ def preset(name: str, data: str) -> Config:
     quick = Config(
         encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
         frames=1, flip=False, final_norm=True, input_mlp=False, sample=32,
-        zoom=1.5, extra_iterations=4, smooth=12,
+        zoom=1.5, extra_iterations=4, smooth=12, refine=160,
         steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
     if name == "gpu":
@@ -100,7 +100,7 @@ def preset(name: str, data: str) -> Config:
     if data.startswith(("movi", "toy", "npy")):
         # Small objects on patterned ground: the ground takes several slots, and smoothing would
         # join the objects. The frames are small too, so a zoom would show nothing new.
-        return replace(quick, slots=many, zoom=1.0, smooth=0)
+        return replace(quick, slots=many, zoom=1.0, smooth=0, refine=0)
     return replace(quick, frames=32) if data in ("folder", "davis", "kitti", "tri_pd") else quick
 
 

@@ -65,6 +65,7 @@ class Config:
     forget: bool = False  # not in the paper: clear the ConvGRU's memory after each frame; goes with --frames 1
     context: int = 0  # not in the paper: the encoder also looks at this many coarser grids; see Context
     background: bool = False  # not in the paper: slot 0 takes the ground, and no other does; see Background
+    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
     refine: int = 0  # not in the paper: after training, fit masks to the frame's edges, at this short side
     dice: float = 0.0  # not in the paper: weight of an overlap term in the motion loss
     height: int = 128  # frames are resized to this many rows
@@ -117,7 +118,7 @@ def preset(name: str, data: str) -> Config:
         return replace(gpu, batch_size=16, frames=1 if data in ("coco", "voc") else 3)
     if data.startswith("movi"):  # many small objects, which need the full size
         return replace(
-            quick, slots=slots, height=128, width=128, motion="parallax", refine=128,
+            quick, slots=slots, height=128, width=128, motion="parallax", refine=128, tidy=True,
             background=True, context=2, locality=4.0, cluster_weight=1.2, dice=0.3,
             # Eight frames of eight clips teach more than pairs of frames from four.
             frames=1, forget=True, memory=16, steps=1800, lr=2e-3, weight_decay=0.05,
@@ -429,6 +430,9 @@ class VQVAE(nn.Module):
 # ---- Additions: none of this is in the paper, and `--preset paper` uses none of it -------------
 
 
+FAR = 100.0  # a centre with this in every number attracts nothing
+
+
 class Centroids(nn.Module):
     """A head start for short runs, from k-means.
 
@@ -467,6 +471,26 @@ class Centroids(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             centres = centres.float()
             return x, 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
+
+    def tidy(self, x: Tensor, centres: Tensor, foreground: Tensor) -> Tensor:
+        """Over a long clip, spare slots creep into objects and split them, and a new object finds none
+        free. So before each read, slots with nothing of their own step aside, and one may start anew."""
+        # A round of k-means lets the centres catch up with things that move fast.
+        weights = with_background(foreground, -torch.cdist(centres, x).square()).square()  # (B, K, N)
+        areas = weights.sum(-1, keepdim=True)
+        centres = weights @ x / (areas + 1e-8)
+
+        # Of two slots in one cluster, the smaller steps aside: far from every position.
+        is_twin = (torch.cdist(centres, centres[:, 1:]) < 1.2) & (areas < areas[:, 1:].mT)
+        idle = is_twin.any(-1) | (areas[..., 0] < 0.05)  # (B, K)
+        idle[:, 0] = False  # the background
+        centres = centres.masked_fill(idle[..., None], FAR)
+
+        # An idle slot starts on the position that is surely an object, yet farthest from any centre.
+        gaps = torch.cdist(centres[:, 1:], x).amin(1).square().clamp(max=10)  # (B, N)
+        gap, pick = (gaps * foreground[:, 0] ** 8).max(1)
+        starts = idle & (idle.cumsum(1) == 1) & (gap[:, None] > 3.5)
+        return torch.where(starts[..., None], x[torch.arange(len(x)), pick][:, None], centres)
 
     def seeds(self, x: Tensor, slots: int, among: Tensor | float) -> Tensor:
         """The first centres (B, K, 16): the most ordinary position, then always the farthest from those taken."""
@@ -612,10 +636,13 @@ class Model(nn.Module):
             return slots, masks, None
 
         B, K, _ = slots.shape
+        tidying = self.config.tidy and self.background is not None and not self.training
         foreground = features.new_ones(B, 1, len(grid)) if self.background is None else self.background(features)
         bias = features.new_zeros(B, K, len(grid))
         if self.centroids is not None:
             sure = foreground[:, 0].detach() ** 8  # seeds go where an object surely is
+            if tidying and centres is not None:
+                centres = self.centroids.tidy(self.centroids.embedding(features, grid), centres, foreground)
             embedded, bias = self.centroids(features, grid, centres, K, among=sure)
         if self.background is not None:
             bias = with_background(foreground.detach(), bias).clamp(min=1e-20).log()
@@ -627,8 +654,10 @@ class Model(nn.Module):
         if self.centroids is not None:
             # Each centre moves to the mean of what its slot now holds. The masks are detached, since
             # gradients through a chain of these means make training erratic.
-            weights = F.normalize(masks.detach() + 1e-8, p=1, dim=2)
+            weights = F.normalize(masks.detach() ** (2 if tidying else 1) + 1e-8, p=1, dim=2)
             centres = weights @ embedded  # (B, K, 16)
+            if tidying:  # an idle slot stays aside
+                centres = centres.masked_fill(masks.sum(-1, keepdim=True) < 1e-4, FAR)
         return slots, masks, centres
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:

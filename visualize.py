@@ -27,11 +27,12 @@ TILE = 160  # the height of one panel
 
 def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
     """Each id's colour over the frame, with white outlines. With `background`, id 0 is only dimmed."""
-    picture = rgb[..., 1:2] // 2 + PALETTE[ids.astype(np.uint8)] // 2  # on grey, a slot's colour stays its own
-    if background:
-        picture[ids == 0] = rgb[ids == 0] // 2
-    picture[1:][ids[1:] != ids[:-1]] = 255
-    picture[:, 1:][ids[:, 1:] != ids[:, :-1]] = 255
+    picture = rgb // 2
+    coloured = np.nonzero(ids) if background else np.s_[:, :]
+    # On grey, a slot's colour stays its own.
+    picture[coloured] = picture[..., 1:2][coloured] + PALETTE.take(ids[coloured].astype(np.uint8), axis=0) // 2
+    picture[1:][np.nonzero(ids[1:] != ids[:-1])] = 255
+    picture[:, 1:][np.nonzero(ids[:, 1:] != ids[:, :-1])] = 255
     return picture  # type: ignore[no-any-return]
 
 

@@ -33,7 +33,7 @@ import prepare
 
 TOY = "train --eval_every 2000"
 SPRITES = "train --data npy --data_dir {sprites}"
-COCO = "train --model dinosaur --data coco --data_dir {coco}"
+COCO = "train --model dinosaur --data coco --data_dir {coco} --refine 0"
 PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes them
 SMALL = "--height 112 --width 112 --zoom 2 --eval_every 2400"  # trains on a quarter as many patches
 TRANSFORMER = f"{COCO} {PLAIN} {SMALL} --decoder transformer --layers 1 --optimizer adam --masks decoder"
@@ -41,7 +41,8 @@ FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 UNTRAINED = "--steps 1 --lr 1e-9"
 SCENES = "train --data movi_e --data_dir {scenes_e} --preset quick --eval_every 9999"
 SCENES_C = "train --data movi_c --data_dir {scenes_c} --preset quick --eval_every 9999"
-GPU = "train --data movi_e --data_dir {scenes_e} --preset gpu --val_samples 32 --eval_every 99999"
+VIDEO = "train --model common_fate --data davis --data_dir {davis16} --eval_every 9999"
+SHORT = "train --steps 400 --eval_every 400"
 BARE = "--no-centroids --dice 0 --optimizer adam --motion_weight 1 --no-flip"  # the paper's recipe, made small
 HEADLINES = {  # these have three seeds
     "toy": "train",
@@ -49,20 +50,26 @@ HEADLINES = {  # these have three seeds
     "coco": COCO,
     "scenes": SCENES,
     "scenes_c": SCENES_C,
-    "scenes_no_dice": f"{SCENES} --dice 0",
-    "scenes_adam": f"{SCENES} --optimizer adam",
-    "scenes_no_context": f"{SCENES} --context 0",
+    "video": VIDEO,
+    "toy_short": SHORT,
+    "toy_short_no_dice": f"{SHORT} --dice 0",
+    "toy_short_adam": f"{SHORT} --optimizer adam",
 }
 ROWS = {
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
     "toy_bare": f"{TOY} {BARE}",
-    "gpu_short": f"{GPU} --train_samples 190 --steps 1500",
-    "gpu_more_clips": f"{GPU} --train_samples 800 --steps 1500",
-    "gpu_wide": f"{GPU} --train_samples 800 --steps 1500 --channels 64",
-    "gpu_long": f"{GPU} --train_samples 800 --steps 5000",
+    **{f"scenes_no_tidy{seed}": f"evaluate {{runs}}/scenes{seed} --no-tidy" for seed in ("", "@1", "@2")},
+    "scenes_c_no_tidy": "evaluate {runs}/scenes_c --no-tidy",
+    "scenes_fate": f"{SCENES} --model common_fate --train_samples 64",
+    "video_no_refine": "evaluate {runs}/video --refine 0",
+    "video_dogs": "evaluate {runs}/video --data folder --data_dir {davis}/JPEGImages/240p",
+    "video_car": "evaluate {runs}/video --data folder --data_dir {davis}/JPEGImages/480p",
+    "video_tuned": "train --model common_fate --data folder --data_dir {davis}/JPEGImages/240p "
+    "--init_from {runs}/video --steps 100 --eval_every 100",
+    "coco_refine": "evaluate {runs}/coco --refine 160",
     "sprites_none": f"{SPRITES} --motion none",
-    "car": "train --data folder --data_dir {davis}/JPEGImages/480p",
-    "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p",
+    "car": "train --data folder --data_dir {davis}/JPEGImages/480p --motion flow",
+    "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p --motion flow",
     **{f"toy_{motion}": f"{TOY} --motion {motion}" for motion in ("none", "gt", "all")},
     **{f"toy_{decoder}": f"{TOY} --motion none --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
     **{f"toy_{x}": f"{TOY} --motion none --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
@@ -171,7 +178,9 @@ if __name__ == "__main__":
             parser.error(f"there is no row {row}")
         if (RAW / f"{row}.json").exists():
             continue
-        needs = set(re.findall(r"{(\w+)}", ROWS[row])) | ({"coco"} if "{runs}/coco" in ROWS[row] else set())
+        needs = set(re.findall(r"{(\w+)}", ROWS[row]))
+        for earlier in re.findall(r"{runs}/(\S+)", ROWS[row]):  # a row that rescores a run needs that run's data
+            needs |= set(re.findall(r"{(\w+)}", ROWS[earlier]))
         if lacking := needs - set(vars(args)):
             print(f"{row} is left out: it needs --{lacking.pop()}")
         else:

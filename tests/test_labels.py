@@ -167,8 +167,10 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy, run, cap
 
 def test_the_teaching_is_scored_against_the_truth(npy, run):
     clip = toy.make_clip(0)
-    moving, visible = (sum(len(np.unique(ids)) - 1 for ids in clip[name][:4]) for name in ("moving", "segment"))
-    taught = scores(run(*npy(), "--motion", "gt"))["motion_masks"]
+    moving, visible = (
+        sum(len(np.unique(ids)) - 1 for ids in x[:4]) for x in (clip["moving"] * (clip["moving"] < 3), clip["segment"])
+    )
+    taught = scores(run(*npy(lambda x: x * (x < 3), "moving"), "--motion", "gt"))["motion_masks"]
     assert moving < visible and (taught["precision"], taught["recall"]) == (
         100,
         approx(100 * moving / visible, abs=0.01),

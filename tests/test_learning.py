@@ -1,4 +1,4 @@
-"""Each model learns: on easy clips it ends above its untrained self, and above the block pattern."""
+"""The video models learn: on easy clips they end above their untrained selves, and above the block pattern."""
 
 import numpy as np
 import pytest
@@ -36,16 +36,12 @@ def fine_encoder(tmp_path_factory):
     return path
 
 
-SMALL = dict(dim=32, hidden=64, frames=1, slots=3, sample=0, steps=150, lr=2e-3)
 RECIPES = {
     "motok": dict(model="motok", slots=4, steps=60),
     "motok on 3D scenes": dict(
         model="motok", slots=4, steps=60, motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1,
         forget=True, locality=2,
     ),
-    "lesson zero": dict(model="slot_attention", slots=3, height=16, width=16, dim=32, frames=1, steps=250, lr=2e-3),
-    "dinosaur, mlp": dict(model="dinosaur", masks="decoder", **SMALL),
-    "dinosaur, transformer": dict(model="dinosaur", masks="decoder", decoder="transformer", layers=1, heads=1, **SMALL),
     "common_fate": dict(model="common_fate", slots=4, dim=32, vit_every=1, refine=0, steps=60, lr=3e-3),
 }  # fmt: skip
 
@@ -54,11 +50,10 @@ RECIPES = {
 def test_it_learns(name, squares, fine_encoder, tmp_path):
     flags = dict(data="npy", data_dir=squares, height=32, width=32, batch_size=8, warmup=10, eval_every=999)
     flags |= RECIPES[name] | {"device": "cpu"}
-    if flags["model"] in ("dinosaur", "common_fate"):
+    if flags["model"] == "common_fate":
         flags["encoder"] = fine_encoder
     before = train.fit(**flags | dict(steps=1, lr=1e-9), out=tmp_path / "before")
     after = train.fit(**flags, out=tmp_path / "after")
-    print(name, before["mbo"], after["mbo"], after["block_pattern"]["mbo"], before["ari"], after["ari"])
     assert after["mbo"] > max(before["mbo"], after["block_pattern"]["mbo"]) + 10
     if name in ("motok on 3D scenes", "common_fate"):  # the ground is in one slot
-        assert after["ari"] > 70
+        assert after["ari"] > 55

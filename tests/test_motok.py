@@ -163,6 +163,14 @@ def test_the_background_is_found_though_nine_in_ten_objects_never_move():
     assert torch.equal(background.eval()(features)[0, 0] > 0.5, is_object)
 
 
+def test_tidy_frees_a_twin_and_starts_a_slot_on_a_new_object():
+    x = torch.tensor([0.0] * 5 + [5, 5, 5, 5.5] + [12, 12])[None, :, None].expand(-1, -1, 16) / 4
+    centres, foreground = x[:, [0, 5, 8]], (x[:, None, :, 0] > 0).float()
+    without_new = motok.Centroids(8).tidy(x[:, :9], centres, foreground[..., :9])
+    assert without_new[0, 2, 0] == motok.FAR and without_new[0, 1, 0] == approx(1.27, abs=0.03)
+    assert motok.Centroids(8).tidy(x, without_new, foreground)[0, 2, 0] == 3
+
+
 def test_compile_breaks_the_graph_only_at_the_matching():
     model = motok.Model(replace(motok.preset("quick", "movi_e"), height=16, width=24, slots=3, context=1))
     breaks = torch._dynamo.explain(model)(batch(B=2, T=1)).break_reasons

@@ -47,10 +47,22 @@ def test_each_piece_goes_whole_to_the_slot_that_was_there():
     foreground[0, 1:4, 1:5], foreground[0, 2:5, 8:10], foreground[0, 5, 0] = 1, 1, 1  # the last is a speck
     recent = torch.zeros(1, 3, 6, 12)
     recent[0, 2, 1:4, :3], recent[0, 0, 2:5, 9:] = 1, 1
-    shares = torch.randn(1, 3, 72).softmax(1)
-    owners = common_fate.wholes(shares, foreground, recent.flatten(2)).argmax(1).view(6, 12)
+    features, past = torch.randn(1, 72, 4), (recent.flatten(2), torch.zeros(1, 3, 4))
+    given, _ = common_fate.wholes(torch.randn(1, 3, 72).softmax(1), foreground, features, past)
+    owners = given.argmax(1).view(6, 12)
     assert (owners[1:4, 1:5] == 2).all() and (owners[2:5, 8:10] == 0).all() and owners[5, 0] == 2
-    assert torch.equal(common_fate.wholes(shares, 0 * foreground, recent.flatten(2)), shares)
+
+
+@pytest.mark.parametrize("width, slots", [(4, 2), (1, 1)])
+def test_things_seen_apart_stay_apart_when_they_touch_but_a_stray_part_rejoins(width, slots):
+    past = None
+    for gap in (1, 0):
+        ids = torch.zeros(1, 4, 20, dtype=torch.long)
+        ids[..., : 10 - gap], ids[..., 10 : 10 + width] = 1, 2
+        features = F.one_hot(ids).flatten(1, 2).float()
+        given, past = common_fate.wholes(torch.full((1, 3, 80), 1 / 3), (ids > 0).float(), features, past)
+    owners = given.argmax(1).view_as(ids)
+    assert len(owners[ids == 1].unique()) == 1 and len(owners[ids > 0].unique()) == slots
 
 
 def test_all_learns_but_the_encoder_and_masks_sum_to_one(encoder):
@@ -77,7 +89,7 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
 
 
 def test_frames_between_are_blended(encoder, monkeypatch):
-    monkeypatch.setattr(inference, "stream", lambda *_: iter({"masks": torch.tensor(x)} for x in (0.0, 3, 9)))
+    monkeypatch.setattr(inference, "stream", lambda *_: iter({"masks": torch.tensor(x)} for x in (0.0, 3.0, 9.0)))
     assert [out["masks"] for out in inference.follow(small(encoder), [], [None] * 8)] == approx(
         [0, 1, 2, 3, 5, 7, 9, 9]
     )
