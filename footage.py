@@ -276,7 +276,7 @@ def convert_all(
                 raise
             if split == "train":
                 tqdm.write(f"left out: {error}")
-            elif left_out is not None:
+            elif left_out is not None and mask_folder(path):  # else it would not have been scored anyway
                 left_out.append(str(error))
     return clips
 

@@ -111,11 +111,11 @@ def preset(name: str, data: str) -> Config:
     if name == "gpu":
         gpu = replace(
             preset("quick", data), channels=32, blocks=2, memory=64, dim=64, token_dim=32, context=2,
-            forget=False, steps=30_000, lr=1e-3, warmup=500,
+            steps=30_000, lr=1e-3, warmup=500,
         )  # fmt: skip
         if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
             return replace(gpu, height=2 * gpu.height, width=2 * gpu.width, frames=3, batch_size=4)
-        return replace(gpu, batch_size=16, frames=1 if data in ("coco", "voc") else 3)
+        return replace(gpu, batch_size=48 // gpu.frames)
     if data.startswith("movi"):  # many small objects, which need the full size
         return replace(
             quick, slots=slots, height=128, width=128, motion="parallax", refine=128, tidy=True,

@@ -1,5 +1,6 @@
 """How weights are updated: the learning rate over time, the optimisers, and the hardware that runs them."""
 
+import gc
 import math
 import os
 import signal
@@ -127,6 +128,8 @@ class Machine:
 
     def __init__(self, run: cli.Run, batch_size: int) -> None:
         self.run = run
+        self.shared: Any = None  # the model, wrapped to average the processes' gradients
+        self.call: Any = None  # and that, compiled if asked for
         self.device = cli.pick_device(run.device)
         self.dtype = autocast_type(run.precision, self.device)
         # Small gradients round to 0 in float16. The scaler multiplies the loss, and divides them again.
@@ -149,7 +152,10 @@ class Machine:
 
     def __exit__(self, *error: object) -> None:
         torch.set_flush_denormal(False)
-        if dist.is_available() and dist.is_initialized() and PROCESSES > 1:
+        if PROCESSES > 1:
+            # The wrapper must go first. If it outlives the group, freeing it can wait for ever on gloo's threads.
+            self.shared = self.call = None
+            gc.collect()
             dist.destroy_process_group()
 
     def take(self, model: Model) -> None:
@@ -163,9 +169,7 @@ class Machine:
 
     def load(self, batches: data.Batches, step: int, steps: int) -> Iterator[dict[str, Tensor]]:
         """This process's share of the batches from `step` on, on the device."""
-        self.shared: Any = self.model
-        if PROCESSES > 1:  # it averages the processes' gradients
-            self.shared = DistributedDataParallel(self.model)
+        self.shared = DistributedDataParallel(self.model) if PROCESSES > 1 else self.model
         self.call = torch.compile(self.shared) if self.run.compile else self.shared
         workers = self.run.workers
         if workers is None:

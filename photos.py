@@ -5,6 +5,7 @@ import re
 import tarfile
 import warnings
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
@@ -171,8 +172,12 @@ def coco(
         return [Clip({"video": path}, name=path.stem) for path in coco_images(root, url, "train2017", limit)]
     file, images = coco_objects(root, url, "val2017")
 
+    @lru_cache(maxsize=1)  # both maps of a photo come from one drawing
+    def drawn(path: Path) -> dict[str, np.ndarray]:
+        return coco_masks(listed_image(path, images, file))
+
     def maps(path: Path, name: str) -> Iterator[np.ndarray]:
-        ids = footage.upright(coco_masks(listed_image(path, images, file))[name], path, f"its entry in {file.name}")
+        ids = footage.upright(drawn(path)[name], path, f"its entry in {file.name}")
         yield from footage.labels(lambda: [ids], path, void="yes") if name == "truth" else [ids]
 
     def read(path: Path) -> Clip:

@@ -215,9 +215,9 @@ class DataSet:
 DATASETS = {
     "toy": DataSet(from_toy, gpu=(10_000, 64)),
     # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
-    **dict.fromkeys(MOVI, DataSet(from_movi, (190, 32), (1500, 100), "up to 80 GB to download and 150 GB of disk")),
-    "tri_pd": DataSet(from_driving, (24, 8), (200, 51), "no download, and about 340 GB of disk"),
-    "kitti": DataSet(from_driving, (16, 200), (150, 200), "no download, and about 170 GB of disk"),
+    **dict.fromkeys(MOVI, DataSet(from_movi, (190, 32), (1400, 100), "up to 80 GB to download and 150 GB of disk")),
+    "tri_pd": DataSet(from_driving, (24, 8), (100, 51), "no download, and about 340 GB of disk"),
+    "kitti": DataSet(from_driving, (16, 200), (60, 200), "no download, and about 170 GB of disk"),
     "coco": DataSet(from_coco, (3000, 500), (40_000, 2000), "20 GB to download, and with features up to 95 GB of disk"),
     "voc": DataSet(from_voc, (3000, 500), whole="2 GB to download and 4 GB of disk"),
     "davis": DataSet(from_footage, quick=(30, 10)),

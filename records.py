@@ -112,6 +112,7 @@ class Record:
         self.eval_every = self.run.eval_every or min(10_000, math.ceil(settings["steps"] / 4))
         self.unread: list[Tensor] = []  # losses that are still on the device
         self.recent: list[list[float]] = []  # each step's losses since the last row of the log
+        self.pressed: list[bool] = []  # an entry for each signal to stop
         self.stack = ExitStack()
         self.board: Any = None
 
@@ -133,13 +134,11 @@ class Record:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self.stack:
-            # A cluster signals the loader processes too. Their end is an error between two steps.
-            if isinstance(error, RuntimeError) and "DataLoader worker" in str(error) and self.pressed and self.whole:
-                self.save()
+            # A cluster's signal also ends the loader processes, which raises an error here, in mid-step.
+            if isinstance(error, RuntimeError) and "DataLoader worker" in str(error) and self.pressed:
+                if RANK == 0:
+                    self.save()
                 raise self.stopped() from None
-
-    pressed: list[bool] = []
-    whole = True  # false while a step is under way
 
     def prepare(self, model: Model, batches: data.Batches) -> None:
         """Get the validation samples, and check that a resumed run has what it had."""
@@ -189,7 +188,7 @@ class Record:
 
     def note(self, out: Output) -> None:
         """Keep the losses of a batch, or of a part of one. To read them now would make the host wait for a GPU."""
-        self.latest, self.whole = out, False
+        self.latest = out
         terms = [out["loss"], *out["losses"].values()]
         self.unread.append(torch.stack([term.detach().float() for term in terms]))
 
@@ -203,7 +202,6 @@ class Record:
 
     def end_step(self) -> None:
         self.step += 1
-        self.whole = True
         self.bar.update()
         steps = self.settings["steps"]
         last = self.step == steps

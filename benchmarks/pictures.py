@@ -4,6 +4,8 @@
 
 The photos in the docs are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and
 `chelsea` (Stefan van der Walt, CC0), from scikit-image's `data` folder.
+video.gif is not made here: it is the overlay that predict.py draws with checkpoints/video.pt, made smaller, of
+seconds 15 to 18 of car-detection.mp4 (intel-iot-devkit/sample-videos, CC BY 4.0).
 """
 
 import shutil

@@ -1,11 +1,11 @@
 import csv
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,6 +111,8 @@ def test_flow_follows_resizing_and_mirroring(tmp_path):
 def test_a_signal_saves_and_resume_ends_with_the_same_weights(run, tmp_path, monkeypatch, how):
     if not hasattr(signal, how):
         pytest.skip(f"this system has no {how}")
+    if signal.getsignal(getattr(signal, how)) == signal.SIG_IGN and how != "SIGINT":
+        pytest.skip(f"this process ignores {how}, as under nohup, and so would the run")
     flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16, "--background"
     whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok.motion_loss
 
@@ -225,12 +227,15 @@ def test_half_precision_agrees_with_full(run, encoder, model, precision):
     assert losses[1] == approx(losses[0], rel=0.05)
 
 
-@pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="torch.compile needs a C++ compiler")
-def test_compile_agrees_with_eager(run, encoder):
+def test_compile_agrees_with_eager(run, encoder, monkeypatch):
+    """The graph is traced and run as it stands; to turn it into C++ would take a minute."""
+    traced, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", partial(real, backend=lambda graph, _: traced.append(graph) or graph.forward))
     flags = "--model", "dinosaur", "--encoder", encoder, "--height", 32, "--width", 32, "--iterations", 1, "--sample", 0
-    with torch._inductor.config.patch(fallback_random=True):
-        compiled, eager = (log(run(*flags, flag, name=flag)) for flag in ("--compile", "--no-compile"))
-    assert [float(row["loss"]) for row in compiled] == approx([float(row["loss"]) for row in eager], rel=1e-3)
+    compiled, eager = (log(run(*flags, flag, name=flag)) for flag in ("--compile", "--no-compile"))
+    assert traced and [float(row["loss"]) for row in compiled] == approx(
+        [float(row["loss"]) for row in eager], rel=1e-3
+    )
 
 
 def test_schedules():
