@@ -123,7 +123,9 @@ def refine(masks: Tensor, picture: Tensor) -> Tensor:
     """
     size = picture.shape[1:]
     cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
-    masks = F.interpolate(masks[None].float(), size, mode="bilinear")[0]
+    refined = picture.new_zeros(len(masks), *size)
+    used = masks.flatten(1).any(1)  # an empty slot would cost as much as any other
+    masks = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
     for share in (1, 0.5, 1, 0.5, 0.25, 0.125):
         reach = max(1, round(cell * share))
         total, weights = torch.zeros_like(masks), torch.zeros_like(masks[0])
@@ -132,7 +134,8 @@ def refine(masks: Tensor, picture: Tensor) -> Tensor:
             total.addcmul_(neighbour, likeness)
             weights += likeness
         masks = total / weights
-    return masks
+    refined[used] = masks
+    return refined
 
 
 def shifted(x: Tensor, reach: int) -> list[Tensor]:

@@ -60,13 +60,6 @@ class Config:
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     centroids: bool = False  # not in the paper: k-means guides the attention; see Centroids
-    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
-    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
-    forget: bool = False  # not in the paper: clear the ConvGRU's memory after each frame; goes with --frames 1
-    context: int = 0  # not in the paper: the encoder also looks at this many coarser grids; see Context
-    background: bool = False  # not in the paper: slot 0 takes the ground, and no other does; see Background
-    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
-    refine: int = 0  # not in the paper: after training, fit masks to the frame's edges, at this short side
     dice: float = 0.0  # not in the paper: weight of an overlap term in the motion loss
     height: int = 128  # frames are resized to this many rows
     width: int = 128  # and this many columns; both are multiples of 4
@@ -76,11 +69,19 @@ class Config:
     batch_size: int = 64  # samples in a step, over all processes
     optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
     lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
-    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
     warmup: int = 3000  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
+    # More options that the paper lacks:
+    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
+    forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
+    context: int = 0  # the encoder also looks at this many coarser grids; see Context
+    background: bool = False  # slot 0 takes the ground, and no other does; see Background
+    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
+    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
 
     def __post_init__(self) -> None:
         if self.height % 4 or self.width % 4 or self.dim % 8:

@@ -163,12 +163,16 @@ def outputs(path: Path, stem: Path) -> dict[str, Path]:
     return {kind: stem.with_name(stem.name + ending) for kind, ending in endings.items()}
 
 
+def shrunk(array: np.ndarray, longest: int) -> np.ndarray:
+    """A picture or an id map, with no side longer than this."""
+    scale = longest / max(array.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in array.shape[:2])
+    return media.resized(array, (height, width)) if scale < 1 else array
+
+
 def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> np.ndarray:
-    """The overlay, with no side longer than this. With a `background`, the objects get boxes."""
-    scale = longest / max(ids.shape)
-    if scale < 1:
-        size = max(1, round(len(ids) * scale)), max(1, round(ids.shape[1] * scale))
-        frame, ids = media.resized(frame, size), media.resized(ids, size)
+    """The overlay. With a `background`, the objects get boxes."""
+    frame, ids = shrunk(frame, longest), shrunk(ids, longest)
     picture = visualize.overlay(frame, ids, background)
     return visualize.boxed(picture, boxes(ids, 255)) if background else picture
 
@@ -200,6 +204,7 @@ def write(
     id_maps = ["masks", "tokens"] if tokens else ["masks"]
     kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("cv2"))]
     rate = media.frame_rate(path) / part.stride
+    longest = 2048 if is_photo else 640  # of the overlay: a large GIF is huge
     kept: dict[str, list[np.ndarray]] = {"slots": [], "boxes": []}
 
     with ExitStack() as files:
@@ -212,9 +217,10 @@ def write(
                     save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{t:05d}.png")
                 for name in kept if slots else []:
                     kept[name].append(maps[name])
+                picture = draw(frame, maps["masks"], max(frame.shape) if append else longest, background)
                 if append:
-                    append(draw(frame, maps["masks"], max(frame.shape), background))
-                yield draw(frame, maps["masks"], 2048 if is_photo else 640, background)  # a large GIF is huge
+                    append(picture)
+                yield shrunk(picture, longest)
 
         if is_photo:
             Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=media.MARK)
