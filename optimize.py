@@ -96,8 +96,8 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype:
     """Older cards only emulate bfloat16, slowly. They get float16, and its loss scaling."""
     if precision == "auto" and device.type == "cuda":
         precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
-        raise cli.InputError("--precision float16 on an Apple GPU needs torch 2.8 or later, for its loss scaling")
+    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.7":
+        raise cli.InputError("--precision float16 on an Apple GPU needs a torch above 2.6, for its loss scaling")
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
 
 
