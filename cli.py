@@ -246,6 +246,7 @@ def read_flags(
     parser.add_settings("the run", run)
     given = vars(parser.parse_args(argv))
     given.pop("resume", None)
+    check_data_dir(given, settings)
 
     for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder"}:  # so the run opens from anywhere
         if name != "encoder" or Path(given[name]).is_file():
@@ -253,6 +254,12 @@ def read_flags(
     if saved:
         check_resume(given, settings, saved["step"], out)
     return settings | given | {"out": out}, saved
+
+
+def check_data_dir(given: Settings, settings: Settings) -> None:
+    """The toy clips are the default, and need no folder. Whoever names one means other data."""
+    if "data_dir" in given and "data" not in given and settings["data"] == "toy":
+        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 
 def check_resume(given: Settings, settings: Settings, step: int, out: str) -> None:

@@ -429,6 +429,7 @@ def show(title: str, report: Report) -> None:
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
     given, device = vars(args), cli.pick_device(args.device)
     model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
+    cli.check_data_dir(given, settings)
     if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
     if "data" in given or "data_dir" in given or args.list:

@@ -154,8 +154,6 @@ def npy_clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]
 
 
 def from_toy(source: Source, wanted: Wanted) -> list[Clip]:
-    if source.data_dir:
-        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
     return npy_clips(toy_folders(wanted.split, source.cache, wanted.limit), source, wanted)
 
 
