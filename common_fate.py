@@ -152,6 +152,7 @@ def wholes(shares: Tensor, foreground: Tensor, features: Tensor, past: Any) -> t
     Slots that have nothing to hold would take a head or a wheel. So each connected piece goes to
     one slot. Only things that have been seen apart keep a slot each when they come to touch.
     `past` is where each slot has been of late (B, K, N), and how it looked there (B, K, E).
+    Here K counts the objects' slots only, without slot 0.
     """
     B, K, _ = shares.shape
     recent, looks = past or (torch.zeros_like(shares), features.new_zeros(B, K, features.shape[-1]))
@@ -159,16 +160,17 @@ def wholes(shares: Tensor, foreground: Tensor, features: Tensor, past: Any) -> t
     parts = torch.from_numpy(np.stack(found)).to(shares.device)  # (B, C, N)
     foreground = foreground.flatten(1)[:, None]  # (B, 1, N)
     solid = foreground.square() * (foreground > 0.5)
+    bodies = parts * solid  # (B, C, N): each piece without the ground around it
 
     # A piece votes for the slot that was there before; a new one, for the slot that attends to it.
-    overlaps = (parts * solid) @ recent.mT  # (B, C, K)
-    votes = overlaps + 0.2 * (parts * solid) @ shares.mT
+    overlaps = bodies @ recent.mT  # (B, C, K)
+    votes = overlaps + 0.2 * bodies @ shares.mT
     owners = match(votes.max() - votes, present=parts.sum(-1) > 0)  # (B, C, K)
 
     # A slot that is left without a piece is a guest in the one that its object has walked into,
     # unless it is small against that piece: then it was a leg or a wheel, and is given up.
     homeless = owners.sum(1, keepdim=True) == 0  # (B, 1, K)
-    slot_areas, piece_areas = recent.sum(-1)[:, None], (parts * solid).sum(-1, keepdim=True)
+    slot_areas, piece_areas = recent.sum(-1)[:, None], bodies.sum(-1, keepdim=True)
     guests = homeless & (overlaps > 0.1 * slot_areas) & (slot_areas > 0.15 * piece_areas)
 
     # Each patch goes to its piece's owner, or to a guest if it looks more like that one.

@@ -1,6 +1,6 @@
 """A user's own photos, videos and masks, and DAVIS, converted once for data.py.
 
-Every mask that is read from a file comes in through `labels`.
+Masks of objects come in through `labels`, except the driving data's, which driving.py numbers.
 """
 
 import re

@@ -239,11 +239,11 @@ def self_attention(dim: int) -> nn.Module:
 
 
 def segments(ids: Tensor, count: int | None = None, cell: int = 4) -> Tensor:
-    """Id maps (B, H, W) to the share of each 4x4 cell that each of the ids 1 to `count` covers: (B, C, N)."""
+    """Id maps (B, H, W) to the share of each square cell that each of the ids 1 to `count` covers: (B, C, N)."""
     if count is None:  # to read this makes the host wait for a GPU, so the model gives a count
         count = max(int(ids.max()), 1)
-    cells = F.pixel_unshuffle(ids[:, None], cell)  # (B, 16, h, w): the 16 ids in each cell
-    cells = cells.flatten(2).long()  # (B, 16, N)
+    cells = F.pixel_unshuffle(ids[:, None], cell)  # (B, cell * cell, h, w): the ids in each cell
+    cells = cells.flatten(2).long()  # (B, cell * cell, N)
     cells = cells.masked_fill(cells > count, 0)
 
     # Each pixel adds its part of the cell to the row of its id.
