@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import tarfile
 import time
 import zipfile
 from collections.abc import Callable
@@ -115,3 +116,16 @@ def unzip(url: str, folder: Path, prefix: str, limit: int | None = None, index: 
                     draft.write_bytes(archive.read(member))
     except zipfile.BadZipFile as error:
         raise InputError(f"{url} is damaged: {error}") from None
+
+
+def unpack(url: str, folder: Path, inside: str, keep: Path) -> None:
+    """Fetch a whole zip or tar into `keep`, and make its folder `inside` into `folder`: all of it, or none."""
+    file = keep / url.rpartition("/")[2]
+    fetch(url, file, announce=True)
+    try:
+        with cache.atomic(folder) as draft:
+            shutil.unpack_archive(file, draft / "all", filter="data" if file.suffix == ".tar" else None)
+            for part in (draft / "all" / inside).iterdir():
+                part.rename(draft / part.name)
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile):
+        raise InputError(f"{file} is damaged; delete it to download it again") from None

@@ -9,7 +9,7 @@ import cache
 import footage
 import media
 import motion
-from cli import progress
+from cli import InputError, progress
 from data import Clip, Size
 
 WHERE = {
@@ -28,6 +28,16 @@ PD_BANNED = {  # scenes that the authors leave out for their extreme light or we
 }  # fmt: skip
 PD_MASKS = {"files": "est_masks", "gt": "moving_masks", "all": "ari_masks"}
 BYTES = {"video": 3, "motion": 1, "flow": 8, "depth": 4}  # for each converted pixel
+
+
+def objects(masks: list[Path], photos: list[Path] | None = None) -> Iterator[np.ndarray]:
+    """These files through `footage.labels`; they have no void. Masks to score by are checked against their photos."""
+
+    def maps() -> Iterator[np.ndarray]:
+        for t, mask in enumerate(masks):
+            yield footage.upright(media.read_ids(mask), photos[t], mask) if photos else media.read_ids(mask)
+
+    return footage.labels(maps, masks[0], void="no")
 
 
 def renumber(maps: Iterable[np.ndarray], smallest: int = 0) -> Iterator[np.ndarray]:
@@ -51,7 +61,7 @@ def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
 
 
 def pd_read(path: Path, name: str) -> np.ndarray:
-    """One TRI-PD file as the paper uses it: halved, and without the top 128 rows of sky."""
+    """One TRI-PD file as the paper uses it."""
     if name == "flow":  # 16 bits each for dx and dy, low byte first, spanning -1 to 1 times the frame
         with media.opened(path) as image:
             r, g, b, a = np.moveaxis(np.asarray(image, np.float32), -1, 0)
@@ -60,6 +70,11 @@ def pd_read(path: Path, name: str) -> np.ndarray:
         array = np.load(path)["data"].clip(0, 999).astype(np.float32)
     else:
         array = media.read_photo(path) if name == "video" else media.read_ids(path)
+    return pd_view(array)
+
+
+def pd_view(array: np.ndarray) -> np.ndarray:
+    """Halved, and without the top 128 rows of sky."""
     return media.resized(array, (PD_SIZE[0] + 128, PD_SIZE[1]))[128:]
 
 
@@ -76,12 +91,16 @@ def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 def tri_pd(
     split: str, root: Path, cache_dir: Path, limit: int | None, size: Size, names: list[str], source: str
 ) -> list[Clip]:
-    def converted(name: str, paths: list[Path]) -> Iterator[np.ndarray]:
-        from_flow = name == "motion" and source == "flow"
-        arrays: Iterable[np.ndarray] = (pd_read(path, "flow" if from_flow else name) for path in paths)
-        if name == "motion":
-            arrays = map(motion.moving_objects, arrays) if from_flow else renumber(arrays, 300)
-        yield from pd_truth(arrays) if name == "truth" else (media.resized(array, size) for array in arrays)
+    def converted(name: str, paths: list[Path], rgb: list[Path]) -> Iterator[np.ndarray]:
+        arrays: Iterable[np.ndarray] = (pd_read(path, name) for path in paths)
+        if name == "motion" and source == "flow":
+            arrays = (motion.moving_objects(pd_read(path, "flow")) for path in paths)
+        elif name == "motion":
+            arrays = renumber(map(pd_view, objects(paths)), 300)
+        if name == "truth":
+            yield from pd_truth(map(pd_view, objects(paths, rgb)))
+        else:
+            yield from (media.resized(array, size) for array in arrays)
 
     top = root / "test" if split == "val" else root / "train" if (root / "train").is_dir() else root
     scenes = [s for s in sorted(top.glob("scene_*[0-9]")) if int(s.name.split("_")[-1]) not in PD_BANNED[split]]
@@ -103,16 +122,19 @@ def tri_pd(
             if missing := [path for path in paths if not path.exists()]:
                 raise FileNotFoundError(f"{missing[0]} is missing; get it from {WHERE['tri_pd']}")
             key = [name, size, motion.VERSION, *paths]
-            files[name] = cache.stacked(cache_dir / "driving", key, converted(name, paths))
+            files[name] = cache.stacked(cache_dir / "driving", key, converted(name, paths, rgb))
         clips.append(Clip(files, range(len(rgb))))
     return clips
 
 
-def kitti_truth(path: Path, official: bool) -> Iterator[np.ndarray]:
+def kitti_truth(path: Path, official: bool, photo: Path | None = None) -> Iterator[np.ndarray]:
     """Officially a value is 256 * class + instance, and instance 0 is road, sky and the like."""
-    ids = media.read_ids(path)
+    ids = footage.upright(media.read_ids(path), photo, path) if photo else media.read_ids(path)
+    if official and ids.max() < 256:
+        raise InputError(f"{path} has 8 bits, which cannot hold KITTI's class and instance; use the original file")
     ids = np.where(ids % 256 > 0, ids, 0) if official else ids
-    yield from renumber([media.resized(ids.astype(np.int32), (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))])
+    for compact in footage.labels(lambda: [ids], path, void="no"):
+        yield media.resized(compact, (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))
 
 
 def kitti(
@@ -125,7 +147,7 @@ def kitti(
         for image in media.files(images, media.PHOTOS)[:limit] if images else []:
             clips.append(footage.convert(image, [], size, cache_dir))
             mask = image.parent.with_name("instance") / image.name
-            truth = kitti_truth(mask, official=image.parent.name == "image_2")
+            truth = kitti_truth(mask, official=image.parent.name == "image_2", photo=image)
             clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
         return clips
 
@@ -139,6 +161,6 @@ def kitti(
             if missing := [path for path in paths if not path.exists()]:
                 where = WHERE["tri_pd"].split()[0]
                 raise FileNotFoundError(f"{missing[0]} is missing; use --motion flow, or get it from {where}")
-            masks = renumber(media.resized(media.read_ids(path), size) for path in paths)
+            masks = renumber(media.resized(ids, size) for ids in objects(paths))
             clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
     return clips

@@ -1,10 +1,9 @@
 """A user's own photos, videos and masks, and DAVIS, converted once for data.py.
 
-Masks of objects come in through `labels`, except the driving data's, which driving.py numbers.
+Every data set's masks of objects come in through `labels`, and its masks of classes through `class_labels`.
 """
 
 import re
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
@@ -129,6 +128,18 @@ def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarra
         with cache.atomic(path) as draft:
             Image.fromarray(ids).save(draft, compress_level=1)
     return path
+
+
+def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
+    """Unlike an object, a class keeps its number, which means the same in every photo."""
+
+    def maps() -> Iterator[np.ndarray]:
+        ids = upright(media.read_ids(mask), photo, mask)
+        if ids.max() > VOID:
+            raise InputError(f"{mask} has colours or ids past 255; a class mask must be a grey or palette image")
+        yield ids.astype(np.uint8)
+
+    return photo_labels(cache_dir, [mask, photo, "classes"], maps())
 
 
 def npy_labels(path: Path, cache_dir: Path) -> Path:
@@ -293,6 +304,8 @@ def davis(split: str, root: Path, url: str | None) -> list[Path]:
         raise FileNotFoundError(f"{lists[0]} is missing, and so is 2016's {lists[2]}; without lists, use --data folder")
     # 2017 has a clip's name on each line. 2016 has a line for each frame: /JPEGImages/480p/bear/00000.jpg, its mask.
     words = [line.split()[0] for line in media.read_text(file).splitlines() if line.strip()]
+    if not words:
+        raise InputError(f"{file} names no clip")
     clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
     sizes = chain([root / "JPEGImages" / "480p"], media.listing(root / "JPEGImages"))
     frames = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
@@ -303,12 +316,4 @@ def davis(split: str, root: Path, url: str | None) -> list[Path]:
 
 
 def unpack_davis(root: Path, url: str) -> None:
-    file = root / "DAVIS-2017-Unsupervised-trainval-480p.zip"
-    download.fetch(f"{url}/{file.name}", file, announce=True)
-    try:
-        with cache.atomic(root / "DAVIS") as draft, zipfile.ZipFile(file) as archive:
-            archive.extractall(draft / "all")
-            for part in (draft / "all" / "DAVIS").iterdir():
-                part.rename(draft / part.name)
-    except zipfile.BadZipFile:
-        raise InputError(f"{file} is damaged; delete it to download it again") from None
+    download.unpack(f"{url}/DAVIS-2017-Unsupervised-trainval-480p.zip", root / "DAVIS", "DAVIS", keep=root)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 import warnings
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -12,7 +11,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-import cache
 import download
 import footage
 import media
@@ -187,14 +185,14 @@ def coco(
     return each(coco_images(root, url, "val2017", limit), read, left_out)
 
 
-def coco_stuff(root: Path, url: str | None, limit: int | None) -> list[Clip]:
-    """Validation photos whose "classes" are COCO-Stuff's pixel values."""
+def coco_stuff(root: Path, url: str | None, limit: int | None, cache_dir: Path | None = None) -> list[Clip]:
+    """Validation photos whose "classes" are COCO-Stuff's pixel values; with a `cache_dir`, checked and converted."""
     images, maps = coco_images(root, url, "val2017", limit), root / "stuffthingmaps" / "val2017"
     coco_folder(maps, f"{url or STUFF_URL}/stuffthingmaps_trainval2017.zip", "val2017", None)
     clips = [Clip({"video": path, "classes": maps / f"{path.stem}.png"}, name=path.stem) for path in images]
-    for clip in clips:
-        photo, mask = clip.files.values()
-        footage.check_proportions(media.upright_size(mask), media.upright_size(photo), mask, photo)
+    if cache_dir:
+        for clip in progress(clips, "reading labels"):
+            clip.files["classes"] = footage.class_labels(clip.files["classes"], clip.files["video"], cache_dir)
     return clips
 
 
@@ -219,7 +217,7 @@ def coco_boxes(
         image, boxes = listed_image(path, images, file), []
         for thing in image["objects"]:
             try:
-                x, y, w, h = (float(number) for number in thing["bbox"])
+                x, y, w, h = np.asarray_chkfinite(thing["bbox"], float)
             except (ValueError, KeyError, TypeError):
                 raise InputError(f'annotation {thing.get("id")} of {path.name} has no "bbox" of 4 numbers') from None
             boxes.append([x, y, x + w, y + h])
@@ -249,15 +247,7 @@ def voc_root(root: Path, url: str | None) -> Path:
     for folder in (root, root / "VOC2012", root / "VOCdevkit" / "VOC2012"):
         if (folder / "JPEGImages").is_dir():
             return folder
-    file = root / "VOCtrainval_11-May-2012.tar"
-    download.fetch(f"{url or VOC_URL}/{file.name}", file, announce=True)
-    try:
-        with cache.atomic(folder) as draft, tarfile.open(file) as archive:
-            archive.extractall(draft / "all", filter="data")
-            for part in (draft / "all" / "VOCdevkit" / "VOC2012").iterdir():
-                part.rename(draft / part.name)
-    except tarfile.TarError:
-        raise InputError(f"{file} is damaged; delete it to download it again") from None
+    download.unpack(f"{url or VOC_URL}/VOCtrainval_11-May-2012.tar", folder, "VOCdevkit/VOC2012", keep=root)
     return folder
 
 
@@ -293,14 +283,9 @@ def masks_in(folder: Path) -> dict[str, Path]:
 
 
 def voc_labels(mask: Path, photo: Path, kind: str, cache_dir: Path) -> Path:
-    def classes() -> Iterator[np.ndarray]:  # a class keeps its number, which means the same in every photo
-        ids = footage.upright(media.read_ids(mask), photo, mask)
-        if ids.max() > VOID:
-            raise InputError(f"{mask} has colours or ids past 255; a class mask must be a grey or palette image")
-        yield ids.astype(np.uint8)
-
-    maps = footage.mask_files([mask], [photo]) if kind == "truth" else classes()
-    return footage.photo_labels(cache_dir, [mask, photo, kind], maps)
+    if kind == "classes":
+        return footage.class_labels(mask, photo, cache_dir)
+    return footage.photo_labels(cache_dir, [mask, photo, kind], footage.mask_files([mask], [photo]))
 
 
 def voc_boxes(root: Path, url: str | None, limit: int | None) -> list[tuple[Path, np.ndarray]]:
@@ -313,7 +298,7 @@ def voc_boxes(root: Path, url: str | None, limit: int | None) -> list[tuple[Path
         try:
             boxes = ElementTree.parse(file).findall("object/bndbox")  # not the boxes of a person's parts
             corners = [[float(box.findtext(side, "")) for side in ("xmin", "ymin", "xmax", "ymax")] for box in boxes]
+            found.append((root / "JPEGImages" / f"{name}.jpg", np.asarray_chkfinite(corners)))
         except (ElementTree.ParseError, ValueError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
-        found.append((root / "JPEGImages" / f"{name}.jpg", np.array(corners)))
     return found

@@ -179,7 +179,7 @@ def from_coco(source: Source, wanted: Wanted) -> list[Clip]:
 
 
 def from_coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
-    return photos.coco_stuff(source.root, source.data_url, wanted.limit)
+    return photos.coco_stuff(source.root, source.data_url, wanted.limit, source.cache)
 
 
 def from_voc(source: Source, wanted: Wanted) -> list[Clip]:

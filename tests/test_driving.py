@@ -63,11 +63,33 @@ def test_tri_pd_protocol(tri_pd, tmp_path):
 def test_kitti_instances_official_and_relabelled(kitti, tmp_path):
     official = data.read(driving.kitti("val", kitti, tmp_path, None, (32, 96), [], "none")[0], "truth")[0]
     assert official.shape == (92, 312) and official[[0, 40, 40], [0, 50, 130]].tolist() == [0, 2, 1]
-    picture(tmp_path / "ref/rgb/0.png")
+    picture(tmp_path / "ref/rgb/0.png", 92, 312)
     id_map(tmp_path / "ref/instance/0.png", official.byte().numpy() * 50)
     assert data.read(driving.kitti("val", tmp_path / "ref", tmp_path, None, (32, 96), [], "none")[0], "truth")[0].equal(
         official
     )
+
+
+@pytest.mark.parametrize(
+    "spoil, cause", [(lambda ids: ids[:, :100], "does not fit"), (lambda ids: (ids >> 8).astype(np.uint8), "8 bits")]
+)
+def test_a_kitti_mask_of_another_shape_or_depth_is_named(kitti, tmp_path, spoil, cause):
+    mask = kitti / "training/instance/000000_10.png"
+    id_map(mask, spoil(np.array(Image.open(mask))))
+    with pytest.raises(ValueError, match=f"000000_10.png.* {cause}"):
+        driving.kitti("val", kitti, tmp_path, None, (32, 96), [], "none")
+
+
+def test_tri_pd_masks_in_colour_or_of_another_shape(tmp_path):
+    scene, colours = tmp_path / "test/scene_000003", np.zeros((152, 242, 3), np.uint8)
+    colours[50:90, 20:60], colours[50:90, 100:140] = (255, 255, 0), (0, 0, 255)
+    picture(scene / "rgb/camera_01/0.png", 152, 242)
+    id_map(scene / "ari_masks/camera_01/0.png", colours)
+    (clip,) = driving.tri_pd("val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
+    assert data.read(clip, "truth").unique(return_counts=True)[1][1:].tolist() == [1600, 1600]
+    id_map(scene / "ari_masks/camera_01/0.png", colours[:100])
+    with pytest.raises(ValueError, match="does not fit"):
+        driving.tri_pd("val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
 
 
 def test_from_tri_pd_to_kitti(tri_pd, kitti, run):

@@ -243,6 +243,9 @@ def test_davis_is_downloaded_and_both_years_lists_are_read(davis, server, tmp_pa
     lines = [f"/JPEGImages/480p/bear/{t:05d}.jpg /Annotations/480p/bear/{t:05d}.png \r\n" for t in range(3)]
     (davis / "ImageSets/480p/val.txt").write_text("".join(lines))
     assert footage.davis("val", davis, server.url) == [davis / "JPEGImages/480p/bear"]
+    (davis / "ImageSets/480p/val.txt").write_text("")
+    with pytest.raises(ValueError, match="val.txt names no clip"):
+        footage.davis("val", davis, server.url)
 
 
 def test_an_image_model_is_scored_on_whole_clips(davis, run, encoder, tmp_path):
@@ -323,9 +326,10 @@ def test_coco_boxes_and_lists(coco, tmp_path):  # noqa: F811
     (listed := tmp_path / "list.txt").write_text("1.jpg\n", "utf-16")
     with pytest.raises(ValueError, match="UTF-16"):
         photos.coco_boxes(coco, None, None, listed)
-    edit(coco, thing=lambda x: x | {"bbox": None, "id": 5})
-    with pytest.raises(ValueError, match='annotation 5 of 0.jpg has no "bbox"'):
-        photos.coco_boxes(coco, None, None, None)
+    for box in (None, [float("nan"), 5, 20, 20], [10, 5, float("inf"), 20], [10, None, 20, 20]):
+        edit(coco, thing=lambda x, box=box: x | {"bbox": box, "id": 5})
+        with pytest.raises(ValueError, match='annotation 5 of 0.jpg has no "bbox"'):
+            photos.coco_boxes(coco, None, None, None)
 
 
 def test_a_photo_with_309_objects():

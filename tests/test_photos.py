@@ -72,6 +72,15 @@ def test_overlaps_crowds_and_empty_photos(coco, tmp_path):
     assert not data.read(clips[2], "truth").any()
 
 
+@pytest.mark.parametrize("palette", [False, True])
+def test_stuff_classes_keep_their_numbers_in_a_palette_too(coco, tmp_path, palette):
+    ids = np.tile(np.uint8([0, 96, 255]).repeat(20), (40, 1))
+    for i in range(3):
+        id_map(coco / f"stuffthingmaps/val2017/{i}.png", ids, palette)
+    clips = prepare.load(source("coco_stuff", coco, tmp_path), prepare.Wanted("val", None, [], (32, 32)))
+    assert data.read(clips[0], "classes")[0].tolist() == ids.tolist()
+
+
 def test_run_lengths_go_down_the_columns():
     for counts in ["74201M2000004", [7, 4, 2, 4, 3, 1, 5, 1, 5, 1, 5, 1, 9]]:
         thing = {"segmentation": {"size": [6, 8], "counts": counts}, "category_id": 1}
