@@ -165,10 +165,13 @@ class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> None:
         super().__init__()
         self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, kernel))
-        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1, stride)
+        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.skip(x) + self.body(x))
+        # Thinned by hand: with under 8 channels, a strided 1x1 convolution crashes PyTorch on some CPUs.
+        thinned = x[:, :, :: self.stride, :: self.stride]
+        return F.relu(self.skip(thinned) + self.body(x))
 
 
 def resnet(channels: int, blocks: int) -> nn.Sequential:

@@ -199,6 +199,10 @@ def test_eq_7_8_10_from_their_parts():
     vqvae = (model.vqvae.decoder(z_q) - image).square().mean() + 2 * (z_e - z_q).square().mean()
     vq = vqvae + 2 * (drawn - z_q).square().mean()
     assert_close(out["loss"], 3 * out["losses"]["motion"] + vq + 0.5 * model.vqvae.quantizer.contrast())
+    # Eq. 8 pulls the tokens towards what the slots draw.
+    codebook = model.vqvae.quantizer.codebook
+    pulls = [torch.autograd.grad(term, codebook) for term in (out["losses"]["redraw"], (drawn - z_q).square().mean())]
+    assert_close(*pulls)
 
 
 def test_four_clusters_take_four_tokens_and_the_gradient_passes_the_rounding():
@@ -245,3 +249,12 @@ def test_paper_presets_are_appendix_d():
     assert not any(c.centroids or c.dice or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
     convolutions = [m for m in motok.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
     assert [m.out_channels for m in convolutions if m.kernel_size != (1, 1)] == [64] * 9 + [128] * 8
+
+
+def test_the_strided_shortcut_survives_a_backward_pass_with_few_channels():
+    block = motok.Residual(4, 4, stride=2).to(memory_format=torch.channels_last)
+    x = motok.for_convolutions(torch.randn(16, 4, 32, 32)).requires_grad_()
+    for _ in range(20):  # damage to the heap takes a few rounds to show
+        block(x).sum().backward()
+    shortcut = block.skip[1](torch.nn.functional.conv2d(x, block.skip[0].weight, stride=2))
+    torch.testing.assert_close(block(x), (shortcut + block.body(x)).relu())
