@@ -19,7 +19,9 @@ Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
   - In evaluation every photo starts from the same random slots, so that scores repeat.
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
-  - The Transformer decoder's masks are the mean over its heads; the paper does not say.
+  - The Transformer decoder's masks are the mean over its heads, as in the authors' code. That code
+    starts all blocks with the same weights; here each has its own. Table 12's smaller target is
+    used in training only, so that the masks keep the full grid.
   - The rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
   - MOVi's frames are enlarged bilinearly, not bicubically.
   - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid
@@ -28,6 +30,7 @@ Departures from the paper:
     `quick` preset uses most of them, and also DINOv2, slot attention's masks and the Muon optimiser.
 """
 
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,10 +78,16 @@ class Config:
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
     smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
     refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
+    target_scale: float = 1.0  # Transformer decoder: train it on a map with sides this much shorter, as in Table 12
+    narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
+    hide: float = 0.0  # Transformer decoder: share of the earlier patches that training hides from it
+    supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is its last; see `encode`
 
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
             raise ValueError("--layers must be 2 or more for the MLP decoder")
+        if not 0 < self.target_scale <= 1 or self.hide > 1:
+            raise ValueError("--target_scale must be above 0, and it and --hide at most 1")
 
 
 def preset(name: str, data: str) -> Config:
@@ -90,7 +99,7 @@ def preset(name: str, data: str) -> Config:
         return Config(slots=6, heads=4, crop=True, steps=250_000) if data == "voc" else Config()
     quick = Config(
         encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
-        frames=1, flip=False, final_norm=True, input_mlp=False, sample=32,
+        frames=1, flip=False, final_norm=True, input_mlp=False, sample=32, supervised_block=9,
         zoom=1.5, extra_iterations=4, smooth=12, refine=160,
         steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
@@ -254,25 +263,48 @@ class DecoderBlock(nn.Module):
 class TransformerDecoder(nn.Module):
     """y_n = Decoder(h_<n; z): each patch is predicted from the slots and the true patches before it."""
 
-    def __init__(self, dim: int, features: int, layers: int, heads: int) -> None:
+    def __init__(self, dim: int, features: int, layers: int, heads: int, narrow: int = 0, hide: float = 0.0) -> None:
         super().__init__()
-        if features % heads:
-            raise ValueError(f"--heads must divide the encoder's width, {features}")
+        width = narrow or features
+        if width % heads:
+            raise ValueError(f"--heads must divide the decoder's width, {width}")
         self.start = nn.Parameter(torch.randn(1, 1, features) * 0.02)
-        self.embed_patches = nn.Sequential(nn.Linear(features, features, bias=False), nn.LayerNorm(features))
-        self.embed_slots = nn.Sequential(nn.Linear(dim, features, bias=False), nn.LayerNorm(features))
-        self.blocks = nn.ModuleList(DecoderBlock(features, heads) for _ in range(layers))
+        self.embed_patches = nn.Sequential(nn.Linear(features, width, bias=False), nn.LayerNorm(width))
+        self.embed_slots = nn.Sequential(nn.Linear(dim, width, bias=False), nn.LayerNorm(width))
+        self.blocks = nn.ModuleList(DecoderBlock(width, heads) for _ in range(layers))
+        self.widen = nn.Linear(width, features) if narrow else nn.Identity()
+        self.hide = Hide(width, hide) if hide else None
 
-    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and the true features (B, N, E) give y (B, N, E) and masks (B, K, N)."""
+    def forward(self, slots: Tensor, target: Tensor, grid: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and the true features (B, N, E) of an (h, w) grid give y (B, N, E) and masks (B, K, N)."""
         # Shifted by one, so that no patch is shown its own answer. The features know their places.
         start = self.start.expand(len(target), -1, -1)
         shifted = torch.cat([start, target[:, :-1]], dim=1)  # (B, N, E)
         x = self.embed_patches(shifted)
+        if self.hide is not None:
+            x = self.hide(x, grid)
         slots = self.embed_slots(slots)  # (B, K, E)
         for block in self.blocks:
             x, attention = block(x, slots)
-        return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
+        return self.widen(x), attention.mT.float()  # a patch belongs to the slots that the last block asked about it
+
+
+class Hide(nn.Module):
+    """Not in the paper. A patch is much like the one before it, so the Transformer first learns to copy
+    its neighbours, and needs the slots only far later. With most neighbours hidden it needs them at once."""
+
+    def __init__(self, dim: int, share: float) -> None:
+        super().__init__()
+        self.share = share
+        self.waves = nn.Parameter(torch.randn(2, dim) * 2)
+        self.phases = nn.Parameter(torch.rand(dim) * 6.28)
+
+    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
+        if self.training:
+            x = x * (torch.rand_like(x[..., :1]) >= self.share)
+        rows, columns = (torch.linspace(-1, 1, n, device=x.device) for n in grid)
+        places = torch.cartesian_prod(rows, columns)  # (N, 2): a hidden patch must still know where it is
+        return x + torch.sin(places @ self.waves + self.phases)
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -288,6 +320,7 @@ class Model(nn.Module):
         self.config = c = config
         self.needs = ["video"]
         self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
+        self.block = c.supervised_block if self.frozen.supervised else 0
         width, patch = self.frozen.dim, self.frozen.patch
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
@@ -305,7 +338,7 @@ class Model(nn.Module):
         if c.decoder == "mlp":
             self.decoder = MLPDecoder(c.dim, width, c.hidden, c.layers, c.height // patch, c.width // patch)
         elif c.decoder == "transformer":
-            self.decoder = TransformerDecoder(c.dim, width, c.layers, c.heads)
+            self.decoder = TransformerDecoder(c.dim, width, c.layers, c.heads, c.narrow, c.hide)
         else:
             raise ValueError(f"--decoder {c.decoder} is not built anywhere; add it to Model.__init__")
 
@@ -321,9 +354,11 @@ class Model(nn.Module):
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
         """The features, (B, T, h, w, E). They never change, so they can be computed once and kept."""
-        features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
-        if self.config.final_norm:
-            features = self.frozen.norm(features)
+        # A classifier reads only its class token, so in its last blocks the patches forget where they
+        # are. Slots made from them cannot tell the MLP decoder where to draw. Earlier blocks still know.
+        features = self.frozen(video.flatten(0, 1), depth=self.block or None)  # (BT, h, w, E)
+        if self.config.final_norm:  # it also tames the few patches that some ViTs make ten times as long
+            features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
@@ -349,12 +384,17 @@ class Model(nn.Module):
             y, masks = self.decoder(slots, positions, top)
             target = target[:, some]
         else:
-            y, masks = self.decoder(slots, target)
+            grid = h, w
+            if c.target_scale != 1 and self.training:  # Table 12: on fewer patches the decoder leans more on slots
+                grid = math.ceil(h * c.target_scale), math.ceil(w * c.target_scale)
+                shrunk = F.interpolate(target.mT.unflatten(2, (h, w)), grid, mode="bicubic")
+                target = shrunk.flatten(2).mT
+            y, masks = self.decoder(slots, target, grid)
 
         # Eq. 1: L_rec = |y - h|^2
         loss = F.mse_loss(y.float(), target)
 
-        if c.masks == "attention" or masks.shape != attention.shape:  # a sample has no whole masks
+        if c.masks == "attention" or masks.shape != attention.shape:  # a sample or a shrunk map has no whole masks
             masks = attention
         if c.smooth and not self.training:
             masks = spread(masks, features.flatten(0, 1).float(), c.smooth)
@@ -424,8 +464,8 @@ class ViT(nn.Module):
         super().__init__()
         self.file, weights = read_weights(name)
         # The ImageNet classifiers saw pixels in -1..1; the DINO models saw them standardised.
-        supervised = "classifier.weight" in weights or "head.weight" in weights
-        mean, std = ([0.5] * 3, [0.5] * 3) if supervised else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        self.supervised = "classifier.weight" in weights or "head.weight" in weights
+        mean, std = ([0.5] * 3, [0.5] * 3) if self.supervised else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         self.mean = nn.Buffer(torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(torch.tensor(std).view(3, 1, 1), persistent=False)
         eps = 1e-12 if "classifier.weight" in weights else 1e-6

@@ -24,33 +24,31 @@ def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, c
     assert isinstance(model, Pretrained)
     vit, every = model.frozen_encoder(), checkpoint.options(model).vit_every
     variant = [(name, x) for name, x in vars(model.config).items() if name in ("final_norm", "block")]
-    groups: dict[Size, list[tuple[Clip, str, Path]]] = {}  # only frames of one size can share a batch
+    if block := getattr(model, "block", 0):
+        variant.append(("block", block))
+    views: list[tuple[Clip, str, Path]] = []
+    todo: dict[Size, dict[Path, tuple[Clip, str]]] = {}  # only frames of one size can share a batch
+    needed = 0
     for clip in clips:
-        own_size = size or inference.clip_size(model, clip)
+        own_size, thin = size or inference.clip_size(model, clip), data.thinned(clip, every)
         folder = cache_dir / "features" / cache.key(vit.file, *variant, own_size)
         for name in ["features", "features_mirrored"] if mirrored else ["features"]:
-            key = cache.key(clip.files["video"], data.thinned(clip, every).frames, name)
-            groups.setdefault(own_size, []).append((clip, name, folder / f"{key}.npy"))
-
-    todo = {
-        own_size: {path: (data.thinned(clip, every), name) for clip, name, path in views if not path.exists()}
-        for own_size, views in groups.items()
-    }
-    counts = {own_size: sum(len(clip.frames) for clip, _ in views.values()) for own_size, views in todo.items()}
-    patches = sum(count * height * width // vit.patch**2 for (height, width), count in counts.items())
-    needed = patches * vit.dim * 2  # float16
+            path = folder / f"{cache.key(clip.files['video'], thin.frames, name)}.npy"
+            views.append((clip, name, path))
+            if not path.exists():
+                todo.setdefault(own_size, {})[path] = thin, name
+                needed += len(thin.frames) * own_size[0] * own_size[1] // vit.patch**2 * vit.dim * 2  # float16
     if needed > 0.9 * cache.free_space(cache_dir):
         print(f"features are computed live: their cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return False
 
-    for own_size, views in todo.items():
-        title = f"caching {needed / 1e9:.1f} GB of features"
-        rows = iter(cli.progress(encoded(model, list(views.values()), own_size), title, total=counts[own_size]))
-        for path, (clip, _) in views.items():
+    for own_size, missing in todo.items():
+        title, total = f"caching {needed / 1e9:.1f} GB of features", sum(len(c.frames) for c, _ in missing.values())
+        rows = iter(cli.progress(encoded(model, list(missing.values()), own_size), title, total=total))
+        for path, (clip, _) in missing.items():
             cache.write_frames(path, islice(rows, len(clip.frames)))
-    for group in groups.values():
-        for clip, name, path in group:
-            clip.files = clip.files | {name: path}  # a new dict: the frames of one clip shared theirs
+    for clip, name, path in views:
+        clip.files = clip.files | {name: path}  # a new dict: the frames of one clip shared theirs
     return True
 
 

@@ -1,7 +1,5 @@
 import json
-import sys
 from dataclasses import replace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -39,18 +37,7 @@ def test_real_weights_equal_transformers(name):
 
 @pytest.mark.parametrize("name", ["dino_vits8", "dino_vits16", "dino_vitb8", "dino_vitb16"])
 @torch.no_grad()
-def test_dino_layout_equals_a_random_timm_model(name, tmp_path, monkeypatch):
-    for part in [
-        "",
-        ".ops",
-        ".ops.misc",
-        ".transforms",
-        ".transforms.functional",
-        ".datasets",
-        ".models.feature_extraction",
-    ]:
-        monkeypatch.setitem(sys.modules, f"torchvision{part}", MagicMock())  # timm imports it; its ViT does not use it
-    timm = pytest.importorskip("timm", reason="needs timm: pip install --no-deps timm")
+def test_dino_layout_equals_a_random_timm_model(name, tmp_path, timm):
     theirs = timm.create_model(dinosaur.ENCODERS[name].removeprefix("timm/"), depth=2).eval()
     for p in theirs.parameters():
         p += torch.randn_like(p) * 0.02
@@ -115,6 +102,47 @@ def test_a_transformers_mask_is_its_last_attention_to_that_slot():
     (wq, wk, _), (bq, bk, _) = layer.in_proj_weight.chunk(3), layer.in_proj_bias.chunk(3)
     keys = decoder.embed_slots(slots)[0] @ wk.T + bk
     assert_close(masks[0], (keys @ (asked[0][0] @ wq.T + bq).T / 4).softmax(0))
+
+
+@pytest.mark.parametrize("training, rounds", [(True, 2), (False, 7)])
+def test_extra_iterations_act_outside_training_only(encoder, training, rounds):
+    model, calls = small(encoder, iterations=2, extra_iterations=5).train(training), []
+    model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
+    model({"features": torch.randn(1, 1, 4, 4, 64)})
+    assert len(calls) == rounds
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+def test_only_a_supervised_vit_is_cut_short_and_its_cache_knows(tmp_path, supervised):
+    head = {"head.weight": torch.zeros(10, 64)} if supervised else {}
+    save_file(vit_weights(depth=3) | head, file := tmp_path / "vit.safetensors")
+    picture(tmp_path / "a.png", 64, 64)
+    found = []
+    for block in (0, 2):
+        model, clip = small(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
+        features.attach(model, [clip], (64, 64), False, tmp_path)
+        found.append(data.read(clip, "features").float())
+    second = F.layer_norm(model.frozen(data.read(clip, "video"), depth=2), [64])
+    assert_close(found[1], second if supervised else found[0], atol=5e-3, rtol=0)
+
+
+def test_table_12s_smaller_target_is_for_training_only(encoder):
+    model, h = small(encoder, decoder="transformer", masks="decoder", target_scale=0.5), torch.randn(1, 1, 4, 6, 64)
+    out = model({"features": h})
+    target = F.interpolate(h[0].movedim(3, 1), scale_factor=0.5, mode="bicubic").flatten(2).mT
+    assert_close(out["loss"], (model.decoder(out["slots"][0], target)[0] - target).square().mean())
+    model.config.smooth = 0
+    out = model.eval()({"features": h})
+    assert_close(out["masks"][0].flatten(2), model.decoder(out["slots"][0], h.flatten(1, 3))[1])
+
+
+def test_hiding_takes_whole_patches_in_training_and_leaves_their_places():
+    hide, x = dinosaur.Hide(8, 0.75), torch.ones(50, 60, 8)
+    places = hide(0 * x, (6, 10))
+    shown = hide(x, (6, 10)) - places
+    assert_close(shown, shown[..., :1].round().expand_as(x))
+    assert shown.mean().item() == pytest.approx(0.25, abs=0.03) and len(places[0].unique(dim=0)) == 60
+    assert_close(hide.eval()(x, (6, 10)), x + places)
 
 
 def test_eq_1(encoder):
