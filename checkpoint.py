@@ -21,6 +21,7 @@ import common_fate
 import dinosaur
 import motok
 import slot_attention
+from baselines import dinosaur_resnet, savi, slate, steve
 from cli import InputError
 
 # To add a model, write a file with Config, preset and Model like these, and name it here.
@@ -29,6 +30,10 @@ MODELS: dict[str, Any] = {
     "dinosaur": dinosaur,
     "slot_attention": slot_attention,
     "common_fate": common_fate,
+    "savi": savi,
+    "steve": steve,
+    "slate": slate,
+    "dinosaur_resnet": dinosaur_resnet,
 }
 FORMAT = 1
 AFTER_TRAINING = (
@@ -114,7 +119,8 @@ class Model(Protocol):
 @runtime_checkable
 class Pretrained(Protocol):
     """What a model adds if it works on a frozen encoder. Then the encoder stays out of its
-    checkpoints, its features are cached, and a batch may hold "features" in place of "video"."""
+    checkpoints, its features are cached, and a batch may hold "features" in place of "video"
+    (or beside it, if the model sets `reads_pixels`)."""
 
     def frozen_encoder(self) -> dinosaur.ViT:
         """The submodule `frozen`. Any module will do that has a `file`, a `patch` size and a width `dim`."""

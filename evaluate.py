@@ -83,7 +83,7 @@ def protocol(model: Model, **facts: Any) -> Report:
     options = checkpoint.options(model)
     facts |= {name: x for name, x in vars(model.config).items() if name in checkpoint.AFTER_TRAINING}
     facts = {name: x for name, x in facts.items() if name not in ("masks", "encoder")}
-    source = options.masks or ("attention" if model.temporal else "decoder")
+    source = options.masks or getattr(model, "mask_source", "attention" if model.temporal else "decoder")
     return facts | {"mask_source": source, "motion": options.motion}
 
 

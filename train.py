@@ -115,7 +115,7 @@ def make_batches(model: Model, source: prepare.Source, batch_size: int, seed: in
     # So they are computed once, and the batches hold them in place of the pixels.
     if isinstance(model, checkpoint.Pretrained) and not options.crop:
         if features.attach(model, clips, size, c.flip, source.cache):
-            names = ["features" if name == "video" else name for name in names]
+            names = ["features", *(name for name in names if name != "video" or getattr(model, "reads_pixels", False))]
     clips = [data.thinned(clip, options.vit_every) for clip in clips]
 
     return data.Batches(clips, names, size, batch_size, frames, c.flip, options.crop, seed)

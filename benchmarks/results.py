@@ -29,7 +29,10 @@ import checkpoint
 import cli
 import inference
 import metrics
+import optimize
 import prepare
+import train
+from benchmarks.speed import alone, peak_gb
 
 TOY = "train --eval_every 2000"
 SPRITES = "train --data npy --data_dir {sprites}"
@@ -55,7 +58,43 @@ HEADLINES = {  # these have three seeds
     "toy_short_no_dice": f"{SHORT} --dice 0",
     "toy_short_adam": f"{SHORT} --optimizer adam",
 }
+# The comparison. Each of these rows trains for as many steps as fit in the budget on this machine.
+BUDGET = 180  # seconds
+VIDEO_MODELS = {
+    "motok": "motok",
+    "motok_none": "motok --motion none",
+    "fate": "common_fate --train_samples 64",
+    "savi": "savi",
+    "savi_depth": "savi --space flow_depth",
+    "steve": "steve",
+    "steve_m": "steve --motion parallax",
+    "steve_p": "steve --decoder perceiver",
+}
+IMAGE_MODELS = {
+    "pixels": "slot_attention",
+    "slate": "slate",
+    "dinosaur": f"dinosaur {PLAIN} --refine 0",
+    "resnet50": "dinosaur_resnet",
+    "resnet34": "dinosaur_resnet --scratch --encoder dinov2_small --batch_size 8",
+}
+HIDDEN = "--decoder transformer --layers 1 --heads 1 --narrow 128 --hide 0.75 --target_scale 0.5 --batch_size 8"
+ONCE = "--preset quick --eval_every 99999"
+ON_SCENES = f"train --data movi_e --data_dir {{scenes_e}} --protocol clips {ONCE}"
+ON_COCO = f"train --data coco --data_dir {{coco}} {ONCE}"
+ON_TOY = f"train --val_samples 4 {ONCE}"  # these are for a picture, and get half the time
+RIVALS = {
+    **{f"vs_scenes_{name}": f"{ON_SCENES} --model {flags}" for name, flags in VIDEO_MODELS.items()},
+    **{f"vs_scenes_{name}": f"{ON_SCENES} --model {flags} --frames 4" for name, flags in IMAGE_MODELS.items()},
+    **{f"vs_coco_{name}": f"{ON_COCO} --model {flags}" for name, flags in IMAGE_MODELS.items()},
+    "vs_coco_transformer": f"{ON_COCO} --model {IMAGE_MODELS['dinosaur']} {HIDDEN}",
+    **{f"vs_toy_{name}": f"{ON_TOY} --model {VIDEO_MODELS[name]}" for name in ("motok", "savi", "steve")},
+    **{
+        f"vs_toy_{name}": f"{ON_TOY} --model {IMAGE_MODELS[name]}"
+        for name in ("pixels", "slate", "dinosaur", "resnet50")
+    },
+}
 ROWS = {
+    **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
     "toy_bare": f"{TOY} {BARE}",
     **{f"scenes_no_tidy{seed}": f"evaluate {{runs}}/scenes{seed} --no-tidy" for seed in ("", "@1", "@2")},
@@ -87,9 +126,12 @@ ROWS = {
     "coco_transformer": TRANSFORMER,
     "coco_transformer_attention": "evaluate {runs}/coco_transformer --masks attention",
     "coco_transformer_untrained": f"{TRANSFORMER} {UNTRAINED}",
+    "coco_hidden": f"{COCO} {PLAIN} {HIDDEN} --eval_every 2400 --masks decoder",
+    "coco_hidden_attention": "evaluate {runs}/coco_hidden --masks attention",
     "coco_untrained": f"{COCO} {UNTRAINED}",
     "coco_few": FEW,
-    "coco_few_supervised": f"{FEW} --encoder supervised_vitb16",
+    "coco_few_supervised": f"{FEW} --encoder supervised_vitb16 --supervised_block 0",
+    "coco_few_supervised_9": f"{FEW} --encoder supervised_vitb16",
     "coco_plain": f"evaluate {{runs}}/coco {PLAIN}",
     "coco_no_zoom": "evaluate {runs}/coco --zoom 1",
     "coco_no_smooth": "evaluate {runs}/coco --smooth 0",
@@ -114,10 +156,35 @@ def still_and_moving(run: Path) -> dict[str, float]:
     return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
 
 
+def trial(flags: list[str], steps: int = 30) -> dict[str, float]:
+    """A row's weights, the time of a step with its loading, and the memory that training takes."""
+    settings, _ = train.parse(flags)
+    with optimize.Machine(cli.fill(cli.Run, settings), settings["batch_size"]) as machine:
+        machine.take(model := train.make_model(settings, None))
+        batches = train.make_batches(model, cli.fill(prepare.Source, settings), machine.part_size, 0)
+        optimizers, times = optimize.optimizers(model, model.config), [time.perf_counter()]
+        for batch in machine.load(batches, 0, steps):
+            machine.backward(loss := machine.forward(batch)["loss"])
+            torch.nn.utils.clip_grad_norm_(model.parameters(), model.config.clip)
+            machine.update(optimizers)
+            model.zero_grad()
+            loss.item()  # wait for a GPU
+            times.append(time.perf_counter())
+    weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    step_ms = 1000 * float(np.median(np.diff(times)))
+    return {"thousand_weights": round(weights / 1000), "step_ms": round(step_ms), "peak_gb": round(peak_gb(), 2)}
+
+
 def measure(name: str, places: dict[str, Any]) -> None:
     script, *flags = (word.format(**places) for word in ROWS[name].split())
     out = Path(places["runs"]) / name
     resumed = script == "train" and (out / "checkpoint.pt").exists()
+    costs = {}
+    if name in RIVALS:
+        trial([*flags, "--cache_dir", places["cache_dir"]], 1)  # fills the caches, which is outside the budget
+        costs = alone(trial, [*flags, "--cache_dir", places["cache_dir"]])
+        budget = BUDGET / 2 if name.startswith("vs_toy") else BUDGET
+        flags += ["--steps", str(10 * round(100 * budget / costs["step_ms"]))]
     if script == "train":
         flags = ["--resume", str(out)] if resumed else [*flags, "--out", str(out)]
     else:
@@ -131,6 +198,8 @@ def measure(name: str, places: dict[str, Any]) -> None:
     scores = next(iter(scores.values())) if script == "evaluate" and len(scores) == 1 else scores
     if name.partition("@")[0] in ("toy", "toy_none"):
         scores |= still_and_moving(out)
+    if costs:
+        scores |= costs | {"steps": checkpoint.load(out)["step"]}
     RAW.mkdir(exist_ok=True)
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else places["hardware"]
     facts = {"command": ROWS[name], "seconds": seconds, "hardware": hardware, "threads": torch.get_num_threads()}
@@ -146,6 +215,8 @@ def cell(row: str, path: str) -> str:
         for key in path.split("."):
             value = value[key]
         values.append(value)
+    if values and isinstance(values[0], int):  # a count
+        return f"{values[0]:,}"
     spread = f" ± {np.std(values, ddof=1):.1f}" if len(set(values)) > 1 else ""
     return f"{np.mean(values):.1f}{spread}" if values else "not run"
 

@@ -1,9 +1,11 @@
 import json
 import os
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -16,11 +18,16 @@ from safetensors.torch import save_file
 
 import download
 import train
+import visualize
+from baselines import dinosaur_resnet
 
 ROOT = Path(__file__).parent.parent
 TINY = "--steps 2 --batch_size 2 --device cpu".split()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+# The tests run side by side, and their models are too small to gain from a second thread.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +44,20 @@ def isolated(monkeypatch, home):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("USERPROFILE", str(home))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(autouse=True)
+def no_curves(request, monkeypatch):
+    """Plotting takes longer than a test's training, so only the tests marked `curves` do it."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr(visualize, "curves", lambda log, out: None)
+
+
+@pytest.fixture
+def timm(monkeypatch):
+    for part in ".ops .ops.misc .transforms .transforms.functional .datasets .models.feature_extraction".split() + [""]:
+        monkeypatch.setitem(sys.modules, f"torchvision{part}", MagicMock())  # timm imports it; its models do not use it
+    return pytest.importorskip("timm", reason="needs timm: pip install --no-deps timm")
 
 
 @pytest.fixture
@@ -115,6 +136,18 @@ def encoder(tmp_path_factory):
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("encoder") / "vit.safetensors"
     save_file(vit_weights(), path)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def resnet50(tmp_path_factory):
+    """A file of random weights for the three stages in use."""
+    torch.manual_seed(0)
+    layers = {"conv1": torch.nn.Conv2d(3, 64, 7, bias=False), "bn1": torch.nn.BatchNorm2d(64)}
+    for n, sizes in enumerate([(64, 64, 3, 1), (256, 128, 4, 2), (512, 256, 6, 2)], 1):
+        layers[f"layer{n}"] = dinosaur_resnet.stage(*sizes)
+    path = tmp_path_factory.mktemp("resnet") / "resnet.safetensors"
+    save_file(torch.nn.ModuleDict(layers).state_dict(), path)
     return str(path)
 
 

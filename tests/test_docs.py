@@ -91,10 +91,11 @@ def test_the_notebook_runs(monkeypatch, capsys):
 
 @pytest.mark.parametrize("model", checkpoint.MODELS)
 def test_a_model_file_runs_alone(model, tmp_path):
-    if model in ("dinosaur", "common_fate"):
-        needs_dinov2()
-    for name in [model, "motok", "dinosaur"] if model == "common_fate" else [model]:
-        shutil.copy(ROOT / f"{name}.py", tmp_path)
+    imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"]}
+    if model in ("dinosaur", *imports):
+        from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
+    for name in [model, *imports.get(model, [])]:
+        shutil.copy(checkpoint.MODELS[name].__file__, tmp_path)
     assert b"masks (2, " in subprocess.check_output([sys.executable, f"{model}.py"], cwd=tmp_path)
 
 
@@ -132,7 +133,8 @@ if __name__ == "__main__":
 
 
 def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
-    shutil.copytree(ROOT / "checkpoints", tmp_path / "source/checkpoints")
+    for folder in ("checkpoints", "baselines"):
+        shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(file, tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]

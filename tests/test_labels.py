@@ -165,6 +165,27 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy, run, cap
     assert "depth.npy holds inf" in fails(run, *npy(lambda x: x * np.inf, "depth"), "--space", "depth", "--overwrite")
 
 
+def test_two_kinds_of_motion_mask_do_not_share_a_cache(tmp_path):
+    (folder,) = prepare.toy_folders("train", tmp_path, 1)
+    files = [prepare.npy_clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
+    assert files[0]["motion"] != files[1]["motion"]
+
+
+def test_only_the_models_id_0_is_its_background(tmp_path):
+    np.save(tmp_path / "ids.npy", TWO[None])
+    clip, ids = data.Clip({"video": tmp_path / "ids.npy", "truth": tmp_path / "ids.npy"}), (TWO + 2) % 3
+    found = evaluate.score(lambda *_: [{"model": ids, "other": ids}], [clip], prepare.Source(), (40, 60), True, False)
+    assert [found["f1"], found["other"]["f1"]] == [50, 80]  # the disc has id 0, and the ground has not
+
+
+@pytest.mark.parametrize("protocol, kept", [("motok", 1), ("own", 2)])
+def test_motoks_protocol_leaves_out_clips_with_one_object(tmp_path, protocol, kept):
+    for name, ids in {"one": DISC, "two": TWO}.items():
+        np.save(tmp_path / name, ids[None])
+    clips = [data.Clip({"truth": tmp_path / f"{name}.npy"}) for name in ("one", "two")]
+    assert evaluate.labelled(clips, prepare.Source("movi_e", protocol=protocol)) == clips[-kept:]
+
+
 def test_the_teaching_is_scored_against_the_truth(npy, run):
     clip = toy.make_clip(0)
     moving, visible = (

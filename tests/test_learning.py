@@ -1,4 +1,6 @@
-"""The video models learn: on easy clips they end above their untrained selves, and above the block pattern."""
+"""Every model learns: on easy clips it ends above its untrained self, and above the block pattern."""
+
+from itertools import product
 
 import numpy as np
 import pytest
@@ -36,24 +38,96 @@ def fine_encoder(tmp_path_factory):
     return path
 
 
-RECIPES = {
-    "motok": dict(model="motok", slots=4, steps=60),
+def learns(flags, folder):
+    """The scores after training, having checked that they are well above the untrained model's and the blocks'."""
+    flags = dict(data="npy", warmup=10, eval_every=999, save_every=999, device="cpu") | flags
+    before = train.fit(**flags | dict(steps=1, lr=1e-9), out=folder / "before")
+    after = train.fit(**flags, out=folder / "after")
+    assert after["mbo"] > max(before["mbo"], after["block_pattern"]["mbo"]) + 10
+    return after
+
+
+FROM_MOTION = {
+    "motok": dict(model="motok"),
     "motok on 3D scenes": dict(
-        model="motok", slots=4, steps=60, motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1,
-        forget=True, locality=2,
+        model="motok", motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1, forget=True,
+        locality=2,
     ),
-    "common_fate": dict(model="common_fate", slots=4, dim=32, vit_every=1, refine=0, steps=60, lr=3e-3),
+    "common_fate": dict(model="common_fate", dim=32, vit_every=1, refine=0, lr=3e-3),
+    "steve_m": dict(model="steve", motion="flow", lr=2e-3),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_it_learns(name, squares, fine_encoder, tmp_path):
-    flags = dict(data="npy", data_dir=squares, height=32, width=32, batch_size=8, warmup=10, eval_every=999)
-    flags |= RECIPES[name] | {"device": "cpu"}
-    if flags["model"] == "common_fate":
-        flags["encoder"] = fine_encoder
-    before = train.fit(**flags | dict(steps=1, lr=1e-9), out=tmp_path / "before")
-    after = train.fit(**flags, out=tmp_path / "after")
-    assert after["mbo"] > max(before["mbo"], after["block_pattern"]["mbo"]) + 10
+@pytest.mark.parametrize("name", FROM_MOTION)
+def test_it_learns_from_motion(name, squares, fine_encoder, tmp_path):
+    flags = dict(data_dir=squares, height=32, width=32, slots=4, batch_size=8, steps=60) | FROM_MOTION[name]
+    scores = learns(flags | ({"encoder": fine_encoder} if name == "common_fate" else {}), tmp_path)
     if name in ("motok on 3D scenes", "common_fate"):  # the ground is in one slot
-        assert after["ari"] > 55
+        assert scores["ari"] > 55
+
+
+# Without motion, slots take thousands of steps to part on the squares. On stripes they take hundreds.
+
+
+@pytest.fixture(scope="module")
+def stripes(tmp_path_factory):
+    """Frames of two or of four level stripes. Each has a colour of its own, and a flow that goes with it."""
+    root, rng = tmp_path_factory.mktemp("stripes"), np.random.default_rng(0)
+    for count, n in product((2, 4), range(136)):
+        ids = np.tile(np.arange(count).repeat(32 // count)[:, None], (1, 1, 32))
+        rgb = rng.permutation(COLOURS)[ids]
+        (folder := root / str(count) / ("train" if n < 128 else "val") / str(n)).mkdir(parents=True)
+        for name, array in {"rgb": rgb, "segment": ids + 1, "forward_flow": rgb[..., :2] / 128 - 1}.items():
+            np.save(folder / name, array)
+    return root
+
+
+@pytest.fixture(scope="module")
+def placed_encoder(tmp_path_factory):
+    """As in a trained ViT, a feature says what is in a patch and where that is."""
+    torch.manual_seed(0)
+    weights = vit_weights(patch=4, depth=1)
+    weights["pos_embed"][0, 1:] = torch.cartesian_prod(*[torch.linspace(-1, 1, 56)] * 2) @ torch.randn(2, 64)
+    save_file(weights, path := tmp_path_factory.mktemp("vit") / "vit.safetensors")
+    return path
+
+
+FEATURES = dict(height=16, width=16, hidden=32, sample=0, masks="decoder", steps=200)
+BY_REDRAWING = {
+    "slot_attention": dict(
+        model="slot_attention", slots=4, dim=32, iterations=2, channels=8, doublings=1, width=4, steps=350
+    ),
+    "dinosaur, mlp": FEATURES | dict(model="dinosaur"),
+    "dinosaur, transformer": FEATURES | dict(model="dinosaur", decoder="transformer", layers=1, heads=1),
+    "dinosaur, hiding": FEATURES
+    | dict(model="dinosaur", decoder="transformer", layers=1, heads=1, narrow=32, hide=0.75),
+    "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8),
+    "savi": dict(
+        model="savi",
+        slots=4,
+        channels=8,
+        memory=8,
+        hidden=16,
+        layers=2,
+        iterations=2,
+        head_start=False,
+    ),
+    "slate": dict(
+        model="slate",
+        slots=4,
+        tokens=16,
+        cooling=50,
+        height=16,
+        width=8,
+        head_start=False,
+        schedule="exponential",
+        steps=400,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_REDRAWING)
+def test_it_learns_by_redrawing(name, stripes, placed_encoder, tmp_path):
+    flags = dict(height=32, width=16, frames=1, slots=2, dim=16, batch_size=16, steps=300, lr=3e-3) | BY_REDRAWING[name]
+    flags["data_dir"] = stripes / ("4" if flags["slots"] == 4 else "2")
+    learns(flags | ({"encoder": placed_encoder} if name.startswith("dinosaur") else {}), tmp_path)

@@ -87,9 +87,10 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
         losses.append(loss.item())
     assert [row["loss"] for row in saved["log"]] == approx(losses, rel=1e-4)
     name = "slot_attention.log_std"
-    assert_close(
-        saved["optimizers"][0]["state"][0]["exp_avg"], adam.state_dict()["state"][0]["exp_avg"], atol=1e-4, rtol=0.05
-    )
+    # Adam's steps ignore the gradient's scale, but its averages show it.
+    states = [optimizer["state"].values() for optimizer in (saved["optimizers"][0], adam.state_dict())]
+    ours, plain = (torch.cat([state["exp_avg"].flatten() for state in each]) for each in states)
+    assert (ours - plain).norm() < 0.05 * plain.norm()
     assert_close(saved["weights"][name], model.state_dict()[name], atol=2e-4, rtol=0)
 
 

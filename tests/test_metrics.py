@@ -128,3 +128,9 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
     assert found["fg_ari"] + found["mbo"] + found["ari"] == approx(
         [f(pred, truth) for f in (metrics.fg_ari, metrics.mbo, metrics.ari)]
     )
+
+
+@pytest.mark.parametrize("shift, f", [(4, 1), (5, 0)])
+def test_an_outline_may_be_off_by_a_share_of_the_diagonal(shift, f):
+    columns = np.tile(np.arange(300), (300, 1))  # 0.8% of this diagonal is 3.4 pixels, rounded up
+    assert metrics.j_and_f([columns < 100 + shift], [columns < 100])[1].item() == f

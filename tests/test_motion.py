@@ -169,3 +169,15 @@ def test_a_thing_that_crosses_the_frame_is_salient_even_if_it_fills_it(side):
     _, middle, last = motion.salient_objects(frames)
     assert metrics.mbo(middle, truth) > 0.85 and metrics.f1(middle, truth) == 1 and last.any()
     assert not next(motion.salient_objects(frames[:1])).any()
+
+
+def test_a_salient_mask_leaves_out_the_smear_of_either_direction(monkeypatch):
+    def smeared(now, then):  # a square that moves right, whose flow spills over what it is about to cover
+        flow, forwards = np.zeros((*now.shape, 2), np.float32), then.mean() > now.mean()
+        flow[40:80, slice(60, 120) if forwards else slice(40, 100), 1] = 3 if forwards else -3
+        return flow
+
+    monkeypatch.setattr(motion, "flow_between", smeared)
+    monkeypatch.setattr(motion, "proof", lambda *_, margin: 1)
+    _, middle, _ = motion.salient_objects(np.full((240, 240, 3), grey, np.uint8) for grey in (10, 20, 30))
+    assert middle[40:80, 60:100].all() and np.count_nonzero(middle) == 40 * 40

@@ -45,6 +45,7 @@ def npy(tmp_path):
     return tmp_path / "npy"
 
 
+@pytest.mark.curves
 def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
     out = run()
     names = "checkpoint.pt config.json log.csv metrics.json curves.png masks.png masks.gif motion.png"
@@ -210,9 +211,10 @@ def test_a_bad_array_is_named(run, npy, damage):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("model", checkpoint.MODELS)
-def test_half_precision_agrees_with_full(run, encoder, model, precision):
+def test_half_precision_agrees_with_full(run, encoder, resnet50, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
-    flags += {"slot_attention": [], "motok": ["--no-centroids"]}.get(model, ["--encoder", encoder])
+    frozen = {"dinosaur": encoder, "common_fate": encoder, "dinosaur_resnet": resnet50}
+    flags += ["--encoder", frozen[model]] if model in frozen else ["--no-centroids"] if model == "motok" else []
     losses, dtypes = [], set()
 
     def watch(module, inputs, output):

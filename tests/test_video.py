@@ -74,6 +74,13 @@ def test_all_learns_but_the_encoder_and_masks_sum_to_one(encoder):
     assert_close(out["masks"].sum(2), torch.ones(2, 2, 4, 4))
 
 
+def test_only_its_own_loss_moves_the_foreground(encoder):
+    model = small(encoder)
+    losses = model({"video": torch.rand(2, 2, 3, 64, 64), "motion": torch.randint(3, (2, 2, 64, 64))})["losses"]
+    sum(term for name, term in losses.items() if name != "foreground").backward()
+    assert all(p.grad is None for p in model.foreground.parameters())
+
+
 def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_path):
     model, calls = small(encoder, refine=32).eval(), []
     torch.nn.init.normal_(model.foreground.linear.weight)

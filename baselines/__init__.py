@@ -1,0 +1,1 @@
+"""The methods that MoTok and DINOSAUR are compared with, one file each. docs/results.md has their table."""

@@ -1,0 +1,302 @@
+"""SAVi (Kipf et al., ICLR 2022, arXiv 2111.12594) and SAVi++ (Elsayed et al., NeurIPS 2022, arXiv 2206.07764).
+
+The idea: let the slots paint motion, not colour. A patterned ball is hard to paint and its flow is
+easy, for all of it moves alike. So the cheapest way to paint a frame's flow is one slot for each
+thing that moves. But a thing at rest has the flow of the ground around it, and nothing then sets
+it apart. SAVi++ adds depth to the target for that reason.
+
+    frame t -> ResNet -> ConvGRU -> corrector -> slots -> each paints flow and alpha -> blend -> flow
+                                      ^            |
+                                      +- predictor-+        on to frame t + 1
+
+    python train.py --model savi                        SAVi
+    python train.py --model savi --space flow_depth     SAVi++
+
+Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots of
+D numbers, C channels in the target.
+
+This is the model as the MoTok paper runs it (its Appendix D.2), with MoTok's encoder and schedule.
+That departs from the two original papers in these:
+  - The first slots are learned. The originals make them from each object's true box in the first
+    frame, which on MOVi-E is worth 25 (SAVi) and 52 (SAVi++) points of FG-ARI (MoTok's Table 2).
+  - SAVi++ is only a target. Its ResNet-34, Transformer encoder and random crops are left out.
+This file departs further in these:
+  - The originals paint flow as a colour wheel. Here it is two numbers, cut off at the wheel's rim.
+  - The position code has two coordinates, not four: the other two are their negatives.
+  - `quick` and `gpu` use Muon and --head_start, mirror clips, and paint with a smaller decoder at a
+    lower resolution.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+SPACES = {"flow": ["flow"], "flow_depth": ["flow", "depth"], "rgb": ["video"]}  # what each asks of the data
+CHANNELS = {"video": 3, "flow": 2, "depth": 1}
+
+
+@dataclass
+class Config:
+    """The defaults are MoTok's Appendix D for MOVi-E. Each comment is also its flag's help."""
+
+    slots: int = 24  # the most objects in a scene, plus one for the background
+    space: Literal["flow", "flow_depth", "rgb"] = "flow"  # what the slots paint: SAVi, SAVi++, or pixels
+    channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
+    blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
+    memory: int = 128  # channels of the ConvGRU
+    dim: int = 64  # numbers in a slot; a multiple of 8
+    iterations: int = 1  # rounds of competition among the slots in each frame
+    hidden: int = 64  # width of the decoder
+    layers: int = 6  # transposed convolutions of the decoder
+    kernel: Literal[1, 3, 5] = 5  # their size, but for the last
+    cell: Literal[2, 4, 8, 16] = 16  # the decoder starts from a grid with one cell for so many pixels a side
+    strided: int = 4  # how many of its layers double that grid; if it stays below the frame, masks are coarser
+    height: int = 128  # frames are resized to this many rows
+    width: int = 128  # and this many columns; both are multiples of 16
+    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
+    flip: bool = False  # mirror half of the training samples; helps on small data sets
+    steps: int = 76_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 3000  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
+    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+    head_start: bool = False  # not in the papers: slot attention starts out as k-means
+
+    def __post_init__(self) -> None:
+        if self.height % 16 or self.width % 16 or self.dim % 8 or self.channels % 8:
+            raise ValueError("--height and --width must be multiples of 16, and --dim and --channels of 8")
+        if 2**self.strided > self.cell or self.strided >= self.layers:
+            raise ValueError("--strided must be fewer than --layers, and must not enlarge a --cell past a pixel")
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is MoTok's Appendix D. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
+    c = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
+    if name != "paper":
+        c = replace(
+            c, slots=c.slots if data.startswith("movi") else 8, channels=16, blocks=1, memory=32, dim=32,
+            hidden=32, layers=3, kernel=1, cell=4, strided=0, height=64, width=64, frames=3, flip=True, head_start=True,
+            steps=1500, batch_size=3, optimizer="muon", warmup=50, schedule="linear",
+        )  # fmt: skip
+    if name == "gpu":
+        c = replace(
+            c, channels=32, blocks=2, memory=64, dim=64, layers=4, kernel=3, cell=8, strided=2, height=128, width=128,
+            steps=20_000, batch_size=16, warmup=500,
+        )  # fmt: skip
+    if name == "paper" and data in ("tri_pd", "kitti"):  # about a quarter of each side, or the decoders would not fit
+        height, width, steps = (128, 240, 58_000) if data == "tri_pd" else (96, 304, 19_000)
+        return replace(c, slots=45, height=height, width=width, frames=5, steps=steps, batch_size=8, clip=0.05)
+    return replace(c, space="rgb", frames=1) if data in ("coco", "voc") else c  # a photo has no flow
+
+
+# ---- Encoder: MoTok's --------------------------------------------------------------------------
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    """A convolution and its BatchNorm, which would cancel a bias."""
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+def mlp(dim: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
+
+
+class Residual(nn.Module):
+    """ResNet's basic block."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
+        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.skip(x) + self.body(x))
+
+
+class Position(nn.Module):
+    """Adds to a map (B, D, h, w) a learned linear function of each position's (y, x)."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.code = nn.Linear(2, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h, w = x.shape[2:]
+        rows, columns = torch.linspace(-1, 1, h, device=x.device), torch.linspace(-1, 1, w, device=x.device)
+        code = self.code(torch.cartesian_prod(rows, columns))  # (N, D)
+        return x + code.T.reshape(-1, h, w)
+
+
+class Encoder(nn.Module):
+    """A ResNet for each frame, then a GRU at every position: a memory that can see motion."""
+
+    def __init__(self, channels: int, blocks: int, memory: int, dim: int) -> None:
+        super().__init__()
+        self.resnet = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(), Residual(channels, channels, stride=2))
+        widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
+        for inputs, outputs in pairwise(widths):
+            self.resnet.append(Residual(inputs, outputs))
+        self.gates = nn.Conv2d(2 * channels + memory, 2 * memory, 3, padding=1)
+        self.candidate = nn.Conv2d(2 * channels + memory, memory, 3, padding=1)
+        # Start with a short memory, or the late frames of a long clip would look unlike any in training.
+        nn.init.constant_(self.gates.get_parameter("bias")[memory:], 2.0)
+        self.project = nn.Sequential(nn.Conv2d(memory, dim, 1), nn.ReLU(), Position(dim))
+        self.mlp = mlp(dim, dim)
+
+    def forward(self, video: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Frames (B, T, 3, H, W) and the memory of earlier ones give features (B, T, N, D), and the new memory."""
+        B, T = video.shape[:2]
+        encoded = self.resnet(video.flatten(0, 1) * 2 - 1).unflatten(0, (B, T))  # (B, T, 2 * channels, h, w)
+        if memory is None:
+            memory = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
+        features = []
+        for x in encoded.unbind(1):
+            reset, update = self.gates(torch.cat([x, memory], 1)).sigmoid().chunk(2, 1)
+            candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
+            memory = memory + update * (candidate - memory)
+            features.append(self.project(memory).flatten(2).mT)  # (B, N, D)
+        return self.mlp(torch.stack(features, 1)), memory
+
+
+# ---- Corrector and decoder ---------------------------------------------------------------------
+
+
+class Corrector(nn.Module):
+    """Slot attention (Locatello et al. 2020). As in a Kalman filter, it corrects a prediction by what is seen."""
+
+    def __init__(self, dim: int, iterations: int) -> None:
+        super().__init__()
+        self.iterations = iterations
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = mlp(dim, 2 * dim)
+
+    @torch.no_grad()
+    def start_as_k_means(self) -> None:
+        """Not in the papers. Random weights need thousands of steps to learn that a slot should keep
+        what it reads, and look for the same again. With identity matrices it does so from the first."""
+        dim = self.gru.hidden_size
+        self.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
+        self.get_parameter("key_value.1.weight").copy_(torch.eye(dim).repeat(2, 1))
+        self.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
+        self.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
+
+    def forward(self, slots: Tensor, features: Tensor) -> Tensor:
+        """Predicted slots (B, K, D) and a frame's features (B, N, D) give corrected slots."""
+        keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
+        for _ in range(self.iterations):
+            # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
+            logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # (B, K, N)
+            attention = logits.float().softmax(dim=1)
+
+            # U = A v / sum_N(A), and slots = GRU(U, slots)
+            read = F.normalize(attention + 1e-8, p=1, dim=2) @ values  # (B, K, D)
+            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
+            slots = rows.view_as(slots)
+            slots = slots.float() + self.mlp(slots)
+        return slots
+
+
+class BroadcastDecoder(nn.Module):
+    """Each slot alone paints the whole frame. That keeps slots apart, and costs K times MoTok's one shared map."""
+
+    def __init__(self, dim: int, outputs: int, hidden: int, layers: int, kernel: int, strided: int) -> None:
+        super().__init__()
+        self.paint = nn.Sequential(Position(dim))
+        inputs = dim
+        for layer in range(layers - 1):
+            stride = 2 if layer < strided else 1
+            self.paint.append(nn.ConvTranspose2d(inputs, hidden, kernel, stride, kernel // 2, stride - 1))
+            self.paint.append(nn.ReLU())
+            inputs = hidden
+        self.paint.append(nn.ConvTranspose2d(hidden, outputs + 1, 3, padding=1))  # the target's channels, and alpha
+
+    def forward(self, slots: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D), copied to a grid of this size, give the target (B, C, H, W) and masks (B, K, H, W)."""
+        grid = slots.flatten(0, 1)[:, :, None, None].expand(-1, -1, rows, columns)  # (BK, D, rows, columns)
+        painted = self.paint(grid).unflatten(0, slots.shape[:2])  # (B, K, C + 1, H, W)
+
+        # y = sum_k m_k y_k, with m_k = softmax_K(alpha_k): the slots compete for the right to paint.
+        masks = painted[:, :, -1].float().softmax(dim=1)
+        blend = (painted[:, :, :-1] * masks[:, :, None]).sum(dim=1)
+        return blend, masks
+
+
+def as_target(name: str, x: Tensor) -> Tensor:
+    """Frames, flow or depth (B, T, channels, H, W), brought to about -1..1 so that none drowns the others."""
+    if name == "video":
+        return x * 2 - 1
+    if name == "depth":
+        return x.log1p()  # or the horizon would be all that counts
+    flow = x * 50 / math.hypot(*x.shape[-2:])  # a fiftieth of the diagonal in a frame is full speed
+    return flow / flow.norm(dim=2, keepdim=True).clamp(min=1)
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """SAVi. A batch holds "video" (B, T, 3, H, W) in 0..1, and for training its "flow" and "depth"."""
+
+    temporal = True  # it trains on clips, and is scored on whole clips
+    mask_source = "decoder"  # for the record of its scores
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = sorted({"video", *SPACES[c.space]})
+        self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim)
+        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.predictor = nn.TransformerEncoderLayer(c.dim, 8, 4 * c.dim, 0.0, batch_first=True, norm_first=True)
+        self.corrector = Corrector(c.dim, c.iterations)
+        if c.head_start:
+            self.corrector.start_as_k_means()
+        outputs = sum(CHANNELS[name] for name in SPACES[c.space])
+        self.decoder = BroadcastDecoder(c.dim, outputs, c.hidden, c.layers, c.kernel, c.strided)
+
+    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
+        """Slots (B, T, K, D), masks (B, T, K, H, W), the state to go on from; with a target, also the loss."""
+        B, T, _, H, W = batch["video"].shape
+        memory, slots = state or (None, self.first_slots.expand(B, -1, -1))
+        features, memory = self.encoder(batch["video"], memory)
+
+        corrected = []
+        for frame in features.unbind(1):
+            # The predictor: slots attend to each other, and guess where their objects go next. Its
+            # norm keeps them from growing over a clip that is longer than those of training.
+            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+            slots = self.corrector(slots, frame)
+            corrected.append(slots)
+        tracked = torch.stack(corrected, 1)  # (B, T, K, D)
+
+        blend, masks = self.decoder(tracked.flatten(0, 1), H // self.config.cell, W // self.config.cell)
+        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": (memory, slots)}
+        out["reconstruction"] = blend.unflatten(0, (B, T))
+
+        # Flow and depth are targets, never inputs. So a trained model needs frames alone.
+        names = SPACES[self.config.space]
+        if any(name not in batch for name in names):
+            return out
+        target = torch.cat([as_target(name, batch[name]) for name in names], dim=2)  # (B, T, C, H, W)
+        target = F.avg_pool2d(target.flatten(0, 1), H // blend.shape[2])  # if it is painted smaller
+
+        # L = |y - target|^2
+        loss = F.mse_loss(blend, target)
+        return out | {"loss": loss, "losses": {self.config.space: loss}}
+
+
+if __name__ == "__main__":
+    out = Model(preset("quick", "toy"))({"video": torch.rand(2, 3, 3, 64, 64), "flow": torch.randn(2, 3, 2, 64, 64)})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

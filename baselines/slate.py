@@ -1,0 +1,295 @@
+"""SLATE: Illiterate DALL-E Learns to Compose (Singh et al., ICLR 2022, arXiv 2110.11405).
+
+The idea: treat an image as a text, and the slots as its prompt. A small autoencoder rewrites the
+image as a row of tokens. A Transformer must then predict each token from those before it, with the
+slots as its only view of the rest. Lesson zero's decoder is weak on purpose, and paints each slot
+alone; this one is strong and mixes them freely, so it can cope with texture. But the tokens are
+learned from pixels, and say no more of what belongs together than pixels do. DINOSAUR keeps this
+decoder and changes the target.
+
+    image -> dVAE encoder -> tokens -> dVAE decoder -> image                    L_dVAE
+                               |
+                           embeddings -> slot attention -> slots, and masks
+                               |                             |
+                               +-- shifted by one --> Transformer -> next token   L_ST
+
+Shapes: B images of H x W pixels, h x w = N tokens from a vocabulary of M, K slots of D numbers.
+A batch has a time axis T like any other; its frames are taken as separate images.
+
+`paper` is the baseline of the DINOSAUR paper, its Table 16. Departures from the authors' code:
+  - Both losses are means, not sums. They share no weights, so only the clipping can tell.
+  - One rate serves all weights, so the dVAE too is warmed up and decays. The gradient is clipped
+    by its length, not by its largest entry.
+  - One draw of the noise gives both the blend that the dVAE decodes and the token to predict; the
+    code draws twice. In evaluation there is no noise, and every image starts from the same slots.
+  - The Transformer is PyTorch's own, with its initialisation. The code also normalises the first
+    block's residual path. The position code starts as random waves, not as white noise.
+  - `quick` and `gpu` use Muon and --head_start, and mirror images.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """The defaults are DINOSAUR's Table 16 for MOVi-C. Each comment is also its flag's help."""
+
+    slots: int = 11  # the most objects in a scene, plus one for the background
+    dim: int = 192  # numbers in a slot, and the width of the Transformer
+    iterations: int = 7  # rounds of competition among the slots
+    layers: int = 8  # blocks of the Transformer
+    heads: int = 4  # its attention heads
+    dropout: float = 0.1  # share of its activations that training zeroes
+    tokens: int = 4096  # size of the dVAE's vocabulary
+    patch: Literal[2, 4, 8] = 4  # pixels on a side of one token; 8 makes the decoder over four times cheaper
+    vae_width: int = 64  # channels of the dVAE
+    vae_depth: int = 2  # its 1x1 layers in each of its four parts, beyond the fewest
+    cooling: int = 30_000  # steps over which the Gumbel-softmax cools from 1 to 0.1
+    height: int = 128  # images are resized and cropped to this many rows
+    width: int = 128  # and this many columns; both are multiples of --patch
+    frames: int = 9  # on video data, how many frames of each clip become images
+    flip: bool = False  # mirror half of the training samples
+    steps: int = 200_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 3e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 30_000  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
+    half_life: int = 250_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+    head_start: bool = False  # not in the papers: slot attention starts out as k-means
+
+    def __post_init__(self) -> None:
+        if self.height % self.patch or self.width % self.patch or self.dim % self.heads:
+            raise ValueError("--height and --width must be multiples of --patch, and --dim of --heads")
+        if self.dropout >= 1 or self.vae_width < 1:
+            raise ValueError("--dropout must be below 1, and --vae_width above 0")
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Table 16. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
+    slots = 24 if data in ("movi_d", "movi_e") else 11
+    if name == "paper":  # for photos the table has both 7 and 11 slots
+        return Config(slots=7, heads=8) if data in ("coco", "voc") else Config(slots=slots)
+    quick = Config(
+        slots=slots if data.startswith("movi") else 7, dim=48, iterations=3, layers=1, heads=2, dropout=0.0,
+        tokens=64, vae_width=16, vae_depth=0, cooling=300, height=64, width=64, flip=True, head_start=True,
+        steps=2000, batch_size=8, optimizer="muon", lr=5e-4, warmup=50, schedule="linear",
+    )  # fmt: skip
+    if name == "gpu":
+        return replace(
+            quick, dim=128, layers=4, heads=4, dropout=0.1, tokens=512, vae_width=32, vae_depth=1, cooling=4000,
+            steps=40_000, batch_size=32, warmup=1000,
+        )  # fmt: skip
+    return quick
+
+
+# ---- From pixels to tokens ---------------------------------------------------------------------
+
+
+def layer(inputs: int, outputs: int, kernel: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(1, outputs), nn.ReLU())
+
+
+def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
+    """A draw from softmax(logits) over axis 1 that has a gradient (Jang et al. 2017).
+
+    With Gumbel noise added, the largest logit is a fair draw. But an argmax has no gradient, so a
+    softmax stands in for it. Warm, that is a blend which learns well; cold, it is nearly one token.
+    """
+    # z = softmax((logits + g) / tau), with g = -log(-log(u)) and u uniform in 0..1
+    uniform = torch.rand(logits.shape, device=logits.device).clamp(min=1e-20)
+    noise = -torch.log(-torch.log(uniform))
+    return ((logits.float() + noise) / temperature).softmax(dim=1)
+
+
+class DVAE(nn.Module):
+    """A discrete VAE: each square of pixels becomes one of M tokens, and the tokens must give the image back."""
+
+    def __init__(self, tokens: int, width: int, depth: int, patch: int, cooling: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.PixelUnshuffle(patch), layer(3 * patch**2, width))
+        self.encoder.extend(layer(width, width) for _ in range(2 * depth + 2))
+        self.encoder.append(nn.Conv2d(width, tokens, 1))
+        self.decoder = layer(tokens, width)
+        for _ in range(int(math.log2(patch))):  # each round doubles the rows and columns
+            self.decoder.append(layer(width, width, 3))
+            self.decoder.extend(layer(width, width) for _ in range(depth))
+            self.decoder.extend([layer(width, 4 * width), nn.PixelShuffle(2)])
+        self.decoder.append(nn.Conv2d(width, 3, 1))
+        # It counts the images that it has learned from, so it cools in any loop, and a checkpoint keeps the count.
+        self.cooling, self.seen = cooling, nn.Buffer(torch.tensor(0))
+
+    def temperature(self) -> Tensor:
+        """tau falls from 1 to 0.1 along half a cosine, over the first `cooling` images."""
+        done = (self.seen / max(self.cooling, 1)).clamp(max=1)
+        return 0.1 + 0.9 * (1 + torch.cos(math.pi * done)) / 2
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Images (B, 3, H, W) give the tokens' ids (B, H / patch, W / patch), and the images redrawn."""
+        logits = self.encoder(images)  # (B, M, H / patch, W / patch)
+        if self.training:
+            z = gumbel_softmax(logits, self.temperature())
+            self.seen.add_(len(images) * (dist.get_world_size() if dist.is_initialized() else 1))
+        else:  # no noise, so that scores repeat
+            z = (logits.float() / self.temperature()).softmax(dim=1)
+        return z.argmax(dim=1), self.decoder(z)
+
+
+# ---- From tokens to slots, and back ------------------------------------------------------------
+
+
+def mlp(dim: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
+
+
+class Embedding(nn.Module):
+    """u_i = Dictionary(z_i) + p_i: a learned vector for each token, plus one for each place."""
+
+    def __init__(self, tokens: int, dim: int, h: int, w: int) -> None:
+        super().__init__()
+        self.dictionary = nn.Embedding(tokens, dim)
+        # Random waves: neighbours start out alike, which white noise would take long to learn.
+        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
+        waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
+        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Ids (B, h, w) give (B, N, D), row by row."""
+        return self.dictionary(ids.flatten(1)) + self.table.flatten(2).mT
+
+
+class SlotAttention(nn.Module):
+    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
+
+    def __init__(self, dim: int, iterations: int) -> None:
+        super().__init__()
+        self.iterations = iterations
+        self.mean, self.log_std = nn.Parameter(torch.zeros(dim)), nn.Parameter(torch.zeros(dim))
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
+        self.gru = nn.GRUCell(dim, dim)
+        self.mlp = mlp(dim, dim)
+
+    def first_slots(self, images: int, slots: int) -> Tensor:
+        """All slots are drawn from one Gaussian. None has a role, so any slot can take any object."""
+        if self.training:
+            noise = torch.randn(images, slots, len(self.mean), device=self.mean.device)
+        else:
+            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
+            noise = noise.to(self.mean.device).expand(images, -1, -1)
+        return self.mean + self.log_std.exp() * noise
+
+    @torch.no_grad()
+    def start_as_k_means(self) -> None:
+        """Not in the papers. Random weights need thousands of steps to learn that a slot should keep
+        what it reads, and look for the same again. With identity matrices it does so from the first."""
+        dim = self.gru.hidden_size
+        self.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
+        self.get_parameter("key_value.1.weight").copy_(torch.eye(dim).repeat(2, 1))
+        self.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
+        self.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
+
+    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
+        keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
+        for _ in range(self.iterations):
+            # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
+            logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # (B, K, N)
+            masks = logits.float().softmax(dim=1)
+
+            # slots = GRU(A v / sum_N(A), slots). A mean, so that a large object is no louder than a small one.
+            read = F.normalize(masks + 1e-8, p=1, dim=2) @ values  # (B, K, D)
+            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
+            slots = rows.view_as(slots)
+            slots = slots.float() + self.mlp(slots)
+        return slots, masks
+
+
+class Decoder(nn.Module):
+    """o_i = Transformer(u_<i; slots): a language model over the tokens, with the slots as its prompt."""
+
+    def __init__(self, tokens: int, dim: int, layers: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.start = nn.Parameter(torch.randn(1, 1, dim))
+        self.prompt = nn.Linear(dim, dim, bias=False)
+        self.blocks = nn.ModuleList(
+            nn.TransformerDecoderLayer(dim, heads, 4 * dim, dropout, batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, tokens, bias=False))
+
+    def forward(self, embedded: Tensor, slots: Tensor) -> Tensor:
+        """The true tokens' embeddings (B, N, D) and slots (B, K, D) give each token's logits (B, N, M)."""
+        # Two things keep a token from seeing its own answer: the row is shifted by one, and
+        # attention cannot look ahead. So all N predictions can be made, and learned from, at once.
+        B, N, _ = embedded.shape
+        x = torch.cat([self.start.expand(B, -1, -1), embedded[:, :-1]], dim=1)
+        future = torch.ones(N, N, dtype=torch.bool, device=x.device).triu(1)
+        prompt = self.prompt(slots)
+        for block in self.blocks:  # read earlier tokens, read the slots, think
+            x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
+        return self.head(x)
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """SLATE. A batch holds "video" (B, T, 3, H, W) in 0..1."""
+
+    temporal = False  # it trains on images, and is scored image by image
+    mask_source = "attention"  # for the record of its scores
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video"]
+        self.dvae = DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, cooling=c.cooling * c.batch_size)
+        self.embedding = Embedding(c.tokens, c.dim, c.height // c.patch, c.width // c.patch)
+        self.dropout = nn.Dropout(c.dropout)
+        self.mlp = mlp(c.dim, c.dim)
+        self.slot_attention = SlotAttention(c.dim, c.iterations)
+        if c.head_start:
+            self.slot_attention.start_as_k_means()
+        self.decoder = Decoder(c.tokens, c.dim, c.layers, c.heads, c.dropout)
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """Slots (B, T, K, D), masks (B, T, K, h, w) and tokens; in training, also the losses."""
+        B, T = batch["video"].shape[:2]
+        images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
+        ids, redrawn = self.dvae(images)
+
+        # Ids have no gradient, so from here on nothing reaches the dVAE. The slots cannot ask for
+        # tokens that suit them better. MoTok's can: that is its Eq. 8.
+        embedded = self.dropout(self.embedding(ids))  # (BT, N, D)
+        first = self.slot_attention.first_slots(B * T, self.config.slots)
+        slots, masks = self.slot_attention(first, self.mlp(embedded))
+
+        # This decoder paints no alpha, so the masks are slot attention's.
+        found = {"slots": slots, "masks": masks.unflatten(2, ids.shape[1:]), "tokens": ids, "reconstruction": redrawn}
+        out: dict[str, Any] = {name: x.unflatten(0, (B, T)) for name, x in found.items()}
+        if not self.training:
+            return out
+
+        # L = L_dVAE + L_ST = |image - redrawn|^2 + mean_i CrossEntropy(z_i, o_i)
+        logits = self.decoder(embedded, slots)  # (BT, N, M)
+        losses = {"dvae": F.mse_loss(redrawn.float(), images)}
+        losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
+        return out | {"loss": losses["dvae"] + losses["tokens"], "losses": losses}
+
+
+if __name__ == "__main__":
+    out = Model(preset("quick", "toy"))({"video": torch.rand(2, 1, 3, 64, 64)})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())
