@@ -10,7 +10,7 @@ Which of them finds the objects? Two experiments of the paper take them apart.
 
 In the first, both come from a network that was taught with labels. Its slots split photos mostly by
 place. In the second, the slots read a network that starts out knowing nothing, and only the target
-is the ViT's. With long training that nearly matches DINOSAUR: the target is what counts.
+is the ViT's. After 300,000 steps that matches DINOSAUR with the same decoder: the target is what counts.
 
     python train.py --model dinosaur_resnet --data coco
     python train.py --model dinosaur_resnet --data coco --scratch --encoder dinov2_small
@@ -19,6 +19,7 @@ is the ViT's. With long training that nearly matches DINOSAUR: the target is wha
 Shapes: B photos of H x W pixels, K slots of D numbers, a target of h x w = N features of E numbers.
 
 Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in these:
+  - The paper ran them on COCO alone. On other data, `paper` changes only the number of slots.
   - The position code has two coordinates, not four: the other two are their negatives.
   - `quick` and `gpu` use Muon and slot attention's masks, and the options that Config marks as
     not in the paper. Their ResNet-34 is narrower and shallower.
@@ -46,7 +47,7 @@ class Config:
     scratch: bool = False  # the slots read a ResNet-34 that learns with them; --encoder is only their target
     channels: int = 64  # with --scratch: width of its first stage; a multiple of 8
     blocks: int = 6  # with --scratch: the most blocks in a stage; ResNet-34 has 3, 4, 6 and 3
-    stride: int = 1  # with --scratch: of its first convolution; masks have 1 cell for 8 times so many pixels
+    stride: Literal[1, 2, 4] = 1  # with --scratch: of its first convolution; higher is faster and coarser
     slots: int = 7  # too few merge objects, too many split them into parts
     dim: int = 256  # numbers in a slot
     iterations: int = 3  # rounds of competition among the slots
@@ -78,7 +79,7 @@ class Config:
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is Appendix C.1. `quick` and `gpu` are DINOSAUR's, without what acts after training."""
+    """`paper` is Appendix C.1. `quick` and `gpu` follow DINOSAUR's, without what acts after training."""
     slots = 24 if data in ("movi_d", "movi_e") else 11 if data.startswith(("movi", "toy", "npy")) else 7
     if name == "paper":
         return Config(slots=slots)
@@ -160,7 +161,8 @@ class ResNet50(nn.Module):
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
     """GroupNorm, unlike BatchNorm, treats each photo alone."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(layer, nn.GroupNorm(32 if outputs % 32 == 0 else 4, outputs))
+    groups = 32 if outputs % 64 == 0 else 4  # the paper's 32 are too many for a narrow layer
+    return nn.Sequential(layer, nn.GroupNorm(groups, outputs))
 
 
 class Residual(nn.Module):
@@ -211,9 +213,7 @@ class Model(nn.Module):
         self.position = nn.Linear(2, width)
         self.project = nn.Sequential(nn.LayerNorm(width))
         if c.input_mlp:
-            hidden = c.dim if c.scratch else width
-            self.project.extend([nn.Linear(width, hidden), nn.ReLU()])
-            width = hidden
+            self.project.extend([nn.Linear(width, width), nn.ReLU()])
         self.project.append(nn.Linear(width, c.dim))
         self.slot_attention = SlotAttention(c.dim)
         self.decoder = MLPDecoder(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch)
@@ -246,7 +246,7 @@ class Model(nn.Module):
         if self.resnet is not None:  # the slots never see the target, and the two grids need not agree
             seen = self.resnet(batch["video"].flatten(0, 1) * 2 - 1).movedim(1, -1)
 
-        # A ViT's features know their place. A convolution's do not, so x = MLP(features + Linear(y, x)).
+        # A ViT's features know their place. A convolution's do not, so x = MLP(features + Linear(row, column)).
         rows, columns = (torch.linspace(-1, 1, n, device=seen.device) for n in seen.shape[1:3])
         places = self.position(torch.cartesian_prod(rows, columns))
         x = self.project(seen.flatten(1, 2) + places)  # (BT, rows * columns, D)
@@ -259,7 +259,7 @@ class Model(nn.Module):
             some = torch.randperm(h * w, device=target.device)[: c.sample]
         y, alphas = self.decoder(slots, self.decoder.positions(h, w)[some])
 
-        # Eq. 1: L_rec = |y - h|^2
+        # Eq. 1: L_rec = |y - target|^2
         loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, some])
 
         if c.masks == "decoder" and isinstance(some, slice):  # a sample has no whole masks

@@ -18,9 +18,11 @@ D numbers, C channels in the target.
 This is the model as the MoTok paper runs it (its Appendix D.2), with MoTok's encoder and schedule.
 That departs from the two original papers in these:
   - The first slots are learned. The originals make them from each object's true box in the first
-    frame, which on MOVi-E is worth 25 (SAVi) and 52 (SAVi++) points of FG-ARI (MoTok's Table 2).
+    frame. With boxes and their own recipes they score 53.4 and 84.1 on MOVi-E, not 28.1 and 31.7.
   - SAVi++ is only a target. Its ResNet-34, Transformer encoder and random crops are left out.
 This file departs further in these:
+  - The encoder and the slots depart from MoTok's paper as motok.py's do. For KITTI, MoTok's
+    authors start from a run on TRI-PD, which here takes --init_from.
   - The originals paint flow as a colour wheel. Here it is two numbers, cut off at the wheel's rim.
   - The position code has two coordinates, not four: the other two are their negatives.
   - `quick` and `gpu` use Muon and --head_start, mirror clips, and paint with a smaller decoder at a
@@ -55,9 +57,9 @@ class Config:
     iterations: int = 1  # rounds of competition among the slots in each frame
     hidden: int = 64  # width of the decoder
     layers: int = 6  # transposed convolutions of the decoder
-    kernel: Literal[1, 3, 5] = 5  # their size, but for the last
+    kernel: Literal[1, 3, 5] = 5  # kernel of the decoder's layers; the last has 3
     cell: Literal[2, 4, 8, 16] = 16  # the decoder starts from a grid with one cell for so many pixels a side
-    strided: int = 4  # how many of its layers double that grid; if it stays below the frame, masks are coarser
+    strided: int = 4  # decoder layers that double its grid; a grid smaller than the frame gives coarser masks
     height: int = 128  # frames are resized to this many rows
     width: int = 128  # and this many columns; both are multiples of 16
     frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
@@ -77,6 +79,8 @@ class Config:
             raise ValueError("--height and --width must be multiples of 16, and --dim and --channels of 8")
         if 2**self.strided > self.cell or self.strided >= self.layers:
             raise ValueError("--strided must be fewer than --layers, and must not enlarge a --cell past a pixel")
+        if self.strided and self.kernel == 1:
+            raise ValueError("--strided needs --kernel 3 or 5, or it would leave gaps")
 
 
 def preset(name: str, data: str) -> Config:
@@ -161,7 +165,8 @@ class Encoder(nn.Module):
             memory = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
         features = []
         for x in encoded.unbind(1):
-            reset, update = self.gates(torch.cat([x, memory], 1)).sigmoid().chunk(2, 1)
+            gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
+            reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
             candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
             memory = memory + update * (candidate - memory)
             features.append(self.project(memory).flatten(2).mT)  # (B, N, D)
@@ -272,11 +277,12 @@ class Model(nn.Module):
         features, memory = self.encoder(batch["video"], memory)
 
         corrected = []
-        for frame in features.unbind(1):
-            # The predictor: slots attend to each other, and guess where their objects go next. Its
-            # norm keeps them from growing over a clip that is longer than those of training.
-            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-            slots = self.corrector(slots, frame)
+        for t, frame in enumerate(features.unbind(1)):
+            for _ in range(2 if t == 0 and state is None else 1):  # the first slots know nothing of this clip
+                # The predictor: slots attend to each other, and guess where their objects go next. Its
+                # norm keeps them from growing over a clip that is longer than those of training.
+                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+                slots = self.corrector(slots, frame)
             corrected.append(slots)
         tracked = torch.stack(corrected, 1)  # (B, T, K, D)
 
@@ -289,7 +295,8 @@ class Model(nn.Module):
         if any(name not in batch for name in names):
             return out
         target = torch.cat([as_target(name, batch[name]) for name in names], dim=2)  # (B, T, C, H, W)
-        target = F.avg_pool2d(target.flatten(0, 1), H // blend.shape[2])  # if it is painted smaller
+        shrink = H // blend.shape[2]  # 1, unless the decoder paints smaller than the frame
+        target = F.avg_pool2d(target.flatten(0, 1), shrink)
 
         # L = |y - target|^2
         loss = F.mse_loss(blend, target)

@@ -2,7 +2,7 @@
 
 The idea: treat an image as a text, and the slots as its prompt. A small autoencoder rewrites the
 image as a row of tokens. A Transformer must then predict each token from those before it, with the
-slots as its only view of the rest. Lesson zero's decoder is weak on purpose, and paints each slot
+slots as its only view of the rest. Slot Attention's decoder is weak on purpose, and paints each slot
 alone; this one is strong and mixes them freely, so it can cope with texture. But the tokens are
 learned from pixels, and say no more of what belongs together than pixels do. DINOSAUR keeps this
 decoder and changes the target.
@@ -17,13 +17,14 @@ Shapes: B images of H x W pixels, h x w = N tokens from a vocabulary of M, K slo
 A batch has a time axis T like any other; its frames are taken as separate images.
 
 `paper` is the baseline of the DINOSAUR paper, its Table 16. Departures from the authors' code:
-  - Both losses are means, not sums. They share no weights, so only the clipping can tell.
+  - Both losses are means, not sums. They share no weights, so their balance matters only to the clipping.
   - One rate serves all weights, so the dVAE too is warmed up and decays. The gradient is clipped
     by its length, not by its largest entry.
   - One draw of the noise gives both the blend that the dVAE decodes and the token to predict; the
     code draws twice. In evaluation there is no noise, and every image starts from the same slots.
   - The Transformer is PyTorch's own, with its initialisation. The code also normalises the first
     block's residual path. The position code starts as random waves, not as white noise.
+  - Pixels run from -1 to 1, not from 0. A clip's frames are taken evenly spread, not at random.
   - `quick` and `gpu` use Muon and --head_start, and mirror images.
 """
 
@@ -52,7 +53,7 @@ class Config:
     tokens: int = 4096  # size of the dVAE's vocabulary
     patch: Literal[2, 4, 8] = 4  # pixels on a side of one token; 8 makes the decoder over four times cheaper
     vae_width: int = 64  # channels of the dVAE
-    vae_depth: int = 2  # its 1x1 layers in each of its four parts, beyond the fewest
+    vae_depth: int = 2  # more 1x1 layers in the dVAE: twice so many to encode, so many at each size to decode
     cooling: int = 30_000  # steps over which the Gumbel-softmax cools from 1 to 0.1
     height: int = 128  # images are resized and cropped to this many rows
     width: int = 128  # and this many columns; both are multiples of --patch
@@ -108,7 +109,7 @@ def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
     softmax stands in for it. Warm, that is a blend which learns well; cold, it is nearly one token.
     """
     # z = softmax((logits + g) / tau), with g = -log(-log(u)) and u uniform in 0..1
-    uniform = torch.rand(logits.shape, device=logits.device).clamp(min=1e-20)
+    uniform = torch.rand(logits.shape, device=logits.device).clamp(1e-20, 1 - 1e-7)
     noise = -torch.log(-torch.log(uniform))
     return ((logits.float() + noise) / temperature).softmax(dim=1)
 
@@ -140,7 +141,8 @@ class DVAE(nn.Module):
         logits = self.encoder(images)  # (B, M, H / patch, W / patch)
         if self.training:
             z = gumbel_softmax(logits, self.temperature())
-            self.seen.add_(len(images) * (dist.get_world_size() if dist.is_initialized() else 1))
+            processes = dist.get_world_size() if dist.is_initialized() else 1
+            self.seen.add_(len(images) * processes)
         else:  # no noise, so that scores repeat
             z = (logits.float() / self.temperature()).softmax(dim=1)
         return z.argmax(dim=1), self.decoder(z)
@@ -166,7 +168,8 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         """Ids (B, h, w) give (B, N, D), row by row."""
-        return self.dictionary(ids.flatten(1)) + self.table.flatten(2).mT
+        places = F.interpolate(self.table, ids.shape[1:], mode="bilinear")  # for images of another size
+        return self.dictionary(ids.flatten(1)) + places.flatten(2).mT
 
 
 class SlotAttention(nn.Module):
@@ -217,7 +220,7 @@ class SlotAttention(nn.Module):
 
 
 class Decoder(nn.Module):
-    """o_i = Transformer(u_<i; slots): a language model over the tokens, with the slots as its prompt."""
+    """o_i = Transformer(u_<i; slots): a language model over the tokens, which reads the slots by cross-attention."""
 
     def __init__(self, tokens: int, dim: int, layers: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -277,7 +280,8 @@ class Model(nn.Module):
         slots, masks = self.slot_attention(first, self.mlp(embedded))
 
         # This decoder paints no alpha, so the masks are slot attention's.
-        found = {"slots": slots, "masks": masks.unflatten(2, ids.shape[1:]), "tokens": ids, "reconstruction": redrawn}
+        masks = masks.unflatten(2, ids.shape[1:])  # (BT, K, h, w)
+        found = {"slots": slots, "masks": masks, "tokens": ids, "reconstruction": redrawn}
         out: dict[str, Any] = {name: x.unflatten(0, (B, T)) for name, x in found.items()}
         if not self.training:
             return out

@@ -10,18 +10,20 @@ plain video, with no flow or depth. It pays in time and memory, as every token a
        +-> dVAE encoder -> tokens -- shifted by one --> Transformer -> next token     L_CE
                              +-> dVAE decoder -> frame                                L_dVAE
 
-    --motion flow          STEVE-m: MoTok's motion loss on the slots' attention (MoTok's Table 3)
+    --motion flow          STEVE-m: MoTok's motion loss on the slots' attention (its Table 3, on TRI-PD)
     --decoder perceiver    STEVE-p: tokens read the slots, but not each other (MoTok's Table E)
 
 Shapes: B clips, T frames, H x W pixels, N positions (a quarter of each side), L tokens from a
 vocabulary of M, K slots of D numbers, C motion segments.
 
 This is the model as the MoTok paper runs it (its Appendix D.2): MoTok's encoder, slots and schedule,
-with the authors' dVAE and Transformer. Departures from the authors' code beyond that:
-  - The losses are means, not sums. One rate serves all weights; the code has three.
+with SLATE's dVAE and Transformer. It departs from those as motok.py and slate.py do, chiefly in these:
+  - The losses are means, not sums, which gives the motion loss more weight. One rate serves all weights.
   - One draw of the noise gives both the blend that the dVAE decodes and the token to predict.
   - The Transformer is PyTorch's own, and the position code starts as random waves.
   - `quick` and `gpu` use Muon and --head_start, mirror clips, and weigh motion more.
+
+`paper` needs --grad_accum on one GPU: on MOVi-E, a batch's logits alone take 6 GB, several times over.
 """
 
 import math
@@ -43,9 +45,9 @@ class Config:
     """The defaults are MoTok's Appendix D for MOVi-E. Each comment is also its flag's help."""
 
     slots: int = 24  # the most objects in a scene, plus one for the background
-    decoder: Literal["transformer", "perceiver"] = "transformer"  # the second makes STEVE-p
-    motion: Literal["none", "flow", "parallax", "salient", "files", "gt", "all"] = "none"  # any masks make STEVE-m
-    motion_weight: float = 1.0  # of their loss; lower it if they are poor
+    decoder: Literal["transformer", "perceiver"] = "transformer"  # perceiver makes STEVE-p
+    motion: Literal["none", "flow", "parallax", "salient", "files", "gt", "all"] = "none"  # all but none make STEVE-m
+    motion_weight: float = 1.0  # of STEVE-m's motion loss; lower it if the motion masks are poor
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
     memory: int = 128  # channels of the ConvGRU
@@ -58,7 +60,7 @@ class Config:
     tokens: int = 4096  # size of the dVAE's vocabulary
     patch: Literal[2, 4, 8] = 4  # pixels on a side of one token; 8 makes the decoder over four times cheaper
     vae_width: int = 64  # channels of the dVAE
-    vae_depth: int = 2  # its 1x1 layers in each of its four parts, beyond the fewest
+    vae_depth: int = 2  # more 1x1 layers in the dVAE: twice so many to encode, so many at each size to decode
     cooling: int = 30_000  # steps over which the Gumbel-softmax cools from 1 to 0.1
     height: int = 128  # frames are resized to this many rows
     width: int = 128  # and this many columns; both are multiples of 8
@@ -152,7 +154,8 @@ class Encoder(nn.Module):
             memory = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
         features = []
         for x in encoded.unbind(1):
-            reset, update = self.gates(torch.cat([x, memory], 1)).sigmoid().chunk(2, 1)
+            gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
+            reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
             candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
             memory = memory + update * (candidate - memory)
             features.append(self.project(memory.flatten(2).mT))  # (B, N, D)
@@ -202,11 +205,13 @@ class SlotAttention(nn.Module):
 def motion_loss(masks: Tensor, ids: Tensor) -> Tensor:
     """MoTok's Eq. 1-2, for masks (B, K, N) and the ids (B, H, W) of the things that move."""
     labels = torch.arange(1, int(ids.max()) + 2, device=ids.device)  # one spare, so that there is at least one
-    moving = F.avg_pool2d((ids[:, None] == labels[:, None, None]).float(), 4).flatten(2)  # (B, C, N)
+    one_hot = ids[:, None] == labels[:, None, None]  # (B, C, H, W)
+    moving = F.avg_pool2d(one_hot.float(), 4).flatten(2)  # (B, C, N)
     # L_seg(m, A) = -mean(m log A + (1 - m) log(1 - A)), for every segment with every slot
     with torch.autocast(masks.device.type, enabled=False):
         masks = masks * (1 - 2e-6) + 1e-6
-        cost = -(moving @ masks.log().mT + (1 - moving) @ (1 - masks).log().mT) / masks.shape[-1]  # (B, C, K)
+        inside, outside = moving @ masks.log().mT, (1 - moving) @ (1 - masks).log().mT  # (B, C, K) each
+        cost = -(inside + outside) / masks.shape[-1]
     # Slots have no order, so each segment takes the slot that suits it best, and no two take the same.
     matched, tables = torch.zeros(cost.shape), cost.detach().nan_to_num().cpu()
     for frame, present in enumerate(moving.any(-1).cpu()):
@@ -219,9 +224,8 @@ def motion_loss(masks: Tensor, ids: Tensor) -> Tensor:
 
 
 def layer(inputs: int, outputs: int, kernel: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
-    nn.init.kaiming_uniform_(convolution.weight)  # the usual start would fade out over so many layers
-    return nn.Sequential(convolution, nn.ReLU())
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(1, outputs), nn.ReLU())
 
 
 def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
@@ -231,7 +235,7 @@ def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
     softmax stands in for it. Warm, that is a blend which learns well; cold, it is nearly one token.
     """
     # z = softmax((logits + g) / tau), with g = -log(-log(u)) and u uniform in 0..1
-    uniform = torch.rand(logits.shape, device=logits.device).clamp(min=1e-20)
+    uniform = torch.rand(logits.shape, device=logits.device).clamp(1e-20, 1 - 1e-7)
     noise = -torch.log(-torch.log(uniform))
     return ((logits.float() + noise) / temperature).softmax(dim=1)
 
@@ -263,14 +267,15 @@ class DVAE(nn.Module):
         logits = self.encoder(images)  # (B, M, H / patch, W / patch)
         if self.training:
             z = gumbel_softmax(logits, self.temperature())
-            self.seen.add_(len(images) * (dist.get_world_size() if dist.is_initialized() else 1))
+            processes = dist.get_world_size() if dist.is_initialized() else 1
+            self.seen.add_(len(images) * processes)
         else:  # no noise, so that scores repeat
             z = (logits.float() / self.temperature()).softmax(dim=1)
         return z.argmax(dim=1), self.decoder(z)
 
 
 class Decoder(nn.Module):
-    """o_l = Transformer(z_<l; slots): a language model over a frame's tokens, with its slots as the prompt."""
+    """o_l = Transformer(z_<l; slots): a language model over the tokens, which reads the slots by cross-attention."""
 
     def __init__(self, tokens: int, dim: int, hidden: int, heads: int, dropout: float, layers: int, h: int, w: int):
         """With no `layers` it is the perceiver."""
@@ -280,7 +285,7 @@ class Decoder(nn.Module):
         grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (L, 2)
         waves = torch.sin(grid @ torch.randn(2, hidden) * 2 + torch.rand(hidden) * 6.28)
         self.table = nn.Parameter(waves.T.reshape(1, hidden, h, w))
-        self.prompt = nn.Linear(dim, hidden, bias=False)
+        self.dropout, self.prompt = nn.Dropout(dropout), nn.Linear(dim, hidden, bias=False)
         sizes: Any = dict(d_model=hidden, nhead=heads, dim_feedforward=4 * hidden, dropout=dropout)
         self.blocks = nn.ModuleList(
             nn.TransformerDecoderLayer(**sizes, batch_first=True, norm_first=True) for _ in range(layers)
@@ -291,15 +296,18 @@ class Decoder(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, tokens, bias=False))
 
     def forward(self, ids: Tensor, slots: Tensor) -> Tensor:
-        """The true tokens (B, L) and slots (B, K, D) give each token's logits (B, L, M)."""
+        """The true tokens (B, h, w) and slots (B, K, D) give each token's logits (B, L, M)."""
         # Two things keep a token from seeing its own answer: the row is shifted by one, and
         # attention cannot look ahead. So all L predictions can be made, and learned from, at once.
-        shifted = F.pad(ids[:, :-1], (1, 0), value=self.dictionary.num_embeddings - 1)
-        x = self.dictionary(shifted) + self.table.flatten(2).mT  # (B, L, hidden)
+        start = self.dictionary.num_embeddings - 1
+        shifted = F.pad(ids.flatten(1)[:, :-1], (1, 0), value=start)
+        places = F.interpolate(self.table, ids.shape[1:], mode="bilinear").flatten(2).mT
+        x = self.dropout(self.dictionary(shifted) + places)  # (B, L, hidden)
         prompt = self.prompt(slots)
         if not self.blocks:  # MoTok's Algorithm 1: the slots attend to each other, and tokens only read them
-            prompt = self.mix(prompt)
-            return self.head(self.read(x, prompt, prompt, need_weights=False)[0])
+            queries, keys = (F.layer_norm(y, y.shape[-1:]) for y in (x, self.mix(prompt)))
+            x, _ = self.read(queries, keys, keys, need_weights=False)
+            return self.head(x)
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
         for block in self.blocks:  # read earlier tokens, read the slots, think
             x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
@@ -336,9 +344,10 @@ class Model(nn.Module):
         features, memory = self.encoder(batch["video"], memory)
 
         all_slots, all_masks = [], []
-        for frame in features.unbind(1):  # a slot starts from where it ended last, and so keeps its object
-            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-            slots, attention = self.slot_attention(slots, frame)
+        for t, frame in enumerate(features.unbind(1)):  # a slot starts from where it ended, and so keeps its object
+            for _ in range(2 if t == 0 and state is None else 1):  # the first slots know nothing of this clip
+                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])  # or they would grow over a long clip
+                slots, attention = self.slot_attention(slots, frame)
             all_slots.append(slots)
             all_masks.append(attention)
         tracked, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
@@ -352,11 +361,11 @@ class Model(nn.Module):
 
         # L = L_dVAE + L_CE = |frame - redrawn|^2 + mean_l CrossEntropy(z_l, o_l). Ids have no gradient,
         # so the slots cannot ask for tokens that suit them better. MoTok's can: that is its Eq. 8.
-        logits = self.decoder(ids.flatten(1), tracked.flatten(0, 1))  # (BT, L, M)
+        logits = self.decoder(ids, tracked.flatten(0, 1))  # (BT, L, M)
         losses = {"dvae": F.mse_loss(redrawn.float(), frames)}
         losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
         loss = losses["dvae"] + losses["tokens"]
-        if "motion" in batch:
+        if "motion" in self.needs:
             losses["motion"] = motion_loss(masks.flatten(0, 1), batch["motion"].flatten(0, 1))
             loss = loss + self.config.motion_weight * losses["motion"]
         return out | {"loss": loss, "losses": losses}

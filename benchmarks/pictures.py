@@ -1,6 +1,7 @@
 """Remake the pictures in docs/images, from the runs of results.py.
 
     python benchmarks/pictures.py runs/results PHOTO...
+    python benchmarks/pictures.py runs/results              only the picture of the rivals
 
 The photos in the docs are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and
 `chelsea` (Stefan van der Walt, CC0), from scikit-image's `data` folder.
@@ -57,10 +58,19 @@ def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
     Image.fromarray(np.vstack([visualize.titled(row) for row in rows])).save(IMAGES / name, quality=88)
 
 
-if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    runs, photos = Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]]
+def rivals(runs: Path) -> None:
+    """All models on one frame of each of the first two toy clips."""
+    first = {"MoTok": "motok", "SAVi": "savi", "SAVi++": "savi_depth", "STEVE": "steve", "STEVE-m": "steve_m"}
+    rest = {"STEVE-p": "steve_p", "Slot Attention": "pixels", "SLATE": "slate", "DINOSAUR": "dinosaur"}
+    rest |= {"ResNet-50": "resnet50", "ResNet-34": "resnet34"}
+    model, _ = checkpoint.load_model(runs / "vs_toy_motok")
+    clips = prepare.clips(prepare.Source(val_samples=2), "val", model)
+    above = [{"input": frame(c, 6)} | {k: slots(runs / f"vs_toy_{v}", c, 6) for k, v in first.items()} for c in clips]
+    below = [{k: slots(runs / f"vs_toy_{v}", c, 6) for k, v in rest.items()} for c in clips]
+    save("rivals.jpg", above + below)
+
+
+def tutorial(runs: Path, photos: list[data.Clip]) -> None:
     model, _ = checkpoint.load_model(runs / "toy")
     clips = prepare.clips(prepare.Source(val_samples=3), "val", model)  # the first three, not the best
     visualize.write_gif(IMAGES / "toy.gif", toy.make_clip(10**6)["rgb"])
@@ -70,10 +80,10 @@ if __name__ == "__main__":
     shutil.copy(runs / "toy" / "curves.png", IMAGES)
     Image.open(runs / "toy" / "motion.png").crop((0, 0, 640, 320)).save(IMAGES / "motion.jpg", quality=88)
 
-    rivals = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy"}
+    models = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy"}
     save(
         "toy_models.jpg",
-        [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in rivals.items()} for c in clips],
+        [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in models.items()} for c in clips],
     )
     rows = [
         {
@@ -85,3 +95,11 @@ if __name__ == "__main__":
         for photo in photos
     ]
     save("photos.jpg", rows)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    rivals(Path(sys.argv[1]))
+    if sys.argv[2:]:
+        tutorial(Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]])

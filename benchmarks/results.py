@@ -87,12 +87,9 @@ RIVALS = {
     **{f"vs_scenes_{name}": f"{ON_SCENES} --model {flags} --frames 4" for name, flags in IMAGE_MODELS.items()},
     **{f"vs_coco_{name}": f"{ON_COCO} --model {flags}" for name, flags in IMAGE_MODELS.items()},
     "vs_coco_transformer": f"{ON_COCO} --model {IMAGE_MODELS['dinosaur']} {HIDDEN}",
-    **{f"vs_toy_{name}": f"{ON_TOY} --model {VIDEO_MODELS[name]}" for name in ("motok", "savi", "steve")},
-    **{
-        f"vs_toy_{name}": f"{ON_TOY} --model {IMAGE_MODELS[name]}"
-        for name in ("pixels", "slate", "dinosaur", "resnet50")
-    },
+    **{f"vs_toy_{name}": f"{ON_TOY} --model {flags}" for name, flags in (VIDEO_MODELS | IMAGE_MODELS).items()},
 }
+del RIVALS["vs_toy_motok_none"], RIVALS["vs_toy_fate"]
 ROWS = {
     **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
@@ -209,6 +206,8 @@ def measure(name: str, places: dict[str, Any]) -> None:
 
 def cell(row: str, path: str) -> str:
     """One figure of a row; over several seeds, their mean and standard deviation."""
+    if path == "-":  # a cell to leave empty
+        return ""
     values = []
     for file in [*RAW.glob(f"{row}.json"), *RAW.glob(f"{row}@*.json")]:
         value = json.loads(file.read_text())["scores"]

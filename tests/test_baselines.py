@@ -103,6 +103,8 @@ def test_it_trains_resumes_exactly_and_predicts(run, encoder, flags):
     [
         ("savi --height 40", "multiples of 16"),
         ("savi --layers 2 --strided 2", "--strided"),
+        ("savi --strided 1", "--kernel 3"),
+        ("savi --channels 4", "--channels"),
         ("steve --heads 5", "--heads"),
         ("slate --dropout 1", "--dropout"),
         ("dinosaur_resnet --scratch", "--encoder dinov2_small"),
@@ -116,7 +118,7 @@ def test_impossible_settings_get_one_line(run, flags, cause):
 
 
 def test_savis_loss_against_a_loop():
-    model, batch = quick(savi, space="flow_depth", slots=3, cell=2, strided=0), clip(1)
+    model, batch = quick(savi, space="flow_depth", slots=3, cell=2), clip(1)
     batch["flow"] = batch["flow"] * 3 - 1.5  # a fiftieth of the diagonal is 0.9 pixels, so some is too fast
     painted = outputs_of(model.decoder.paint)
     out, total = model(batch), 0
@@ -163,7 +165,8 @@ def test_the_token_loss_against_predicting_one_token_at_a_time(module, changes):
     for n, answer in enumerate(ids.flatten()):
         known = ids.flatten(1).clone()
         known[:, n:] = (known[:, n:] + 1) % 64  # this token and all later ones are wrong, which must not matter
-        logits = model.decoder(model.embedding(known.view_as(ids)) if module is slate else known, slots)[0, n]
+        known = known.view_as(ids)
+        logits = model.decoder(model.embedding(known) if module is slate else known, slots)[0, n]
         total -= (logits[answer].exp() / logits.exp().sum()).log() / 16
     redrawing = (out["reconstruction"] - (2 * video - 1)).square().mean()
     assert_close([out["losses"]["tokens"], out["loss"]], [total, total + redrawing])
@@ -171,11 +174,16 @@ def test_the_token_loss_against_predicting_one_token_at_a_time(module, changes):
     assert all(p.grad is None for p in model.dvae.parameters())
 
 
+@pytest.mark.parametrize("module", [steve, slate])
+def test_frames_may_have_another_size_than_the_settings(module):
+    assert quick(module)(clip(1, 48, 24))["masks"].shape[3:] == (12, 6)
+
+
 @pytest.mark.parametrize("decoder, moved", [("transformer", list(range(4, 16))), ("perceiver", [4])])
 def test_which_predictions_a_token_reaches(decoder, moved):
     model, ids, slots = quick(steve, patch=8, decoder=decoder), torch.zeros(1, 16).long(), torch.randn(1, 3, 48)
     other = ids.index_fill(1, torch.tensor(3), 1)
-    change = (model.decoder(ids, slots) - model.decoder(other, slots)).abs().amax(2)[0]
+    change = (model.decoder(ids.view(1, 4, 4), slots) - model.decoder(other.view(1, 4, 4), slots)).abs().amax(2)[0]
     assert (change > 1e-6).nonzero()[:, 0].tolist() == moved
 
 

@@ -93,37 +93,21 @@ def placed_encoder(tmp_path_factory):
 
 
 FEATURES = dict(height=16, width=16, hidden=32, sample=0, masks="decoder", steps=200)
+TRANSFORMER = FEATURES | dict(model="dinosaur", decoder="transformer", layers=1, heads=1)
 BY_REDRAWING = {
     "slot_attention": dict(
         model="slot_attention", slots=4, dim=32, iterations=2, channels=8, doublings=1, width=4, steps=350
     ),
     "dinosaur, mlp": FEATURES | dict(model="dinosaur"),
-    "dinosaur, transformer": FEATURES | dict(model="dinosaur", decoder="transformer", layers=1, heads=1),
-    "dinosaur, hiding": FEATURES
-    | dict(model="dinosaur", decoder="transformer", layers=1, heads=1, narrow=32, hide=0.75),
+    "dinosaur, transformer": TRANSFORMER,
+    "dinosaur, hiding": TRANSFORMER | dict(narrow=32, hide=0.75),
     "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8),
-    "savi": dict(
-        model="savi",
-        slots=4,
-        channels=8,
-        memory=8,
-        hidden=16,
-        layers=2,
-        iterations=2,
-        head_start=False,
-    ),
+    "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, iterations=2, head_start=False),
     "slate": dict(
-        model="slate",
-        slots=4,
-        tokens=16,
-        cooling=50,
-        height=16,
-        width=8,
-        head_start=False,
-        schedule="exponential",
-        steps=400,
+        model="slate", slots=4, dim=32, tokens=16, cooling=50, height=16, width=4, head_start=False, batch_size=32,
+        schedule="exponential", steps=400, seed=1,
     ),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", BY_REDRAWING)
