@@ -213,3 +213,9 @@ def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, caps
     out = run("--model", "dinosaur", "--encoder", encoder, "--cache_dir", tmp_path)
     assert "computed live" in capsys.readouterr().out and not (tmp_path / "features").exists()
     assert "k_means" in scores(out) and not any("frozen" in name for name in checkpoint.load(out)["weights"])
+
+
+def test_among_like_patches_spread_reaches_the_near_ones_most():
+    masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
+    spread = dinosaur.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
+    assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()

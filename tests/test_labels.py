@@ -198,6 +198,12 @@ def test_the_teaching_is_scored_against_the_truth(npy, run):
     )
 
 
+def test_motion_masks_that_spill_onto_the_ground_lose_iou(npy, run):
+    covered = np.mean(toy.make_clip(0)["segment"][:4] > 0)
+    taught = scores(run(*npy(np.ones_like, "moving"), "--motion", "gt"))["motion_masks"]
+    assert taught["foreground_iou"] == approx(100 * covered, abs=0.01)
+
+
 def test_scoring_takes_the_same_memory_at_ten_times_the_length(npy, tmp_path):
     model, peaks = checkpoint.load_model(SHIPPED)[0], []
     for frames in (12, 120):

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -92,6 +92,24 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     ours, plain = (torch.cat([state["exp_avg"].flatten() for state in each]) for each in states)
     assert (ours - plain).norm() < 0.05 * plain.norm()
     assert_close(saved["weights"][name], model.state_dict()[name], atol=2e-4, rtol=0)
+
+
+def test_each_process_has_noise_of_its_own_and_a_whole_gradient(monkeypatch):
+    monkeypatch.setattr(optimize, "PROCESSES", 2)
+    machine, draws = optimize.Machine(cli.Run(device="cpu", grad_accum=4), batch_size=8), set()
+    for rank, step in [(0, 0), (1, 0), (0, 1), (1, 1)]:
+        monkeypatch.setattr(optimize, "RANK", rank)
+        machine.seed(step)
+        draws.add(torch.rand(()).item())
+    machine.backward(loss := torch.ones((), requires_grad=True))
+    assert len(draws) == 4 and loss.grad == 1 / 4  # the mean over processes is DistributedDataParallel's to take
+
+
+@pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
+def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
+    config = replace(dinosaur.preset("quick", "toy"), encoder=encoder, height=32, width=32, flip=flip, crop=crop)
+    batches = train.make_batches(dinosaur.Model(config), prepare.Source(train_samples=2), 2, seed=5)
+    assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5)
 
 
 def test_muon_takes_nesterov_steps_and_decays():

@@ -258,3 +258,13 @@ def test_the_strided_shortcut_survives_a_backward_pass_with_few_channels():
         block(x).sum().backward()
     shortcut = block.skip[1](torch.nn.functional.conv2d(x, block.skip[0].weight, stride=2))
     torch.testing.assert_close(block(x), (shortcut + block.body(x)).relu())
+
+
+def test_no_gradient_flows_from_the_centres_back_through_the_masks():
+    model = motok.Model(SMALL)
+    _, masks, centres = model.read(
+        torch.randn(1, 4, SMALL.dim), torch.randn(1, 24, SMALL.dim), motok.coordinates(4, 6), None
+    )
+    centres.sum().backward()
+    assert masks.requires_grad and all(p.grad is None for p in model.slot_attention.parameters())
+    assert any(p.grad is not None for p in model.centroids.parameters())

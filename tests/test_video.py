@@ -262,3 +262,27 @@ def test_12_bits_in_16_are_not_read_as_black(tmp_path):
     Image.fromarray(np.full((4, 4), 4000, np.uint16)).save(tmp_path / "x.tif")
     with pytest.raises(ValueError, match="x.tif.*16 bits, but no value above 4000"):
         media.read_photo(tmp_path / "x.tif")
+
+
+def test_a_slots_looks_change_slowly():
+    past = torch.ones(1, 1, 16), torch.tensor([[[1.0, 0.0]]])
+    features = torch.tensor([0.0, 1.0]).expand(1, 16, 2)
+    _, (_, looks) = common_fate.wholes(torch.ones(1, 1, 16), torch.ones(1, 4, 4), features, past)
+    assert looks.flatten().tolist() == approx([0.7, 0.3])
+
+
+def test_slots_that_an_image_model_keeps_swapping_stay_in_order():
+    masks, recent = torch.eye(3).view(3, 1, 3), None
+    for order in [[0, 1, 2]] + [[1, 2, 0]] * 6:
+        ordered, recent = inference.keep_order(masks[order], recent)
+        assert torch.equal(ordered, masks)
+
+
+def test_refine_treats_rows_and_columns_alike():
+    masks, photo = torch.rand(2, 3, 9), torch.rand(3, 24, 72) / 8
+    assert_close(inference.refine(masks.mT, photo.mT).mT, inference.refine(masks, photo))
+
+
+def test_flow_is_scaled_along_the_side_that_it_runs_along():
+    resized = data.resize("flow", torch.ones(1, 2, 8, 8), (4, 16))
+    assert resized[0, :, 0, 0].tolist() == [0.5, 2]  # down, then right
