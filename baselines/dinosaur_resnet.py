@@ -70,6 +70,7 @@ class Config:
     final_norm: bool = False  # take a ViT's features after its last LayerNorm, not before
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a fraction of the cost
     sample: int = 0  # train on this many random patches of the target in a step; 0 is all
+    head_start: bool = False  # slot attention starts out as k-means
 
     def __post_init__(self) -> None:
         if self.layers < 2 or self.channels % 8:
@@ -86,7 +87,7 @@ def preset(name: str, data: str) -> Config:
     quick = Config(
         slots=slots, channels=16, blocks=1, stride=2, dim=128, layers=3, hidden=256, masks="attention",
         frames=32 if data in ("folder", "davis", "kitti", "tri_pd") else 1, flip=False,
-        final_norm=True, input_mlp=False, sample=32,
+        final_norm=True, input_mlp=False, sample=32, head_start=True,
         steps=2000, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
     if name == "gpu":
@@ -193,6 +194,18 @@ def resnet34(channels: int, most_blocks: int, stride: int) -> nn.Sequential:
 # ---- The model ---------------------------------------------------------------------------------
 
 
+@torch.no_grad()
+def start_as_k_means(layer: SlotAttention) -> None:
+    """Not in the paper. Random weights need thousands of steps to learn that a slot should keep
+    what it reads, and look for the same again. With identity matrices it does so from the first."""
+    dim = layer.gru.hidden_size
+    layer.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
+    layer.key.weight.copy_(torch.eye(dim))
+    layer.value.weight.copy_(torch.eye(dim))
+    layer.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
+    layer.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
+
+
 class Model(nn.Module):
     """A batch holds "video" (B, T, 3, H, W) in 0..1, its "features" from `encode`, or under --scratch both."""
 
@@ -216,6 +229,8 @@ class Model(nn.Module):
             self.project.extend([nn.Linear(width, width), nn.ReLU()])
         self.project.append(nn.Linear(width, c.dim))
         self.slot_attention = SlotAttention(c.dim)
+        if c.head_start:
+            start_as_k_means(self.slot_attention)
         self.decoder = MLPDecoder(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch)
 
     def frozen_encoder(self) -> ViT | ResNet50:

@@ -27,6 +27,9 @@ This file departs further in these:
   - The position code has two coordinates, not four: the other two are their negatives.
   - `quick` and `gpu` use Muon and --head_start, mirror clips, and paint with a smaller decoder at a
     lower resolution.
+
+Do not expect objects from `quick`. The encoder must first learn to measure flow, which takes far
+longer than minutes. Until then the slots have nothing to compete for, and they grow alike.
 """
 
 import math
@@ -90,12 +93,12 @@ def preset(name: str, data: str) -> Config:
         c = replace(
             c, slots=c.slots if data.startswith("movi") else 8, channels=16, blocks=1, memory=32, dim=32,
             hidden=32, layers=3, kernel=1, cell=4, strided=0, height=64, width=64, frames=3, flip=True, head_start=True,
-            steps=1500, batch_size=3, optimizer="muon", warmup=50, schedule="linear",
+            steps=1500, batch_size=3, optimizer="muon", lr=1e-4, warmup=50, schedule="linear",
         )  # fmt: skip
     if name == "gpu":
         c = replace(
             c, channels=32, blocks=2, memory=64, dim=64, layers=4, kernel=3, cell=8, strided=2, height=128, width=128,
-            steps=20_000, batch_size=16, warmup=500,
+            steps=20_000, batch_size=16, lr=2e-4, warmup=500,
         )  # fmt: skip
     if name == "paper" and data in ("tri_pd", "kitti"):  # about a quarter of each side, or the decoders would not fit
         height, width, steps = (128, 240, 58_000) if data == "tri_pd" else (96, 304, 19_000)

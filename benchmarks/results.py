@@ -65,7 +65,7 @@ VIDEO_MODELS = {
     "motok_none": "motok --motion none",
     "fate": "common_fate --train_samples 64",
     "savi": "savi",
-    "savi_depth": "savi --space flow_depth",
+    "savi_depth": "savi --space flow_depth --frames 2",
     "steve": "steve",
     "steve_m": "steve --motion parallax",
     "steve_p": "steve --decoder perceiver",

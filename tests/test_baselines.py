@@ -55,11 +55,12 @@ def test_slot_attention_against_a_loop(kind):
     assert_close(found, slots[None] if kind is savi.Corrector else (slots[None], shares[None]))
 
 
-@pytest.mark.parametrize("kind", [steve.SlotAttention, slate.SlotAttention])
-def test_with_a_head_start_untrained_slots_keep_their_clusters(kind):
-    layer, centres = kind(32, 3), torch.randn(1, 4, 32)
-    layer.start_as_k_means()
-    _, masks = layer(centres + torch.randn(1, 4, 32) / 2, centres.repeat(1, 5, 1) + torch.randn(1, 20, 32) / 4)
+@pytest.mark.parametrize("module", [steve, slate, dinosaur_resnet])
+def test_with_a_head_start_untrained_slots_keep_their_clusters(module, resnet50):
+    changes, rounds = ({"encoder": resnet50}, [3]) if module is dinosaur_resnet else ({}, [])
+    layer, centres = quick(module, dim=32, iterations=3, **changes).slot_attention, torch.randn(1, 4, 32)
+    features = centres.repeat(1, 5, 1) + torch.randn(1, 20, 32) / 4
+    _, masks = layer(centres + torch.randn(1, 4, 32) / 2, features, *rounds)
     assert masks[0].argmax(0).tolist() == [0, 1, 2, 3] * 5
 
 
