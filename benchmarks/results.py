@@ -75,13 +75,13 @@ IMAGE_MODELS = {
     "slate": "slate",
     "dinosaur": f"dinosaur {PLAIN} --refine 0",
     "resnet50": "dinosaur_resnet",
-    "resnet34": "dinosaur_resnet --scratch --encoder dinov2_small --batch_size 8",
+    "resnet34": "dinosaur_resnet --scratch --encoder dinov2_small --stride 4 --batch_size 8",
 }
 HIDDEN = "--decoder transformer --layers 1 --heads 1 --narrow 128 --hide 0.75 --target_scale 0.5 --batch_size 8"
 ONCE = "--preset quick --eval_every 99999"
 ON_SCENES = f"train --data movi_e --data_dir {{scenes_e}} --protocol clips {ONCE}"
 ON_COCO = f"train --data coco --data_dir {{coco}} {ONCE}"
-ON_TOY = f"train --val_samples 4 {ONCE}"  # these are for a picture, and get half the time
+ON_TOY = f"train --val_samples 4 {ONCE}"  # these are for a picture
 RIVALS = {
     **{f"vs_scenes_{name}": f"{ON_SCENES} --model {flags}" for name, flags in VIDEO_MODELS.items()},
     **{f"vs_scenes_{name}": f"{ON_SCENES} --model {flags} --frames 4" for name, flags in IMAGE_MODELS.items()},
@@ -89,6 +89,7 @@ RIVALS = {
     "vs_coco_transformer": f"{ON_COCO} --model {IMAGE_MODELS['dinosaur']} {HIDDEN}",
     **{f"vs_toy_{name}": f"{ON_TOY} --model {flags}" for name, flags in (VIDEO_MODELS | IMAGE_MODELS).items()},
 }
+RIVALS["vs_scenes_pixels"] += " --slots 24"  # as the others have; its own preset has 7
 del RIVALS["vs_toy_motok_none"], RIVALS["vs_toy_fate"]
 ROWS = {
     **RIVALS,
@@ -180,8 +181,7 @@ def measure(name: str, places: dict[str, Any]) -> None:
     if name in RIVALS:
         trial([*flags, "--cache_dir", places["cache_dir"]], 1)  # fills the caches, which is outside the budget
         costs = alone(trial, [*flags, "--cache_dir", places["cache_dir"]])
-        budget = BUDGET / 2 if name.startswith("vs_toy") else BUDGET
-        flags += ["--steps", str(10 * round(100 * budget / costs["step_ms"]))]
+        flags += ["--steps", str(10 * round(100 * BUDGET / costs["step_ms"]))]
     if script == "train":
         flags = ["--resume", str(out)] if resumed else [*flags, "--out", str(out)]
     else:
