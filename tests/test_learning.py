@@ -101,9 +101,7 @@ BY_REDRAWING = {
     "dinosaur, mlp": FEATURES | dict(model="dinosaur"),
     "dinosaur, transformer": TRANSFORMER,
     "dinosaur, hiding": TRANSFORMER | dict(narrow=32, hide=0.75),
-    "dinosaur_resnet": FEATURES | dict(
-        model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8, head_start=False
-    ),
+    "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8),
     "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, head_start=False, lr=1e-3),
     "steve": dict(
         model="steve", channels=8, memory=8, tokens=16, hidden=32, width=8, lr=1e-3, cooling=1000,
