@@ -28,8 +28,9 @@ This file departs further in these:
   - `quick` and `gpu` use Muon and --head_start, mirror clips, and paint with a smaller decoder at a
     lower resolution.
 
-Do not expect objects from `quick`. The encoder must first learn to measure flow, which takes far
-longer than minutes. Until then the slots have nothing to compete for, and they grow alike.
+Do not expect objects from `quick`. The encoder must learn to measure flow, and the decoder to draw
+a shape where a slot says, and both take far longer than minutes. Until then the slots have nothing
+to compete for, and they grow alike.
 """
 
 import math

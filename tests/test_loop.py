@@ -112,6 +112,20 @@ def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
     assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5)
 
 
+def test_training_skips_the_frames_that_inference_skips(encoder):
+    model = checkpoint.MODELS["common_fate"]
+    model = model.Model(model.Config(encoder, height=32, width=32, vit_every=4))
+    batches = train.make_batches(model, prepare.Source(train_samples=1), 1, seed=0)
+    assert list(batches.clips[0].frames) == [0, 4, 8]
+
+
+@pytest.mark.parametrize("slots", [2, 11])
+def test_another_number_of_slots_keeps_the_learned_ones(slots):
+    saved = checkpoint.load(ROOT / "checkpoints/motok.pt")["weights"]["first_slots"].float()
+    model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt", slots=slots)
+    assert len(model.first_slots) == slots and torch.equal(model.first_slots[:8], saved[:slots])
+
+
 def test_muon_takes_nesterov_steps_and_decays():
     weight = torch.nn.Parameter(torch.randn(8, 12))
     muon, expected, momentum = optimize.Muon([weight], {"lr": 0.1, "decay": 0.5}), weight.detach().clone(), 0

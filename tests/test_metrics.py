@@ -134,3 +134,14 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
 def test_an_outline_may_be_off_by_a_share_of_the_diagonal(shift, f):
     columns = np.tile(np.arange(300), (300, 1))  # 0.8% of this diagonal is 3.4 pixels, rounded up
     assert metrics.j_and_f([columns < 100 + shift], [columns < 100])[1].item() == f
+
+
+def test_k_means_keeps_its_best_restart():
+    points = torch.rand(60, 2)
+
+    def error(restarts):
+        groups = evaluate.kmeans(points, 6, restarts)
+        return sum((points[groups == i] - points[groups == i].mean(0)).square().sum().item() for i in range(6))
+
+    errors = [error(restarts) for restarts in (1, 3, 10)]
+    assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0]

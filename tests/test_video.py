@@ -286,3 +286,15 @@ def test_refine_treats_rows_and_columns_alike():
 def test_flow_is_scaled_along_the_side_that_it_runs_along():
     resized = data.resize("flow", torch.ones(1, 2, 8, 8), (4, 16))
     assert resized[0, :, 0, 0].tolist() == [0.5, 2]  # down, then right
+
+
+def test_converted_flow_is_scaled_in_the_same_way():
+    assert media.resized(np.ones((8, 8, 2), np.float32), (4, 16))[0, 0].tolist() == [0.5, 2]
+
+
+def test_the_trail_of_a_slot_fades():
+    foreground = torch.zeros(1, 4, 4)
+    foreground[0, 0] = 1
+    past = torch.ones(1, 1, 16), torch.ones(1, 1, 2)
+    _, (recent, _) = common_fate.wholes(torch.ones(1, 1, 16), foreground, torch.ones(1, 16, 2), past)
+    assert recent.view(4, 4)[:, 0].tolist() == approx([1, 0.7, 0.7, 0.7])
