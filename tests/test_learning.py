@@ -94,7 +94,7 @@ def placed_encoder(tmp_path_factory):
 
 FEATURES = dict(height=16, width=16, hidden=32, sample=0, masks="decoder", steps=200)
 TRANSFORMER = FEATURES | dict(model="dinosaur", decoder="transformer", layers=1, heads=1)
-BY_REDRAWING = {
+BY_REDRAWING = {  # under some seeds, STEVE's and SLATE's untrained slots split the stripes by luck; not under seed 1
     "slot_attention": dict(
         model="slot_attention", slots=4, dim=32, iterations=2, channels=8, doublings=1, width=4, steps=350
     ),
@@ -104,8 +104,8 @@ BY_REDRAWING = {
     "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8),
     "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, head_start=False, lr=1e-3),
     "steve": dict(
-        model="steve", channels=8, memory=8, tokens=16, hidden=32, width=8, lr=1e-3, cooling=1000,
-        schedule="exponential", steps=400, seed=1,
+        model="steve", channels=8, memory=8, tokens=16, hidden=32, heads=1, dropout=0.3, width=8, lr=1e-3,
+        cooling=1000, schedule="exponential", steps=400, seed=1,
     ),
     "slate": dict(
         model="slate", slots=4, dim=32, tokens=16, cooling=50, height=16, width=4, head_start=False, batch_size=32,
