@@ -1,16 +1,11 @@
 """The command line: flags made from settings, the choice of device, progress bars, and one-line errors."""
 
-import os
-
-# Idle threads spin while they wait for each other. If another program has a core, the default of
-# milliseconds makes a step ten times as slow. OpenMP reads this once, when torch is imported.
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-
 import argparse
 import dataclasses
 import inspect
 import io
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator

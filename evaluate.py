@@ -9,8 +9,6 @@ localization   Do their boxes match the objects' boxes?   CorLoc and detection r
 segmentation   Clustered, do they match the classes?      mIoU and pixel accuracy (coco, coco_stuff, voc)
 """
 
-import cli  # isort: skip  # first, as it has a setting that torch reads when it is imported
-
 import argparse
 import json
 from collections import defaultdict
@@ -26,6 +24,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import checkpoint
+import cli
 import data
 import dinosaur
 import features

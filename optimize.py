@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -123,6 +124,28 @@ def ignore_ctrl_c(worker: int) -> None:
             signal.signal(stop, signal.SIG_IGN)
 
 
+def pace(threads: int) -> int:
+    """How many small operations so many threads finish in a fiftieth of a second."""
+    torch.set_num_threads(threads)
+    x, done, end = torch.zeros(2**18), 0, time.perf_counter() + 0.02
+    while time.perf_counter() < end:
+        x.sigmoid_()
+        done += 1
+    return done
+
+
+def fit_threads(most: int) -> None:
+    """Threads wait for each other after every operation. If another program has taken the core of
+    one, all stand idle, and half as many would be several times as fast."""
+    now = torch.get_num_threads()
+    fewer, more = max(now // 2, 1), min(2 * now, most)
+    if fewer < now and all(pace(fewer) > 2 * pace(now) for _ in range(2)):  # once could be a hiccup
+        now = fewer
+    elif more > now and all(pace(more) > 1.2 * pace(now) for _ in range(3)):
+        now = more
+    torch.set_num_threads(now)
+
+
 class Machine:
     """Precision, accumulation and processes. On one CPU each method is the plain call that its name suggests."""
 
@@ -139,6 +162,7 @@ class Machine:
             parts = f"processes x --grad_accum = {self.part_count}"
             raise cli.InputError(f"--batch_size {batch_size} does not divide by {parts}")
         self.part_size = batch_size // self.part_count
+        self.threads, self.fitted = torch.get_num_threads(), time.perf_counter()
 
     def __enter__(self) -> "Machine":
         if PROCESSES > 1:  # the wait must outlast the first process's download
@@ -152,6 +176,7 @@ class Machine:
 
     def __exit__(self, *error: object) -> None:
         torch.set_flush_denormal(False)
+        torch.set_num_threads(self.threads)
         if PROCESSES > 1:
             # The wrapper must go first. If it outlives the group, freeing it can wait for ever on gloo's threads.
             self.shared = self.call = None
@@ -216,6 +241,9 @@ class Machine:
         for optimizer in [] if overflow else optimizers:
             optimizer.step()
         self.scaler.update()
+        if self.device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ and time.perf_counter() > self.fitted + 5:
+            fit_threads(self.threads)
+            self.fitted = time.perf_counter()
 
     def mean(self, x: Tensor) -> Tensor:
         """The mean of all processes' x. Each must call this, so that all see the same and stop together."""

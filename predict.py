@@ -8,8 +8,6 @@ animation, a video file, or for a video model a folder of frames) gives c/00000.
 c_overlay.gif and, with the video extra, c_overlay.mp4. From Python, call predict.find.
 """
 
-import cli  # isort: skip  # first, as it has a setting that torch reads when it is imported
-
 import math
 import os
 import shutil
@@ -31,6 +29,7 @@ from scipy.ndimage import find_objects
 
 import cache
 import checkpoint
+import cli
 import inference
 import media
 import visualize

@@ -15,8 +15,6 @@ The flags below and their [defaults] follow --model, --data and --preset, so giv
 #     machine   (optimize.py)   the device, 16-bit arithmetic, a batch in parts, several GPUs
 #     record    (records.py)    the run's folder: the log, scores, pictures, checkpoints, Ctrl-C
 
-import cli  # isort: skip  # first, as it has a setting that torch reads when it is imported
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +23,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import checkpoint
+import cli
 import data
 import features
 import optimize

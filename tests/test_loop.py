@@ -8,6 +8,8 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,6 +126,26 @@ def test_another_number_of_slots_keeps_the_learned_ones(slots):
     saved = checkpoint.load(ROOT / "checkpoints/motok.pt")["weights"]["first_slots"].float()
     model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt", slots=slots)
     assert len(model.first_slots) == slots and torch.equal(model.first_slots[:8], saved[:slots])
+
+
+def test_threads_give_way_to_other_programs_and_come_back(monkeypatch):
+    state = dict(threads=8, free=8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: state["threads"])
+    monkeypatch.setattr(torch, "set_num_threads", lambda n: state.update(threads=n))
+    monkeypatch.setattr(optimize, "pace", lambda n: n if n <= state["free"] else 0.1 / n**2)
+    monkeypatch.setattr(optimize, "time", SimpleNamespace(perf_counter=count(step=6).__next__))
+
+    def threads_after(free):
+        state["free"] = free
+        for _ in range(4):
+            machine.update([])
+        return state["threads"]
+
+    with optimize.Machine(cli.Run(device="cpu"), 1) as machine:
+        assert threads_after(1) == 8  # the tests set OMP_NUM_THREADS, which fixes the number
+        monkeypatch.delenv("OMP_NUM_THREADS")
+        assert [threads_after(free) for free in (8, 5, 1, 99, 2)] == [8, 4, 1, 8, 2]
+    assert state["threads"] == 8
 
 
 def test_muon_takes_nesterov_steps_and_decays():
