@@ -125,7 +125,7 @@ def ignore_ctrl_c(worker: int) -> None:
 
 
 def pace(threads: int) -> int:
-    """How many small operations so many threads finish in a fiftieth of a second."""
+    """Switch to so many threads, and count the small operations that they finish in a fiftieth of a second."""
     torch.set_num_threads(threads)
     x, done, end = torch.zeros(2**18), 0, time.perf_counter() + 0.02
     while time.perf_counter() < end:
@@ -162,7 +162,8 @@ class Machine:
             parts = f"processes x --grad_accum = {self.part_count}"
             raise cli.InputError(f"--batch_size {batch_size} does not divide by {parts}")
         self.part_size = batch_size // self.part_count
-        self.threads, self.fitted = torch.get_num_threads(), time.perf_counter()
+        self.most_threads = torch.get_num_threads()
+        self.threads_fitted_at = time.perf_counter()
 
     def __enter__(self) -> "Machine":
         if PROCESSES > 1:  # the wait must outlast the first process's download
@@ -176,7 +177,7 @@ class Machine:
 
     def __exit__(self, *error: object) -> None:
         torch.set_flush_denormal(False)
-        torch.set_num_threads(self.threads)
+        torch.set_num_threads(self.most_threads)
         if PROCESSES > 1:
             # The wrapper must go first. If it outlives the group, freeing it can wait for ever on gloo's threads.
             self.shared = self.call = None
@@ -241,9 +242,15 @@ class Machine:
         for optimizer in [] if overflow else optimizers:
             optimizer.step()
         self.scaler.update()
-        if self.device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ and time.perf_counter() > self.fitted + 5:
-            fit_threads(self.threads)
-            self.fitted = time.perf_counter()
+        self.share_cores()
+
+    def share_cores(self) -> None:
+        """Every five seconds, fit the threads to the free cores, unless the user has fixed their number."""
+        if self.device.type != "cpu" or "OMP_NUM_THREADS" in os.environ:
+            return
+        if time.perf_counter() > self.threads_fitted_at + 5:
+            fit_threads(self.most_threads)
+            self.threads_fitted_at = time.perf_counter()
 
     def mean(self, x: Tensor) -> Tensor:
         """The mean of all processes' x. Each must call this, so that all see the same and stop together."""

@@ -23,6 +23,7 @@ from torch.testing import assert_close
 import cache
 import checkpoint
 import cli
+import common_fate
 import data
 import dinosaur
 import evaluate
@@ -115,8 +116,7 @@ def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
 
 
 def test_training_skips_the_frames_that_inference_skips(encoder):
-    model = checkpoint.MODELS["common_fate"]
-    model = model.Model(model.Config(encoder, height=32, width=32, vit_every=4))
+    model = common_fate.Model(common_fate.Config(encoder, height=32, width=32, vit_every=4))
     batches = train.make_batches(model, prepare.Source(train_samples=1), 1, seed=0)
     assert list(batches.clips[0].frames) == [0, 4, 8]
 
