@@ -62,8 +62,11 @@ def is_photo(path: Path) -> bool:
 
 def is_result(path: Path) -> bool:
     """Did predict.py write this? An MP4 and a file of slots have no comment; the overlay beside them tells."""
-    if path.is_dir():
-        return all(map(is_result, listing(path)))
+    if path.is_symlink():
+        return False
+    if path.is_dir():  # hidden entries count too, and we write neither empty folders nor nested ones
+        entries = list(path.iterdir())
+        return bool(entries) and all(entry.is_file() and is_result(entry) for entry in entries)
     if path.name.endswith(("_overlay.mp4", "_slots.npz")):
         stem = path.name.rpartition("_")[0]
         return any(is_result(path.with_name(f"{stem}_overlay{ending}")) for ending in (".gif", ".jpg"))

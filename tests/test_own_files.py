@@ -155,3 +155,16 @@ def test_davis_masks_are_for_scoring_only(tmp_path, palette):
     )
     truth = data.read(val, "truth")
     assert "truth" not in train.files and truth[0].unique().tolist() == [0, 1] and (truth[1] == 255).all()
+
+
+@pytest.mark.parametrize("beside_results", [False, True])
+@pytest.mark.parametrize("own", [".env", ".git/HEAD", "__MACOSX/x", "@eaDir/x", "notes.txt", "empty/"])
+def test_a_folder_with_anything_of_the_users_in_it_is_kept(tmp_path, own, beside_results):
+    visualize.write_gif(tmp_path / "a.gif", toy.make_clip(0)["rgb"][:2])
+    if beside_results:
+        segment(tmp_path / "a.gif", "--out", tmp_path / "out")
+    (mine := tmp_path / "out/a" / own).parent.mkdir(parents=True, exist_ok=True)
+    mine.mkdir() if own.endswith("/") else mine.write_text("mine")
+    for _ in range(2):  # the second replaces the first's result
+        segment(tmp_path / "a.gif", "--out", tmp_path / "out")
+    assert mine.exists() and (tmp_path / "out/a_2/00001.png").exists() and not (tmp_path / "out/a_3").exists()
