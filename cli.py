@@ -252,8 +252,8 @@ def read_flags(
 
 
 def check_data_dir(given: Settings, settings: Settings) -> None:
-    """The toy clips are the default, and need no folder. Whoever names one means other data."""
-    if "data_dir" in given and "data" not in given and settings["data"] == "toy":
+    """The built-in clips need no folder. Whoever names one means other data."""
+    if "data_dir" in given and "data" not in given and settings["data"] in ("toy", "shapes", "scenes"):
         raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 

@@ -86,9 +86,9 @@ class Config:
 def preset(name: str, data: str) -> Config:
     """`quick` takes minutes on a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
     config = Config()
-    if data in ("toy", "npy", "tri_pd", "kitti") or data.startswith("movi"):
+    if data in ("toy", "shapes", "scenes", "npy", "tri_pd", "kitti") or data.startswith("movi"):
         # Crowded scenes. Objects touch, so a connected piece is not a whole.
-        slots = {"toy": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
+        slots = {"toy": 8, "shapes": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
         config = replace(config, slots=slots, wholes=False, decay=0.003, locality=4.0, steps=1000)
         if data in ("tri_pd", "kitti"):
             config = replace(config, motion="files" if data == "tri_pd" else "flow", height=196, width=490)

@@ -92,7 +92,7 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 14. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    many = 24 if data in ("movi_d", "movi_e") else 11  # slots for rendered scenes
+    many = 24 if data in ("movi_d", "movi_e", "scenes") else 11  # slots for rendered scenes
     if name == "paper":
         if data.startswith("movi"):
             return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
@@ -106,7 +106,7 @@ def preset(name: str, data: str) -> Config:
     if name == "gpu":
         quick = replace(quick, dim=256, hidden=1024, sample=64, flip=True, steps=40_000, batch_size=64, warmup=1000)
         quick = replace(quick, lr=4e-4, frames=6 if data.startswith("movi") else 1)
-    if data.startswith(("movi", "toy", "npy")):
+    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
         # Small objects on patterned ground: the ground takes several slots, and smoothing would
         # join the objects. The frames are small too, so a zoom would show nothing new.
         return replace(quick, slots=many, zoom=1.0, smooth=0, refine=0)

@@ -88,16 +88,8 @@ class Wanted:
 # ---- The npy layout ----------------------------------------------------------------------------
 
 
-def toy_folders(split: str, cache_dir: Path, count: int | None) -> list[Path]:
-    seeds = range(count or 600) if split == "train" else range(10**6, 10**6 + (count or 64))
-    folders = [cache_dir / f"toy{toy.VERSION}" / split / str(seed) for seed in seeds]
-    for seed, folder in zip(progress(seeds, "drawing toy clips"), folders, strict=True):
-        if not folder.exists():
-            with cache.atomic(folder) as draft:
-                draft.mkdir()
-                for name, array in toy.make_clip(seed).items():
-                    np.save(draft / name, array)
-    return folders
+def toy_folders(split: str, cache_dir: Path, count: int | None, kind: str = "toy") -> list[Path]:
+    return toy.write(kind, split, cache_dir / f"{kind}{toy.VERSION}", count)
 
 
 def npy_folders(split: str, root: Path) -> list[Path]:
@@ -109,9 +101,11 @@ def npy_folders(split: str, root: Path) -> list[Path]:
 
 def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Clip:
     """One folder of the npy layout. Its files are checked now, not when training first meets them."""
-    stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment", motion=NPY_MOTION.get(source))
+    stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment")
+    stems["motion"] = NPY_MOTION.get(source, "")
     files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
     if "truth" in names:  # to score and draw, the frames alone will do
+        files["classes"] = folder / "classes.npy"
         files = {name: path for name, path in files.items() if name == "video" or path.exists()}
     arrays = {}
     for name, path in files.items():
@@ -154,7 +148,7 @@ def npy_clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]
 
 
 def from_toy(source: Source, wanted: Wanted) -> list[Clip]:
-    return npy_clips(toy_folders(wanted.split, source.cache, wanted.limit), source, wanted)
+    return npy_clips(toy_folders(wanted.split, source.cache, wanted.limit, source.data), source, wanted)
 
 
 def from_npy(source: Source, wanted: Wanted) -> list[Clip]:
@@ -212,6 +206,8 @@ class DataSet:
 
 DATASETS = {
     "toy": DataSet(from_toy, gpu=(10_000, 64)),
+    "shapes": DataSet(from_toy, gpu=(10_000, 64)),
+    "scenes": DataSet(from_toy, gpu=(2000, 64)),
     # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
     **dict.fromkeys(MOVI, DataSet(from_movi, (190, 32), (1400, 100), "up to 80 GB to download and 150 GB of disk")),
     "tri_pd": DataSet(from_driving, (24, 8), (100, 51), "no download, and about 340 GB of disk"),

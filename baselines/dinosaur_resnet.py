@@ -81,7 +81,8 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Appendix C.1. `quick` and `gpu` follow DINOSAUR's, without what acts after training."""
-    slots = 24 if data in ("movi_d", "movi_e") else 11 if data.startswith(("movi", "toy", "npy")) else 7
+    rendered = data.startswith(("movi", "toy", "shapes", "npy"))
+    slots = 24 if data in ("movi_d", "movi_e", "scenes") else 11 if rendered else 7
     if name == "paper":
         return Config(slots=slots)
     quick = Config(

@@ -92,7 +92,7 @@ def preset(name: str, data: str) -> Config:
     c = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if name != "paper":
         c = replace(
-            c, slots=c.slots if data.startswith("movi") else 8, channels=16, blocks=1, memory=32, dim=32,
+            c, slots=c.slots if data.startswith(("movi", "scenes")) else 8, channels=16, blocks=1, memory=32, dim=32,
             hidden=32, layers=3, kernel=1, cell=4, strided=0, height=64, width=64, frames=3, flip=True, head_start=True,
             steps=1500, batch_size=3, optimizer="muon", lr=1e-4, warmup=50, schedule="linear",
         )  # fmt: skip

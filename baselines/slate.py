@@ -78,11 +78,11 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 16. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    slots = 24 if data in ("movi_d", "movi_e") else 11
+    slots = 24 if data in ("movi_d", "movi_e", "scenes") else 11
     if name == "paper":  # for photos the table has both 7 and 11 slots
         return Config(slots=7, heads=8) if data in ("coco", "voc") else Config(slots=slots)
     quick = Config(
-        slots=slots if data.startswith("movi") else 7, dim=48, iterations=3, layers=1, heads=2, dropout=0.0,
+        slots=slots if data.startswith(("movi", "scenes")) else 7, dim=48, iterations=3, layers=1, heads=2, dropout=0.0,
         tokens=64, vae_width=16, vae_depth=0, cooling=300, height=64, width=64, flip=True, head_start=True,
         steps=2000, batch_size=8, optimizer="muon", lr=5e-4, warmup=50, schedule="linear",
     )  # fmt: skip

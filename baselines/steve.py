@@ -88,7 +88,8 @@ def preset(name: str, data: str) -> Config:
     c = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if name != "paper":
         c = replace(
-            c, slots=c.slots if data.startswith("movi") else 8, motion_weight=8.0, channels=16, blocks=1, memory=32,
+            c, slots=c.slots if data.startswith(("movi", "scenes")) else 8,
+            motion_weight=8.0, channels=16, blocks=1, memory=32,
             dim=48, hidden=48, layers=1, heads=2, dropout=0.0, tokens=64, vae_width=16, vae_depth=0,
             patch=8, cooling=300, height=64, width=64, frames=2, flip=True, head_start=True,
             steps=1500, batch_size=4, optimizer="muon", warmup=50, schedule="linear",
