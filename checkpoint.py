@@ -1,4 +1,4 @@
-"""What a model must offer, how one is made from settings, and what checkpoint.pt holds.
+"""The models by name, how one is made from settings, and what checkpoint.pt holds.
 
 python checkpoint.py RUN small.pt    # a copy to share: half precision, no optimiser, no paths
 """
@@ -6,10 +6,9 @@ python checkpoint.py RUN small.pt    # a copy to share: half precision, no optim
 import io
 import os
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +21,9 @@ import dinosaur
 import motok
 import slot_attention
 from baselines import dinosaur_resnet, savi, slate, steve
-from cli import InputError
+from plumbing import moved
+from plumbing.errors import InputError, plain_errors
+from plumbing.interface import Model, Pretrained, Recipe
 
 # To add a model, write a file with Config, preset and Model like these, and name it here.
 MODELS: dict[str, Any] = {
@@ -50,93 +51,6 @@ AFTER_TRAINING = (
 )
 Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 
-# ---- What the rest of the project asks of a model ----------------------------------------------
-
-# What a forward pass returns:
-#     loss            the number to make small
-#     losses          its terms by name, for the log
-#     slots           (B, T, K, D)
-#     masks           (B, T, K, h, w), summing to 1 over K
-#     state           temporal models only: what the next frames go on from
-#     tokens          optional, (B, T, h, w)
-#     reconstruction  optional, (B, T, channels, H, W) in -1..1
-Output = dict[str, Any]
-
-
-class Recipe(Protocol):
-    """The settings that every Config must have. The models' files say what each means."""
-
-    slots: int
-    height: int
-    width: int
-    frames: int
-    flip: bool
-    steps: int
-    batch_size: int
-    optimizer: str
-    lr: float
-    warmup: int
-    schedule: str
-    half_life: int
-    clip: float
-
-
-@dataclass
-class Options:
-    """The settings that a Config may have, with what holds if it does not."""
-
-    crop: bool = False  # crop photos at random
-    weight_decay: float = 0.0  # of Muon's matrices
-    motion: str = "none"  # where "motion" in `needs` comes from
-    masks: str | None = None  # whose masks the model gives, for the record
-    background: bool = False  # slot 0 is the background
-    refine: int = 0  # fit the masks to the frame's edges, at a short side of this many pixels
-    zoom: float = 1.0  # this one and the next two are for Pretrained models
-    smooth: int = 0
-    vit_every: int = 1
-
-
-class Model(Protocol):
-    """An nn.Module, made by Model(config). It need not inherit from this."""
-
-    config: Recipe
-    needs: list[str]  # what a training batch must hold, by the names in data.py
-    temporal: bool  # true if it takes clips and a state; else it takes frames as photos
-
-    def __call__(self, batch: dict[str, Tensor], state: Any = None) -> Output: ...
-
-    # nn.Module has the rest.
-    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
-    def parameters(self) -> Iterator[Tensor]: ...
-    def state_dict(self) -> dict[str, Tensor]: ...
-    def load_state_dict(self, weights: dict[str, Tensor], /, strict: bool) -> object: ...
-    def zero_grad(self) -> None: ...
-    def train(self) -> object: ...
-    def eval(self) -> object: ...
-    def to(self, device: torch.device | str, memory_format: torch.memory_format = ...) -> object: ...
-
-
-@runtime_checkable
-class Pretrained(Protocol):
-    """What a model adds if it works on a frozen encoder. Then the encoder stays out of its
-    checkpoints, its features are cached, and a batch may hold "features" in place of "video"
-    (or beside it, if the model sets `reads_pixels`)."""
-
-    def frozen_encoder(self) -> dinosaur.ViT:
-        """The submodule `frozen`. Any module will do that has a `file`, a `patch` size and a width `dim`."""
-
-    def encode(self, video: Tensor) -> Tensor:
-        """Frames (B, T, 3, H, W) give features (B, T, H / patch, W / patch, dim)."""
-
-
-def options(model: Model) -> Options:
-    found: Options = cli.fill(Options, vars(model.config))
-    return found
-
-
-def device_of(model: Model) -> torch.device:
-    return next(model.parameters()).device
-
 
 def build(settings: cli.Settings) -> Model:
     module = MODELS[settings["model"]]
@@ -144,7 +58,7 @@ def build(settings: cli.Settings) -> Model:
         raise InputError("--slots can be 255 at most, as id maps have 8 bits")
     config = cli.fill(module.Config, settings)
     if lacking := [name for name in Recipe.__annotations__ if name not in vars(config)]:
-        raise TypeError(f"{module.__name__}.Config lacks {lacking[0]}, which the loop needs; see checkpoint.Recipe")
+        raise TypeError(f"{module.__name__}.Config lacks {lacking[0]}, which the loop needs; see interface.Recipe")
     model: Model = module.Model(config)
     return model
 
@@ -241,13 +155,15 @@ def changes(args: object) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in AFTER_TRAINING}
 
 
+__getattr__ = moved(__name__, {"plumbing.interface": "Output Options options device_of"})
+
 if __name__ == "__main__":
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder or checkpoint")
     parser.add_argument("out", type=Path, help="the file to write")
     parser.add_argument("--about", default=None, help="a note to keep in it: what it trained on, under which licence")
     args = parser.parse_args()
-    with cli.plain_errors():
+    with plain_errors():
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists already")
         full = load(args.run)

@@ -92,9 +92,8 @@ def resize(name: str, x: Tensor, size: Size) -> Tensor:
     if name == "video":
         return F.interpolate(x.float(), size, mode="bilinear", antialias=True).round().byte()
     resized = F.interpolate(x.float(), size, mode="nearest-exact").to(x.dtype)
-    if name == "flow":  # it counts pixels, so it scales with the frame
-        scale = torch.tensor([size[0] / x.shape[2], size[1] / x.shape[3]])
-        return resized * scale.view(2, 1, 1)
+    if name == "flow":
+        return resized * torch.from_numpy(media.flow_scale(x.shape[2:], size)).view(2, 1, 1)
     return resized
 
 

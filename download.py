@@ -16,7 +16,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 import cache
-from cli import InputError, progress
+from plumbing.errors import InputError, progress
 
 PAUSES = (0, 0.5, 1, 2, 4)  # seconds before each try
 

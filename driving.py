@@ -9,8 +9,8 @@ import cache
 import footage
 import media
 import motion
-from cli import InputError, progress
 from data import Clip, Size
+from plumbing.errors import InputError, progress
 
 WHERE = {
     "tri_pd": "https://drive.google.com/drive/folders/1q5AjqhoivJb67h9MZCgUtqb4CooDrZhC "

@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import checkpoint
@@ -34,10 +33,11 @@ import media
 import metrics
 import photos
 import prepare
-from checkpoint import Model, Pretrained
-from cli import InputError, progress
 from data import Clip, Size
-from metrics import VOID
+from metrics import VOID, Tally
+from plumbing import flags, interface
+from plumbing.errors import InputError, plain_errors, progress
+from plumbing.interface import Model, Pretrained
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
 SCORES = "fg_ari", "mbo", "ari", "f1", "foreground_j"  # those that are plotted and compared
@@ -79,7 +79,7 @@ def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
 
 
 def protocol(model: Model, **facts: Any) -> Report:
-    options = checkpoint.options(model)
+    options = interface.options(model)
     facts |= {name: x for name, x in vars(model.config).items() if name in checkpoint.AFTER_TRAINING}
     facts = {name: x for name, x in facts.items() if name not in ("masks", "encoder")}
     source = options.masks or getattr(model, "mask_source", "attention" if model.temporal else "decoder")
@@ -124,14 +124,14 @@ def samples(model: Model, clips: list[Clip], source: prepare.Source) -> list[Cli
 
 def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
     """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
-    slots, smooth = model.config.slots, checkpoint.options(model).smooth
+    slots, smooth = model.config.slots, interface.options(model).smooth
     found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
     if isinstance(model, Pretrained) and len(clip.frames) == 1:
         if "features" in clip.files:
             x = data.read(clip, "features").float()  # (1, h, w, E)
         else:
             video = data.read(clip, "video", inference.clip_size(model, clip))
-            x = model.encode(video[None].to(checkpoint.device_of(model)))[0].cpu()
+            x = model.encode(video[None].to(interface.device_of(model)))[0].cpu()
         masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
         if smooth:  # what the model gains by smoothing, k-means may gain too
             masks["k_means_smooth"] = dinosaur.spread(masks["k_means"], x, smooth)
@@ -140,57 +140,6 @@ def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
 
 
 # ---- Discovery: adding up ----------------------------------------------------------------------
-
-
-class Tally:
-    """One method on one sample. Frames are added as they come, so a clip of any length takes the same memory."""
-
-    def __init__(self, background: bool, outlines: int) -> None:
-        self.background = background  # id 0 is the method's background
-        self.outlines = outlines  # with this many objects to find, J and F are taken too
-        self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
-        self.frame_scores: dict[str, list[float]] = defaultdict(list)
-        self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
-        self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
-        self.frames = 0
-
-    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
-        for name, truth in labels.items():
-            table = metrics.overlaps(pred, truth)
-            self.tables[name] = metrics.add(self.tables[name], table)
-            if name == "truth" and table[1:].any():
-                self.frame_scores["fg_ari_per_frame"].append(metrics.adjusted_rand(table[1:]))
-            if name == "truth" and table.any() and self.outlines:
-                self.add_outlines(pred, truth)
-
-    def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
-        known, first = truth != VOID, int(self.background)
-        objects = [truth == i + (i >= VOID) for i in range(1, self.outlines + 1)]
-        for _ in range(first + self.pairs.shape[2], max(int(pred.max()) + 1, first + self.outlines)):
-            so_far = np.stack([self.absent] * 2)[..., None]  # a new slot has been empty until now
-            self.pairs = np.concatenate([self.pairs, so_far], 2)
-        slots = [(pred == first + k) & known for k in range(self.pairs.shape[2])]
-        self.pairs += metrics.j_and_f(slots, objects)
-        self.absent += [not mask.any() for mask in objects]
-        self.frames += 1
-        if self.background:
-            j, f = metrics.j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
-            self.frame_scores["foreground_j"].append(j)
-            self.frame_scores["foreground_f"].append(f)
-
-    def scores(self) -> dict[str, list[float]]:
-        """Each has one value, but J and F have one for each object. A sample without objects has none."""
-        table, found = self.tables["truth"], {}
-        if table[1:].any():
-            found["fg_ari"] = [metrics.adjusted_rand(table[1:])]
-            found["mbo"] = [metrics.best_overlap(table)]
-            found["ari"] = [metrics.adjusted_rand(table)]
-            found["f1"] = [metrics.f1_of(table, self.background)]
-            found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
-            if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
-                objects, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
-                found["j"], found["f"] = (self.pairs[:, objects, slots] / self.frames).tolist()
-        return found | {"mbo_class": [metrics.best_overlap(self.tables["classes"])]}
 
 
 # For a clip and the size of its labels: each frame's ids, by the name of the method that found them.
@@ -245,8 +194,9 @@ def score(
         found["fg_ari_with_objects"] = found["fg_ari"]
         found["fg_ari"] = found["fg_ari"] + [1.0] * empty
     if token_table.any():
-        scores["model"]["token_purity"] = [token_table.max(0).sum() / token_table.sum()]
-        scores["model"]["chance_purity"] = [token_table.sum(1).max() / token_table.sum()]
+        tokens, classes, counts = metrics.cells(token_table)
+        scores["model"]["token_purity"] = [metrics.purity(tokens, classes, counts)]
+        scores["model"]["chance_purity"] = [metrics.purity(0 * tokens, classes, counts)]  # that of a single token
 
     facts = {
         "data": source.data,
@@ -284,22 +234,67 @@ def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndar
     return metrics.overlaps(tokens, media.resized(classes.astype(np.int32), tokens.shape))
 
 
+class Drawings:
+    """How well the slots redraw their frames. It takes no labels, but for `removal`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.errors: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))  # by the frame's place in its clip
+        self.changes = np.zeros(2)
+
+    def add(self, clip: Clip, t: int, out: inference.Frame) -> None:
+        if not interface.draws(self.model):
+            return
+        drawn = inference.drawing(self.model, out).numpy()
+        size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
+        self.errors[t] += metrics.drawing_errors(drawn, data.read(clip, "video", size, frames)[0].numpy())
+
+        if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
+            truth = data.read(clip, "truth", size, frames)[0].numpy()
+            table = metrics.overlaps(inference.harden(out["masks"], size), truth)
+            if table[1:].any() and (truth != truth[0, 0]).any():
+                largest = 1 + table[1:].sum(1).argmax()
+                without = inference.drawing(self.model, out, without=int(table[largest].argmax()))
+                self.changes += metrics.removal(drawn, without.numpy(), truth == largest)
+
+    def report(self) -> Report:
+        """Ratios, not percent. A frame of one colour has no error to beat, and gives none."""
+        errors = np.array([pair for pair in self.errors.values() if pair[1] > 1e-8])  # (frames, 2)
+        if not len(errors):
+            return {}
+        ratios = {"error": errors[:, 0].sum() / errors[:, 1].sum(), "worst_frame": max(errors[:, 0] / errors[:, 1])}
+        if self.changes[1]:
+            ratios["removal"] = self.changes[0] / self.changes[1]
+        return {"drawing": {name: round(float(ratio), 3) for name, ratio in ratios.items()}}
+
+
+def drawings(model: Model, clips: list[Clip]) -> Report:
+    """`Drawings` alone, for clips that have no labels."""
+    drawn = Drawings(model)
+    for clip in clips if interface.draws(model) else []:
+        for t, out in enumerate(inference.run(model, clip)):
+            drawn.add(clip, t, out)
+    return drawn.report()
+
+
 def discovery(model: Model, clips: list[Clip], source: prepare.Source, compare: bool = True) -> Report:
     """The model's scores. With `compare`, also J and F on real video, the baselines', and its motion masks'."""
+    drawn = Drawings(model)
 
     def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
         others = baselines(model, clip, size) if compare else {}
         for t, out in enumerate(inference.run(model, clip)):
+            drawn.add(clip, t, out)
             found = {"model": inference.harden(out["masks"], size)} | {who: ids[t] for who, ids in others.items()}
             yield found | ({"tokens": out["tokens"].cpu().numpy()} if "tokens" in out else {})
 
-    options = checkpoint.options(model)
+    options = interface.options(model)
     outlines = compare and source.data in ("davis", "folder")
     report = score(find, clips, source, crop_size(model), options.background, outlines)
     facts = report.pop("protocol")
     if compare and options.motion != "none" and (taught := motion_masks(model, source)):
         report["motion_masks"] = taught
-    return report | {"protocol": protocol(model, **facts)}
+    return report | drawn.report() | {"protocol": protocol(model, **facts)}
 
 
 def motion_masks(model: Model, source: prepare.Source) -> dict[str, float]:
@@ -428,7 +423,7 @@ def show(title: str, report: Report) -> None:
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
     given, device = vars(args), cli.pick_device(args.device)
     model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
-    cli.check_data_dir(given, settings)
+    flags.check_data_dir(given, settings)
     if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
     if "data" in given or "data_dir" in given or args.list:
@@ -461,7 +456,7 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
     return {kind: segmentation(model, clips, source, kind, vit) for kind in kinds}
 
 
-@cli.plain_errors()
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", nargs="?", default=None, help="a run's folder, or a checkpoint file")

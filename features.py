@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 import cache
-import checkpoint
-import cli
 import data
 import inference
-from checkpoint import Model, Pretrained
 from data import Clip, Size
+from plumbing import interface
+from plumbing.errors import progress
+from plumbing.interface import Model, Pretrained
 
 
 def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, cache_dir: Path) -> bool:
@@ -22,7 +22,7 @@ def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, c
     With no `size`, each clip has the size at which the model takes it outside training.
     """
     assert isinstance(model, Pretrained)
-    vit, every = model.frozen_encoder(), checkpoint.options(model).vit_every
+    vit, every = model.frozen_encoder(), interface.options(model).vit_every
     variant = [(name, x) for name, x in vars(model.config).items() if name in ("final_norm", "block")]
     if block := getattr(model, "block", 0):
         variant.append(("block", block))
@@ -44,7 +44,7 @@ def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, c
 
     for own_size, missing in todo.items():
         title, total = f"caching {needed / 1e9:.1f} GB of features", sum(len(c.frames) for c, _ in missing.values())
-        rows = iter(cli.progress(encoded(model, list(missing.values()), own_size), title, total=total))
+        rows = iter(progress(encoded(model, list(missing.values()), own_size), title, total=total))
         for path, (clip, _) in missing.items():
             cache.write_frames(path, islice(rows, len(clip.frames)))
     for clip, name, path in views:
@@ -62,6 +62,6 @@ def encoded(model: Model, views: list[tuple[Clip, str]], size: Size) -> Iterator
                 frame = data.read(clip, "video", size, [t])
                 yield frame.flip(-1) if name == "features_mirrored" else frame
 
-    device, source = checkpoint.device_of(model), frames()
+    device, source = interface.device_of(model), frames()
     while batch := list(islice(source, 8)):
         yield from model.encode(torch.stack(batch).to(device))[:, 0].half().cpu().numpy()

@@ -20,9 +20,9 @@ import download
 import media
 import metrics
 import motion
-from cli import InputError, progress
 from data import Clip, Size
 from metrics import VOID
+from plumbing.errors import InputError, progress
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
 MAX_OBJECTS = 10_000  # in one clip or photo
@@ -86,9 +86,7 @@ def read_mask(mask: Path) -> tuple[np.ndarray, bool]:
 
 def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
     """Labels checked against their photo, and turned upright if they were drawn on it as it is stored."""
-    with media.opened(photo) as image:
-        stored, turn = (image.height, image.width), image.getexif().get(0x0112, 1)  # EXIF's orientation
-    shown = stored[::-1] if turn in (5, 6, 7, 8) else stored
+    turn, stored, shown = media.orientation(photo)
     if turn not in range(2, 9) or not same_proportions(ids.shape, stored):
         check_proportions(ids.shape, shown, name, photo)
         return ids

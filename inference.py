@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +10,10 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-import checkpoint
 import data
-from checkpoint import Model, Pretrained
 from data import Clip, Crop, Size
+from plumbing import interface
+from plumbing.interface import Model, Pretrained
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
 
@@ -29,7 +30,7 @@ def input_size(model: Model, shape: Size | None = None) -> Size:
     if not isinstance(model, Pretrained):
         return size
     sides = [min(size) * min(side / min(shape), 4) for side in shape] if shape else size
-    patch, zoom = model.frozen_encoder().patch, checkpoint.options(model).zoom
+    patch, zoom = model.frozen_encoder().patch, interface.options(model).zoom
     height, width = (max(1, round(side * zoom / patch)) * patch for side in sides)
     return height, width
 
@@ -43,7 +44,7 @@ def clip_size(model: Model, clip: Clip) -> Size:
 
 def guide_size(model: Model, size: Size) -> Size:
     """The size at which the masks of an input of this size are fitted to its edges."""
-    short = checkpoint.options(model).refine
+    short = interface.options(model).refine
     return short * size[0] // min(size), short * size[1] // min(size)
 
 
@@ -53,7 +54,7 @@ def guide_size(model: Model, size: Size) -> Size:
 @torch.no_grad()
 def stream(model: Model, frames: Iterable[dict[str, Tensor]]) -> Iterator[Frame]:
     """A clip, in samples of one frame or a few, gives the model's output for each frame."""
-    state, device = None, checkpoint.device_of(model)  # the state is all that is kept of the past
+    state, device = None, interface.device_of(model)  # the state is all that is kept of the past
     for frame in frames:
         batch = {name: x[None].to(device) for name, x in frame.items()}
         if model.temporal:
@@ -86,21 +87,22 @@ def keep_order(masks: Tensor, recent: Tensor | None) -> tuple[Tensor, Tensor]:
 def follow(model: Model, seen: Iterable[dict[str, Tensor]], guides: Iterable[Tensor | None]) -> Iterator[Frame]:
     """`stream` over every `vit_every`th frame, with the frames between filled in.
 
-    There is one guide for each frame: the picture (3, H, W) to fit its masks to, or None.
+    There is one guide for each frame: the picture (3, H, W) to fit its masks to, or None. The
+    masks as the model gave them stay under "coarse".
     """
-    every = checkpoint.options(model).vit_every
+    every = interface.options(model).vit_every
     outputs = stream(model, seen)
     after = next(outputs)
     for t, guide in enumerate(guides):
         if t % every == 0:
             before, after = after, next(outputs, after)
         masks = before["masks"].lerp(after["masks"], t % every / every)
-        yield before | {"masks": masks if guide is None else refine(masks, guide.to(masks.device))}
+        yield before | {"coarse": masks, "masks": masks if guide is None else refine(masks, guide.to(masks.device))}
 
 
 def run(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
     """`follow` over a clip of a data set."""
-    options, size = checkpoint.options(model), clip_size(model, clip)
+    options, size = interface.options(model), clip_size(model, clip)
     names = ["features"] if "features" in clip.files else [n for n in ("video", "flow", "depth") if n in clip.files]
     names += ["video"] if getattr(model, "reads_pixels", False) else []
     thin = data.thinned(clip, options.vit_every)
@@ -111,6 +113,13 @@ def run(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
         return follow(model, seen, repeat(None, len(clip.frames)))
     guides = (data.read(clip, "video", guide_size(model, size), [t], crop)[0] for t in clip.frames)
     return follow(model, seen, guides)
+
+
+@torch.no_grad()
+def drawing(model: Any, out: Frame, without: int | None = None) -> Tensor:
+    """What the slots of a frame from `follow` paint, (3, H, W); all of them, or all but one."""
+    kept = [k for k in range(len(out["slots"])) if k != without]
+    return model.draw(out["slots"][None, kept], out["coarse"][None, kept])[0].float().cpu()
 
 
 # ---- From a coarse grid to pixels --------------------------------------------------------------

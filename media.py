@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from cli import InputError
+from plumbing.errors import InputError
 
 PHOTOS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".heic", ".heif"}
 VIDEOS = set(".gif .apng .mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .3gp .3g2 .wmv .flv .ogv".split())
@@ -110,10 +110,15 @@ def read_photo(path: Path) -> np.ndarray:
         return to_rgb(image)
 
 
-def upright_size(path: Path) -> tuple[int, int]:
+def orientation(path: Path) -> tuple[int, tuple[int, int], tuple[int, int]]:
+    """A photo's EXIF orientation, from 1 to 8, and its (height, width) as stored and as shown."""
     with opened(path) as image:
-        sideways = image.getexif().get(0x0112) in (5, 6, 7, 8)  # EXIF's orientation
-        return (image.width, image.height) if sideways else (image.height, image.width)
+        turn, stored = image.getexif().get(0x0112, 1), (image.height, image.width)
+    return turn, stored, stored[::-1] if turn in (5, 6, 7, 8) else stored
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    return orientation(path)[2]
 
 
 def read_ids(path: Path) -> np.ndarray:
@@ -233,9 +238,14 @@ def frames(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
             more, frame = video.read()
 
 
+def flow_scale(old: tuple[int, ...], new: tuple[int, int]) -> np.ndarray:
+    """Flow counts pixels, so its (dy, dx) scale with the frame."""
+    return np.array([new[0] / old[0], new[1] / old[1]], np.float32)
+
+
 def resized(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """An RGB frame, an id map, a depth map or a flow at another (height, width)."""
-    if array.ndim == 3 and array.shape[2] == 2:  # flow counts pixels, so it scales with the frame
-        return np.stack([resized(array[..., i], size) * (size[i] / array.shape[i]) for i in (0, 1)], -1)
+    if array.ndim == 3 and array.shape[2] == 2:
+        return np.stack([resized(array[..., i], size) for i in (0, 1)], -1) * flow_scale(array.shape, size)
     method = Image.Resampling.BILINEAR if array.ndim == 3 else Image.Resampling.NEAREST
     return np.array(Image.fromarray(array).resize(size[::-1], method))

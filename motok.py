@@ -11,12 +11,15 @@ match its outline. What is learned on moving things carries over to things that 
        +----> VQ-VAE encoder -> nearest token (Eq. 6) -> z_q <------------------+
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
-For the idea, read SlotAttention, motion_loss and Model. The additions that make a short run work
-have a section of their own, and the file ends with a list of where it departs from the paper.
+Everything down to the line "the paper ends here" is the paper, and trains without the rest. For the idea,
+read SlotAttention, matched_loss and MoTok. Below that line are our additions, and the settings of train.py.
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots,
 D numbers in a slot, M tokens of E numbers, C motion segments. Formulas write S for the slots and
 A for their attention masks, which the paper calls W; its map F is `decoded`.
+
+Two things here are not in the paper. Without either, the slots do not learn to draw in any time that we
+could afford: `with_colour`, and the weight `commitment` in Eq. 7. Lesser departures end the file.
 """
 
 from dataclasses import dataclass, replace
@@ -27,113 +30,6 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
-
-# ---- Settings ----------------------------------------------------------------------------------
-
-# What each reconstruction space (Section 3.3) asks of the data, and how many channels that has.
-SPACES = {
-    "vq": ["video"],
-    "rgb": ["video"],
-    "flow": ["flow"],
-    "depth": ["depth"],
-    "flow_depth": ["flow", "depth"],
-    "vq_flow": ["flow"],
-}
-CHANNELS = {"video": 3, "flow": 2, "depth": 1}
-Space = Literal["vq", "rgb", "flow", "depth", "flow_depth", "vq_flow"]
-
-
-@dataclass
-class Config:
-    """The defaults are the paper's for MOVi-E (Appendix D). Each comment is also its flag's help."""
-
-    slots: int = 24  # the most objects in a scene, plus one for the background
-    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # how slots become a map
-    space: Space = "vq"  # what the slots must redraw
-    motion: Literal["flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # its masks; see motion.py
-    channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
-    blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
-    memory: int = 128  # channels of the ConvGRU
-    dim: int = 64  # numbers in a slot; a multiple of 8
-    tokens: int = 64  # size of the codebook; more for richer scenes
-    token_dim: int = 64  # numbers in a token, and the width of the VQ-VAE and pixel decoder
-    motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
-    contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
-    centroids: bool = False  # not in the paper: k-means guides the attention; see Centroids
-    dice: float = 0.0  # not in the paper: weight of an overlap term in the motion loss
-    height: int = 128  # frames are resized to this many rows
-    width: int = 128  # and this many columns; both are multiples of 4
-    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
-    flip: bool = False  # mirror half of the training samples; helps on small data sets
-    steps: int = 76_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
-    lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 3000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
-    # More options that the paper lacks:
-    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
-    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
-    forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
-    context: int = 0  # the encoder also looks at this many coarser grids; see Context
-    background: bool = False  # slot 0 takes the ground, and no other does; see Background
-    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
-    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
-    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
-
-    def __post_init__(self) -> None:
-        if self.height % 4 or self.width % 4 or self.dim % 8:
-            raise ValueError("--height and --width must be multiples of 4, and --dim of 8")
-        if self.motion == "none" or self.slots == 1:  # then nothing teaches what an object is
-            self.background = False
-
-
-def preset(name: str, data: str) -> Config:
-    """`paper` is Appendix D, with 500 epochs as steps. `quick` takes minutes on a CPU, `gpu` an hour.
-
-    On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
-    """
-    slots = 11 if data in ("movi_a", "movi_b", "movi_c") else 24
-    if name == "paper":
-        driving = Config(slots=45, tokens=128, frames=5, batch_size=8, clip=0.05)
-        return {
-            "tri_pd": replace(driving, height=480, width=968, steps=58_000, motion="files"),
-            "kitti": replace(driving, height=368, width=1248, steps=19_000, motion="files"),
-            "coco": Config(frames=1, motion="none"),
-            "voc": Config(frames=1, motion="none"),
-        }.get(data, Config(slots=slots))
-    quick = Config(
-        slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, motion_weight=8.0, centroids=True,
-        dice=0.15, height=64, width=64, frames=2, flip=True,
-        steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
-    )  # fmt: skip
-    if name == "gpu":
-        gpu = replace(
-            preset("quick", data), channels=32, blocks=2, memory=64, dim=64, token_dim=32, context=2,
-            steps=30_000, lr=1e-3, warmup=500,
-        )  # fmt: skip
-        if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
-            return replace(gpu, height=2 * gpu.height, width=2 * gpu.width, frames=3, batch_size=4)
-        return replace(gpu, batch_size=48 // gpu.frames)
-    if data.startswith("movi"):  # many small objects, which need the full size
-        return replace(
-            quick, slots=slots, height=128, width=128, motion="parallax", refine=128, tidy=True,
-            background=True, context=2, locality=4.0, cluster_weight=1.2, dice=0.3,
-            # Eight frames of eight clips teach more than pairs of frames from four.
-            frames=1, forget=True, memory=16, steps=1800, lr=2e-3, weight_decay=0.05,
-        )  # fmt: skip
-    footage = replace(quick, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
-    return {
-        "tri_pd": replace(quick, slots=16, height=96, width=192, batch_size=4, motion="files"),
-        "kitti": replace(quick, slots=16, height=64, width=216, batch_size=4),
-        "folder": footage,
-        "davis": footage,
-        "coco": replace(quick, frames=1, motion="none"),
-        "voc": replace(quick, frames=1, motion="none"),
-    }.get(data, quick)
-
 
 # ---- Encoder (Section 3.1) ---------------------------------------------------------------------
 
@@ -216,7 +112,7 @@ class SlotAttention(nn.Module):
         self.mlp = mlp(dim, 2 * dim)
 
     def forward(self, slots: Tensor, features: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N). MoTok has no `bias`."""
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5 + bias  # (B, K, N)
 
@@ -233,6 +129,19 @@ class SlotAttention(nn.Module):
         return slots.float() + self.mlp(slots), masks
 
 
+def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
+    """Write into five of each slot's numbers the mean colour and place of what it holds in a frame (B, 3, H, W).
+
+    Not in the paper. Outlines can be found without knowing colours, so the encoder soon drops them, before
+    the decoder has learned a use for them. The slots would then draw every object in one shade.
+    """
+    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
+    places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
+    cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
+    means = F.normalize(masks + 1e-8, p=1, dim=2) @ cells  # (B, K, 5)
+    return torch.cat([4 * means.float(), slots[..., 5:]], dim=2)  # 4: loud enough to be heard among the rest
+
+
 def self_attention(dim: int) -> nn.Module:
     """S = S + SelfAttention(Norm(S)), then S = S + MLP(Norm(S))."""
     return nn.TransformerEncoderLayer(dim, 8, 4 * dim, 0.0, batch_first=True, norm_first=True)
@@ -243,7 +152,7 @@ def self_attention(dim: int) -> nn.Module:
 
 def segments(ids: Tensor, count: int | None = None, cell: int = 4) -> Tensor:
     """Id maps (B, H, W) to the share of each square cell that each of the ids 1 to `count` covers: (B, C, N)."""
-    if count is None:  # to read this makes the host wait for a GPU, so the model gives a count
+    if count is None:  # to read this makes the host wait for a GPU, so a model gives a count
         count = max(int(ids.max()), 1)
     cells = F.pixel_unshuffle(ids[:, None], cell)  # (B, cell * cell, h, w): the ids in each cell
     cells = cells.flatten(2).long()  # (B, cell * cell, N)
@@ -270,20 +179,22 @@ def match(cost: Tensor, present: Tensor) -> Tensor:
     return torch.from_numpy(matched).to(cost.device)
 
 
-def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0) -> Tensor:
-    """Eq. 1-2. Masks (B, K, N) sum to 1 over slots; moving segments (B, C, N) are 0 to 1, or all 0 if absent."""
-    # L_seg(m, A) = -mean(m log A + (1 - m) log(1 - A)), for all pairs at once. It is kept in
-    # float32 and off the ends of 0..1, where the logarithms are infinite.
-    with torch.autocast(masks.device.type, enabled=False):
-        masks = masks.float() * (1 - 2e-6) + 1e-6
-        inside = moving @ masks.log().mT  # (B, C, K): does the slot cover the segment?
-        outside = (1 - moving) @ (1 - masks).log().mT  # and nothing else?
-        cost = -(inside + outside) / masks.shape[-1]
-        if dice:  # not in the paper: 1 - 2 |m A| / (|m| + |A|) weighs a small object like a large one
-            overlaps = moving @ masks.mT
-            areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
-            cost = cost + dice * (1 - 2 * overlaps / (areas + 1))
+def softened(masks: Tensor) -> Tensor:
+    """In float32 and off the ends of 0..1, where logarithms are infinite."""
+    return masks.float() * (1 - 2e-6) + 1e-6
 
+
+def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
+    """L_seg of every segment (B, C, N) with every `softened` mask (B, K, N): (B, C, K)."""
+    # L_seg(m, A) = -mean(m log A + (1 - m) log(1 - A))
+    with torch.autocast(masks.device.type, enabled=False):
+        inside = moving @ masks.log().mT  # does the slot cover the segment?
+        outside = (1 - moving) @ (1 - masks).log().mT  # and nothing else?
+        return -(inside + outside) / masks.shape[-1]
+
+
+def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
+    """The motion loss, from L_seg (B, C, K). A segment (B, C, N) that is absent from a frame is all 0."""
     # Eq. 1: sigma = argmin sum_i L_seg(m_i, A_sigma(i)). Slots have no order, so each segment
     # takes the slot that suits it best, and no two take the same one.
     matched = match(cost, present=moving.sum(-1) > 0)  # (B, C, K)
@@ -362,6 +273,17 @@ class PerceiverDecoder(nn.Module):
 
 # ---- Reconstruction spaces (Section 3.3) -------------------------------------------------------
 
+# What each reconstruction space asks of the data, and how many channels that has.
+SPACES = {
+    "vq": ["video"],
+    "rgb": ["video"],
+    "flow": ["flow"],
+    "depth": ["depth"],
+    "flow_depth": ["flow", "depth"],
+    "vq_flow": ["flow"],
+}
+CHANNELS = {"video": 3, "flow": 2, "depth": 1}
+
 
 def pixel_decoder(dim: int, outputs: int) -> nn.Sequential:
     """From the decoded map to RGB, flow or depth: six transposed convolutions, of which two double the size."""
@@ -400,16 +322,17 @@ class Quantizer(nn.Module):
         return F.mse_loss(similarity, torch.eye(len(similarity), device=similarity.device))
 
 
-def pull_together(a: Tensor, b: Tensor) -> Tensor:
-    """|sg[a] - b| + |sg[b] - a|, where sg stops the gradient: each side moves towards the other."""
-    return F.mse_loss(b, a.detach()) + F.mse_loss(a, b.detach())
+def pull_together(a: Tensor, b: Tensor, weight: float = 1.0) -> Tensor:
+    """|sg[a] - b| + weight |sg[b] - a|, where sg stops the gradient: each side moves towards the other."""
+    return F.mse_loss(b, a.detach()) + weight * F.mse_loss(a, b.detach())
 
 
 class VQVAE(nn.Module):
     """An autoencoder whose code is a map of tokens. That map is what the slots must redraw."""
 
-    def __init__(self, channels: int, tokens: int, dim: int) -> None:
+    def __init__(self, channels: int, tokens: int, dim: int, commitment: float = 1.0) -> None:
         super().__init__()
+        self.commitment = commitment
         self.encoder = nn.Sequential(
             conv(channels, dim, 4, stride=2), nn.ReLU(), conv(dim, dim, 4, stride=2),
             Residual(dim, dim, kernel=1), Residual(dim, dim, kernel=1), nn.Conv2d(dim, dim, 1),
@@ -428,10 +351,194 @@ class VQVAE(nn.Module):
         redrawn = self.decoder(self.quantizer.straight_through(z_e, z_q))
         # Eq. 7: L_VQVAE = -log P(I | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|. The paper omits
         # the minus. For Gaussian noise, -log P is the squared error.
-        return z_q, ids, redrawn, F.mse_loss(redrawn, image) + pull_together(z_e, z_q)
+        # The last term commits the encoder to its tokens, and the paper gives it a weight of 1. But Eq. 8
+        # drags the tokens towards what the slots draw, which at first is one flat colour. An encoder that
+        # is held so firmly follows them, until red and green are neighbours and not worth telling apart.
+        return z_q, ids, redrawn, F.mse_loss(redrawn, image) + pull_together(z_e, z_q, self.commitment)
 
 
-# ---- Additions: none of this is in the paper, and `--preset paper` uses none of it -------------
+# ---- The model ----------------------------------------------------------------------------------
+
+
+class MoTok(nn.Module):
+    """The paper's model, by default at its size for MOVi-E (Appendix D).
+
+    A batch holds "video" (B, T, 3, H, W) in 0..1, and for training "motion" (B, T, H, W): ids of the things
+    that move, with 0 for the rest. A space other than vq and rgb also takes "flow" or "depth".
+    """
+
+    def __init__(
+        self,
+        slots: int = 24,
+        channels: int = 64,  # of the ResNet's first stages
+        blocks: int = 2,  # in each of its stages
+        memory: int = 128,  # channels of the ConvGRU
+        dim: int = 64,
+        tokens: int = 64,
+        token_dim: int = 64,
+        height: int = 128,
+        width: int = 128,
+        decoder: str = "perceiver",
+        space: str = "vq",
+        motion_weight: float = 1.0,
+        contrast_weight: float = 0.05,
+        commitment: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.space, self.weights = space, {"motion": motion_weight, "contrast": contrast_weight}
+        self.most_segments = max(32, slots + 8)  # in one frame; a fixed number spares a wait for the GPU
+        self.resnet = self.make_resnet(channels, blocks)
+        self.conv_gru = ConvGRU(2 * channels, memory)
+        self.project = nn.Linear(memory, dim)
+        self.position = nn.Linear(2, dim)
+        self.mlp = mlp(dim, dim)
+        self.first_slots = nn.Parameter(torch.randn(slots, dim))  # S^0
+        self.slot_attention = SlotAttention(dim)
+        self.predictor = self_attention(dim)
+        self.decoder = self.make_decoder(decoder, dim, token_dim, height // 4, width // 4)
+        outputs = sum(CHANNELS[name] for name in SPACES[space])
+        if space.startswith("vq"):
+            self.vqvae = VQVAE(outputs, tokens, token_dim, commitment)
+        else:
+            self.pixel_decoder = pixel_decoder(token_dim, outputs)
+
+    def make_resnet(self, channels: int, blocks: int) -> nn.Module:
+        return resnet(channels, blocks)
+
+    def make_decoder(self, name: str, dim: int, outputs: int, h: int, w: int) -> nn.Module:
+        if name in ("linear", "cnn"):
+            return LinearDecoder(dim, outputs, cnn=name == "cnn")
+        if name == "transformer":
+            return TransformerDecoder(dim, outputs, h, w)
+        if name == "perceiver":
+            return PerceiverDecoder(dim, outputs, h, w)
+        raise ValueError(f"--decoder {name} is not built anywhere; add it to make_decoder")
+
+    def encode(self, video: Tensor) -> Tensor:
+        """Each frame alone through the ResNet: (B, T, 2 * channels, h, w)."""
+        frames = for_convolutions(video.flatten(0, 1) * 2 - 1)  # (BT, 3, H, W), -1 to 1
+        return self.resnet(frames).unflatten(0, video.shape[:2])
+
+    def recall(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One encoded frame, and the memory of those before, give its features (B, N, D) and the next memory."""
+        B, _, h, w = encoded.shape
+        if memory is None:
+            memory = for_convolutions(encoded.new_zeros(B, self.project.in_features, h, w))
+        remembered = self.conv_gru(encoded, memory)  # (B, memory, h, w)
+        features = self.project(remembered.flatten(2).mT).relu()  # (B, N, D)
+        # Convolutions cannot tell two like objects apart. Their positions can.
+        return self.mlp(features + self.position(coordinates(h, w, encoded.device))), remembered
+
+    def track(self, video: Tensor, state: Any = None) -> tuple[Tensor, Tensor, Any]:
+        """Frames give slots (B, T, K, D), masks (B, T, K, h, w), and the state to go on from.
+
+        The state is all that is kept of the past, so a clip of any length can pass through one
+        frame at a time, in constant memory. In evaluation the result is the same.
+        """
+        memory, slots = state or (None, self.first_slots.expand(len(video), -1, -1))
+        all_slots, all_masks = [], []
+        for t, encoded in enumerate(self.encode(video).unbind(1)):
+            features, memory = self.recall(encoded, memory)
+            # The first slots know nothing of this clip, so they get a second look.
+            for _ in range(2 if t == 0 and state is None else 1):
+                # A slot starts from where it ended last, and so tends to keep its object. First the
+                # slots attend to each other, to guess where their objects are now.
+                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+                slots, masks = self.slot_attention(slots, features)  # (B, K, D), (B, K, N)
+                slots = with_colour(slots, masks, video[:, t])
+            all_slots.append(slots)
+            all_masks.append(masks.unflatten(2, encoded.shape[2:]))
+        return torch.stack(all_slots, 1), torch.stack(all_masks, 1), (memory, slots)
+
+    def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """The losses of redrawing a batch, and what comes out on the way. Here every frame stands alone."""
+        B, T = slots.shape[:2]
+        scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
+        parts = [scaled[name](batch[name]) for name in SPACES[self.space]]
+        target = for_convolutions(torch.cat(parts, 2).flatten(0, 1))  # (BT, channels, H, W)
+        decoded = self.decoder(slots.flatten(0, 1), masks.flatten(0, 1))  # (BT, E, h, w)
+
+        if not self.space.startswith("vq"):  # L_recon is the squared error of pixels, flow or depth
+            redrawn = self.pixel_decoder(decoded)
+            return {"losses": {"redraw": F.mse_loss(redrawn, target)}, "reconstruction": redrawn.unflatten(0, (B, T))}
+
+        # This `redrawn` is the VQ-VAE's own, and has seen no slot. For the slots' picture, call `draw`.
+        z_q, ids, redrawn, vqvae_loss = self.vqvae(target)
+        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to draw
+        # the tokens, and the tokens move to what slots can draw. That is how motion guides them.
+        losses = {"vqvae": vqvae_loss, "redraw": pull_together(decoded, z_q)}
+        losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
+        return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": redrawn.unflatten(0, (B, T))}
+
+    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
+        """Slots, masks and state; the loss and its terms; tokens and reconstruction."""
+        slots, masks, state = self.track(batch["video"], state)
+        out = self.reconstruct(slots, masks, batch)
+        losses = out["losses"]
+        if "motion" in batch:
+            moving = segments(batch["motion"].flatten(0, 1), count=self.most_segments)  # (BT, C, N)
+            attention = softened(masks.flatten(0, 1).flatten(2))  # (BT, K, N)
+            losses["motion"] = matched_loss(seg_loss(attention, moving), moving)
+
+        # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive
+        loss = sum(self.weights.get(name, 1.0) * term for name, term in losses.items())
+        return out | {"loss": loss, "slots": slots, "masks": masks, "state": state}
+
+    def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
+        """What slots (B, K, D) with masks (B, K, h, w) paint: (B, 3, H, W) in 0..1. Any K will do, so leave one out."""
+        decoded = self.decoder(slots, F.normalize(masks + 1e-8, p=1, dim=1))
+        # The slots' map stands where the tokens would. It is not rounded: between two tokens lies a blend.
+        painted = self.vqvae.decoder(decoded) if self.space.startswith("vq") else self.pixel_decoder(decoded)
+        if SPACES[self.space] == ["video"]:
+            return (painted / 2 + 0.5).clamp(0, 1)
+        return painted[:, [0, 1 % painted.shape[1], -1]].sigmoid()  # flow and depth, in false colours
+
+
+# ================================== the paper ends here ==========================================
+# What follows makes minutes of training enough. Each addition has a flag, and `--preset paper` uses none.
+
+# ---- Additions to the losses --------------------------------------------------------------------
+
+
+def mismatch(masks: Tensor, moving: Tensor) -> Tensor:
+    """The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K)."""
+    with torch.autocast(masks.device.type, enabled=False):
+        overlaps = moving @ masks.mT
+        areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
+        return 1 - 2 * overlaps / (areas + 1)
+
+
+def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor | None = None) -> Tensor:
+    """Eq. 1-2 for masks (B, K, N) and segments (B, C, N), with two additions.
+
+    L_seg is a mean over positions, so to miss a small object costs next to nothing. The `dice` term
+    weighs it like a large one. And Eq. 1 matches each frame alone, so slots may swap objects in every
+    frame for free. Given the masks of the frame `before`, a segment prefers the slot that was there.
+    """
+    masks = softened(masks)
+    cost = seg_loss(masks, moving)
+    if dice:
+        cost = cost + dice * mismatch(masks, moving)
+    if before is None:
+        return matched_loss(cost, moving)
+    matched = match(cost + 0.3 * mismatch(before, moving), present=moving.sum(-1) > 0)
+    return (cost * matched).sum() / len(cost)
+
+
+# ---- Additions to the network -------------------------------------------------------------------
+
+
+class GuidedDecoder(PerceiverDecoder):
+    """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
+    asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
+
+    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
+        keys, values = self.key_value(self.mix(slots))[:, None].chunk(2, -1)  # (B, 1, K, D) each
+        queries = self.query(self.queries(masks)).expand(len(slots), 1, -1, -1)  # (B, 1, N, D)
+        # Detached, or the masks would bend so as to smuggle the picture past the slots.
+        hint = (masks.detach().flatten(2).mT + 1e-6).log()  # (B, N, K)
+        x = F.scaled_dot_product_attention(queries, keys, values, attn_mask=hint[:, None].to(keys.dtype))[:, 0]
+        return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
 
 
 FAR = 100.0  # a centre with this in every number attracts nothing
@@ -470,11 +577,23 @@ class Centroids(nn.Module):
         x = self.embedding(features, grid)
         if centres is None:
             centres = self.seeds(x, slots, among)
+        return x, self.pull(x, centres)
+
+    def pull(self, x: Tensor, centres: Tensor) -> Tensor:
         # -|x - centre|^2, less the term |x|^2, which is the same for all slots. The two
         # terms left are large and nearly cancel, so they are taken in float32.
         with torch.autocast(x.device.type, enabled=False):
             centres = centres.float()
-            return x, 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
+            return 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
+
+    def move(self, x: Tensor, masks: Tensor, tidying: bool) -> Tensor:
+        """Each centre goes to the mean of what its slot now holds: (B, K, 16)."""
+        # The masks are detached, since gradients through a chain of these means make training erratic.
+        weights = F.normalize(masks.detach() ** (2 if tidying else 1) + 1e-8, p=1, dim=2)
+        centres = weights @ x
+        if tidying:  # an idle slot stays aside
+            centres = centres.masked_fill(masks.sum(-1, keepdim=True) < 1e-4, FAR)
+        return centres
 
     def tidy(self, x: Tensor, centres: Tensor, foreground: Tensor) -> Tensor:
         """Over a long clip, spare slots creep into objects and split them, and a new object finds none
@@ -559,82 +678,167 @@ def with_background(foreground: Tensor, logits: Tensor) -> Tensor:
     return torch.cat([1 - foreground, foreground * shares], dim=1)
 
 
-# ---- The model ---------------------------------------------------------------------------------
+# ---- Settings -----------------------------------------------------------------------------------
+
+Space = Literal["vq", "rgb", "flow", "depth", "flow_depth", "vq_flow"]
 
 
-class Model(nn.Module):
-    """MoTok. A batch holds "video" (B, T, 3, H, W) in 0..1, and for training what `needs` names."""
+@dataclass
+class Config:
+    """The defaults are the paper's for MOVi-E (Appendix D), to the letter. Each comment is also its flag's help."""
+
+    slots: int = 24  # the most objects in a scene, plus one for the background
+    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # how slots become a map
+    space: Space = "vq"  # what the slots must redraw
+    motion: Literal["flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # its masks; see motion.py
+    channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
+    blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
+    memory: int = 128  # channels of the ConvGRU
+    dim: int = 64  # numbers in a slot; a multiple of 8
+    tokens: int = 64  # size of the codebook; more for richer scenes
+    token_dim: int = 64  # numbers in a token, and the width of the VQ-VAE and pixel decoder
+    motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
+    contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
+    centroids: bool = False  # not in the paper: k-means guides the attention; see Centroids
+    dice: float = 0.0  # not in the paper: weight of an overlap term in the motion loss
+    height: int = 128  # frames are resized to this many rows
+    width: int = 128  # and this many columns; both are multiples of 4
+    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
+    flip: bool = False  # mirror half of the training samples; helps on small data sets
+    steps: int = 76_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 3000  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
+    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # longest gradient allowed
+    # More options that the paper lacks:
+    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
+    forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
+    context: int = 0  # the encoder also looks at this many coarser grids; see Context
+    background: bool = False  # slot 0 takes the ground, and no other does; see Background
+    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
+    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
+    link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
+    guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
+    redraw_clips: int = 0  # only so many clips of a batch are redrawn, which saves time; 0 is all
+    # Every preset sets these two. The defaults are for checkpoints that were made without them.
+    colour: bool = False  # slots are told their mean colour and place; see with_colour
+    commitment: float = 1.0  # weight of the last term of Eq. 7; at 1 the slots do not learn to draw
+
+    def __post_init__(self) -> None:
+        if self.height % 4 or self.width % 4 or self.dim % 8:
+            raise ValueError("--height and --width must be multiples of 4, and --dim of 8")
+        if self.motion == "none" or self.slots == 1:  # then nothing teaches what an object is
+            self.background = False
+        if self.decoder != "perceiver":
+            self.guide = False
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Appendix D, with 500 epochs as steps. `quick` takes minutes on a CPU, `gpu` an hour.
+
+    On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
+    """
+    paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24, colour=True, commitment=0.1)
+    if name == "paper":
+        driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
+        photos = replace(paper, frames=1, motion="none")
+        return {
+            "tri_pd": replace(driving, height=480, width=968, steps=58_000),
+            "kitti": replace(driving, height=368, width=1248, steps=19_000),
+            "coco": photos,
+            "voc": photos,
+        }.get(data, paper)
+    if name == "gpu":
+        gpu = replace(
+            preset("quick", data), channels=32, blocks=2, memory=64, dim=64, token_dim=32, context=2,
+            redraw_clips=0, steps=30_000, lr=1e-3, warmup=500,
+        )  # fmt: skip
+        if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
+            return replace(gpu, height=2 * gpu.height, width=2 * gpu.width, frames=3, batch_size=4)
+        return replace(gpu, batch_size=48 // gpu.frames)
+
+    small = replace(
+        paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, dice=0.15, height=64, width=64,
+        frames=2, flip=True, steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
+    )  # fmt: skip
+    if data == "shapes":  # plain enough for the paper's own network
+        return replace(small, link=True, refine=64, steps=2400, lr=2e-3, weight_decay=0.02)
+    quick = replace(small, motion_weight=8.0, centroids=True, guide=True)
+    if data.startswith(("movi", "scenes")):  # many small objects, which need the full size
+        return replace(
+            quick, slots=paper.slots, height=128, width=128, motion="parallax", refine=128, tidy=True,
+            background=True, context=2, locality=4.0, cluster_weight=1.2, dice=0.3, redraw_clips=4,
+            # Eight frames of eight clips teach more than pairs of frames from four.
+            frames=1, forget=True, memory=16, steps=2100, lr=2e-3, weight_decay=0.05,
+        )  # fmt: skip
+    footage = replace(quick, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
+    return {
+        "tri_pd": replace(quick, slots=16, height=96, width=192, batch_size=4, motion="files"),
+        "kitti": replace(quick, slots=16, height=64, width=216, batch_size=4),
+        "folder": footage,
+        "davis": footage,
+        "coco": replace(quick, frames=1, motion="none"),
+        "voc": replace(quick, frames=1, motion="none"),
+    }.get(data, quick)
+
+
+# ---- The model that train.py trains -------------------------------------------------------------
+
+
+class Model(MoTok):
+    """MoTok with the additions that its Config turns on. Under `paper`, the two are equal to the last bit."""
 
     temporal = True  # it trains on clips, and is scored on whole clips
 
     def __init__(self, config: Config) -> None:
-        super().__init__()
         self.config = c = config
-        self.needs = sorted({"video", *SPACES[c.space]}) + ([] if c.motion == "none" else ["motion"])
-        self.most_segments = max(32, c.slots + 8)  # in one frame; a fixed number spares a wait for the GPU
-        self.resnet = resnet(c.channels, c.blocks)
-        if c.context:
-            self.resnet.insert(len(self.resnet) - 1, Context(2 * c.channels, 4 * c.channels, c.context))
-        self.conv_gru = ConvGRU(2 * c.channels, c.memory)
-        self.project = nn.Linear(c.memory, c.dim)
-        self.position = nn.Linear(2, c.dim)
-        self.mlp = mlp(c.dim, c.dim)
-        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))  # S^0
-        self.slot_attention = SlotAttention(c.dim)
-        self.predictor = self_attention(c.dim)
-        self.centroids = Centroids(c.dim, c.locality) if c.centroids else None
-
-        self.decoder: nn.Module
-        if c.decoder in ("linear", "cnn"):
-            self.decoder = LinearDecoder(c.dim, c.token_dim, cnn=c.decoder == "cnn")
-        elif c.decoder == "transformer":
-            self.decoder = TransformerDecoder(c.dim, c.token_dim, c.height // 4, c.width // 4)
-        elif c.decoder == "perceiver":
-            self.decoder = PerceiverDecoder(c.dim, c.token_dim, c.height // 4, c.width // 4)
-        else:
-            raise ValueError(f"--decoder {c.decoder} is not built anywhere; add it to Model.__init__")
-        channels = sum(CHANNELS[name] for name in SPACES[c.space])
-        if c.space.startswith("vq"):
-            self.vqvae = VQVAE(channels, c.tokens, c.token_dim)
-        else:
-            self.pixel_decoder = pixel_decoder(c.token_dim, channels)
+        super().__init__(
+            c.slots, c.channels, c.blocks, c.memory, c.dim, c.tokens, c.token_dim, c.height, c.width,
+            c.decoder, c.space, c.motion_weight, c.contrast_weight, c.commitment,
+        )  # fmt: skip
         self.background = Background(c.dim) if c.background else None
+        self.needs = sorted({"video", *SPACES[c.space]}) + ([] if c.motion == "none" else ["motion"])
+        self.draws_frames = SPACES[c.space] == ["video"]
+
+    def make_resnet(self, channels: int, blocks: int) -> nn.Module:
+        layers = resnet(channels, blocks)
+        if self.config.context:
+            layers.insert(len(layers) - 1, Context(2 * channels, 4 * channels, self.config.context))
+        return layers
+
+    def make_decoder(self, name: str, dim: int, outputs: int, h: int, w: int) -> nn.Module:
+        # Made here, since a saved optimiser knows the weights by their order, and these precede the decoder's.
+        self.centroids = Centroids(dim, self.config.locality) if self.config.centroids else None
+        if self.config.guide:
+            return GuidedDecoder(dim, outputs, h, w)
+        return super().make_decoder(name, dim, outputs, h, w)
 
     def track(self, video: Tensor, state: Any = None, seen: list[Tensor] | None = None) -> tuple[Tensor, Tensor, Any]:
-        """Frames give slots (B, T, K, D), masks (B, T, K, h, w), and the state to go on from.
-
-        The state is all that is kept of the past, so a clip of any length can pass through one
-        frame at a time, in constant memory. In evaluation the result is the same. The list `seen`,
-        if there is one, gets each frame's features.
-        """
-        B, T = video.shape[:2]
-        frames = for_convolutions(video.flatten(0, 1) * 2 - 1)  # (BT, 3, H, W), -1 to 1
-        encoded = self.resnet(frames).unflatten(0, (B, T))  # (B, T, 2 * channels, h, w)
-        h, w = encoded.shape[-2:]
-        grid = coordinates(h, w, video.device)  # (N, 2)
-        blank = for_convolutions(encoded.new_zeros(B, self.config.memory, h, w))
-        memory, slots, centres = state or (blank, self.first_slots.expand(B, -1, -1), None)
-
+        """As MoTok's, with the centres of k-means in the state. The list `seen` gets each frame's features."""
+        c = self.config
+        memory, slots, centres = state or (None, self.first_slots.expand(len(video), -1, -1), None)
+        grid = coordinates(video.shape[3] // 4, video.shape[4] // 4, video.device)
         all_slots, all_masks = [], []
-        for t, frame in enumerate(encoded.unbind(1)):
-            memory = self.conv_gru(frame, blank if self.config.forget else memory)  # (B, memory, h, w)
-            features = self.project(memory.flatten(2).mT).relu()  # (B, N, D)
-            # Convolutions cannot tell two like objects apart. Their positions can.
-            features = self.mlp(features + self.position(grid))
+        for t, encoded in enumerate(self.encode(video).unbind(1)):
+            features, memory = self.recall(encoded, None if c.forget else memory)
             if seen is not None:
                 seen.append(features)
-
-            # The first slots know nothing of this clip, so they get a second look.
             for _ in range(2 if t == 0 and state is None else 1):
-                # A slot starts from where it ended last, and so keeps its object.
                 slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-                slots, masks, centres = self.read(slots, features, grid, centres)  # (B, K, D), (B, K, N)
+                slots, masks, centres = self.read(slots, features, grid, centres)
+                if c.colour:
+                    slots = with_colour(slots, masks.detach() if c.guide else masks, video[:, t])
             all_slots.append(slots)
-            all_masks.append(masks.unflatten(2, (h, w)))
+            all_masks.append(masks.unflatten(2, encoded.shape[2:]))
         return torch.stack(all_slots, 1), torch.stack(all_masks, 1), (memory, slots, centres)
 
     def read(self, slots: Tensor, features: Tensor, grid: Tensor, centres: Any) -> tuple[Tensor, Tensor, Any]:
-        """Slot attention. In the paper that is all; the rest is for --centroids and --background."""
+        """Slot attention, with the pull of --centroids and the ground of --background added to its logits."""
         if self.centroids is None and self.background is None:
             slots, masks = self.slot_attention(slots, features)
             return slots, masks, None
@@ -644,10 +848,12 @@ class Model(nn.Module):
         foreground = features.new_ones(B, 1, len(grid)) if self.background is None else self.background(features)
         bias = features.new_zeros(B, K, len(grid))
         if self.centroids is not None:
-            sure = foreground[:, 0].detach() ** 8  # seeds go where an object surely is
-            if tidying and centres is not None:
-                centres = self.centroids.tidy(self.centroids.embedding(features, grid), centres, foreground)
-            embedded, bias = self.centroids(features, grid, centres, K, among=sure)
+            embedded = self.centroids.embedding(features, grid)
+            if centres is None:  # seeds go where an object surely is
+                centres = self.centroids.seeds(embedded, K, among=foreground[:, 0].detach() ** 8)
+            elif tidying:
+                centres = self.centroids.tidy(embedded, centres, foreground)
+            bias = self.centroids.pull(embedded, centres)
         if self.background is not None:
             bias = with_background(foreground.detach(), bias).clamp(min=1e-20).log()
 
@@ -656,56 +862,32 @@ class Model(nn.Module):
         if self.background is not None:  # the slots say whose a position is, but not whether it is ground
             masks = with_background(foreground, masks.clamp(min=1e-20).log())
         if self.centroids is not None:
-            # Each centre moves to the mean of what its slot now holds. The masks are detached, since
-            # gradients through a chain of these means make training erratic.
-            weights = F.normalize(masks.detach() ** (2 if tidying else 1) + 1e-8, p=1, dim=2)
-            centres = weights @ embedded  # (B, K, 16)
-            if tidying:  # an idle slot stays aside
-                centres = centres.masked_fill(masks.sum(-1, keepdim=True) < 1e-4, FAR)
+            centres = self.centroids.move(embedded, masks, tidying)
         return slots, masks, centres
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
-        """Slots, masks and state; with the space's target, also losses, tokens and reconstruction."""
         c = self.config
         seen: list[Tensor] = []
         slots, masks, state = self.track(batch["video"], state, seen)
         out = {"slots": slots, "masks": masks, "state": state}
-
-        # From here on frames are independent: B and T become one axis.
-        B, T = slots.shape[:2]
-        slots, masks = slots.flatten(0, 1), masks.flatten(0, 1)  # (BT, K, D), (BT, K, h, w)
         if any(name not in batch for name in SPACES[c.space]):
             return out  # finding objects takes frames alone, whatever the model was taught to redraw
 
-        scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
-        parts = [scaled[name](batch[name]) for name in SPACES[c.space]]
-        target = for_convolutions(torch.cat(parts, 2).flatten(0, 1))  # (BT, channels, H, W)
-        decoded = self.decoder(slots, masks)  # (BT, E, h, w)
-
-        losses = {}  # a term that you add here is added to the loss, and logged, under its name
-        if c.space.startswith("vq"):
-            z_q, ids, redrawn, losses["vqvae"] = self.vqvae(target)
-            # Eq. 8: L_VQ = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to draw
-            # the tokens, and the tokens move to what slots can draw. That is how motion guides them.
-            losses["redraw"] = pull_together(decoded, z_q)
-            losses["contrast"] = self.vqvae.quantizer.contrast()
-            out["tokens"] = ids.unflatten(0, (B, T))  # (B, T, h, w)
-        else:
-            redrawn = self.pixel_decoder(decoded)
-            losses["redraw"] = F.mse_loss(redrawn, target)
-        out["reconstruction"] = redrawn.unflatten(0, (B, T))  # (B, T, channels, H, W)
-
-        if "motion" in batch:  # (B, T, H, W) ids; 0 is where nothing is known to move
+        some = slice(c.redraw_clips if c.redraw_clips and self.training else None)
+        out |= self.reconstruct(slots[some], masks[some], {name: x[some] for name, x in batch.items()})
+        losses = out["losses"]  # a term that you add here is added to the loss, and logged, under its name
+        if "motion" in batch:
             moving = segments(batch["motion"].flatten(0, 1), count=self.most_segments)  # (BT, C, N)
-            first = int(c.background)  # slot 0 is then not for objects
-            losses["motion"] = motion_loss(masks.flatten(2)[:, first:], moving, c.dice)
-            losses |= self.added_losses(torch.stack(seen, 1).flatten(0, 1), masks, moving)
+            taught = masks.flatten(3)[:, :, int(c.background) :]  # (B, T, K, N); slot 0 may be kept for the ground
+            before = None
+            if c.link:  # the first frame has only itself to go by
+                before = torch.cat([taught[:, :1], taught[:, :-1]], dim=1).detach().flatten(0, 1)
+            losses["motion"] = motion_loss(taught.flatten(0, 1), moving, c.dice, before)
+            losses |= self.added_losses(torch.stack(seen, 1).flatten(0, 1), masks.flatten(0, 1), moving)
 
-        # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive
         weights = {"motion": c.motion_weight, "contrast": c.contrast_weight}
         weights |= {"background": c.motion_weight, "clusters": c.cluster_weight}
-        loss = sum(weights.get(name, 1.0) * term for name, term in losses.items())
-        return out | {"loss": loss, "losses": losses}
+        return out | {"loss": sum(weights.get(name, 1.0) * term for name, term in losses.items())}
 
     def added_losses(self, features: Tensor, masks: Tensor, moving: Tensor) -> dict[str, Tensor]:
         """What the additions learn from the motion masks. Under `paper`, nothing."""
@@ -724,12 +906,14 @@ class Model(nn.Module):
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
 #   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice.
 #   - The norms of Eq. 7-9 are mean squares, and the cross-entropy of Eq. 2 is a mean over positions.
+#     Eq. 9 is thus a mean over M x M numbers, and far weaker than the paper's norm of them would be.
 #   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks a side.
 # It follows the paper, against that code, in these:
 #   - The ResNet's widths, the one-layer ConvGRU and perceiver, and the learned first slots.
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
 #     code averages masks and sums clips, so that its loss grows with the batch.
 # It departs from both in these:
+#   - `with_colour`, and a weight of 0.1, not 1, on the last term of Eq. 7.
 #   - `--motion flow` finds the motion masks by geometry, not with a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
 #   - The slots attend to each other before every read, in a stock pre-norm layer; the code does
@@ -741,8 +925,6 @@ class Model(nn.Module):
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
 #   - Eq. 2 is weaker than the code's: on TRI-PD that is 8/C (true masks) or 40/C (estimated) times ours.
 #   - A frame teaches the motion masks with ids up to 32, or up to 8 more than there are slots.
-#   - `quick` and `gpu`, but not `paper`, weigh motion by 8 and turn on what Config marks as not in the
-#     paper. They also mirror clips, use the Muon optimiser, and on MOVi take masks from parallax too.
 
 if __name__ == "__main__":
     model = Model(preset("quick", "toy"))

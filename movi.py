@@ -10,7 +10,7 @@ from PIL import Image
 import cache
 import download
 import tfrecord
-from cli import InputError, progress
+from plumbing.errors import InputError, progress
 
 URL = "https://storage.googleapis.com/kubric-public/tfds"
 CLIP_BYTES = 24 * 128 * 128 * 18  # converted: RGB 3, flow 8, depth 4, and three id maps

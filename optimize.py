@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import cli
 import data
-from checkpoint import Model, Options, Output, Recipe
+from plumbing.errors import InputError
+from plumbing.interface import Model, Options, Output, Recipe
 
 # torchrun starts one copy of train.py for each GPU, and tells each which it is.
 RANK = int(os.environ.get("RANK", 0))
@@ -77,7 +78,7 @@ def optimizers(model: Model, config: Recipe) -> list[torch.optim.Optimizer]:
     learned = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if config.optimizer == "adam":
         return [torch.optim.Adam([{"params": list(learned.values()), "peak": config.lr}], fused=True)]
-    decay = cli.fill(Options, vars(config)).weight_decay
+    decay = getattr(config, "weight_decay", Options.weight_decay)
     matrices, rest = [], []
     for name, p in learned.items():
         if "weight" in name and p.ndim > 1 and min(len(p), p[0].numel()) >= 8:
@@ -98,7 +99,7 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto" and device.type == "cuda":
         precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if precision == "float16" and device.type == "mps" and torch.__version__ < "2.7":
-        raise cli.InputError("--precision float16 on an Apple GPU needs a torch above 2.6, for its loss scaling")
+        raise InputError("--precision float16 on an Apple GPU needs a torch above 2.6, for its loss scaling")
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
 
 
@@ -147,7 +148,7 @@ def fit_threads(most: int) -> None:
 
 
 class Machine:
-    """Precision, accumulation and processes. On one CPU each method is the plain call that its name suggests."""
+    """The device, its precision, and this process's share of the batches."""
 
     def __init__(self, run: cli.Run, batch_size: int) -> None:
         self.run = run
@@ -160,7 +161,7 @@ class Machine:
         self.part_count = PROCESSES * run.grad_accum
         if batch_size % self.part_count:
             parts = f"processes x --grad_accum = {self.part_count}"
-            raise cli.InputError(f"--batch_size {batch_size} does not divide by {parts}")
+            raise InputError(f"--batch_size {batch_size} does not divide by {parts}")
         self.part_size = batch_size // self.part_count
         self.most_threads = torch.get_num_threads()
         self.threads_fitted_at = time.perf_counter()
@@ -216,6 +217,23 @@ class Machine:
     def seed(self, step: int) -> None:
         torch.manual_seed((self.run.seed * 10**7 + step) * PROCESSES + RANK)
 
+    def share_cores(self) -> None:
+        """Every five seconds, fit the threads to the free cores, under --share_cores."""
+        if self.device.type != "cpu" or not self.run.share_cores:
+            return
+        if time.perf_counter() > self.threads_fitted_at + 5:
+            fit_threads(self.most_threads)
+            self.threads_fitted_at = time.perf_counter()
+
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean of all processes' x. Each must call this, so that all see the same and stop together."""
+        if PROCESSES > 1:
+            x = x.to(self.device) / PROCESSES
+            dist.all_reduce(x)
+        return x
+
+    # The pieces of a step, for programs with a loop of their own. train.py has them written out.
+
     def parts(self, batches: Iterator[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         """The parts of one batch. Processes share their gradients in the last one only."""
         for part in range(self.run.grad_accum):
@@ -243,18 +261,3 @@ class Machine:
             optimizer.step()
         self.scaler.update()
         self.share_cores()
-
-    def share_cores(self) -> None:
-        """Every five seconds, fit the threads to the free cores, unless the user has fixed their number."""
-        if self.device.type != "cpu" or "OMP_NUM_THREADS" in os.environ:
-            return
-        if time.perf_counter() > self.threads_fitted_at + 5:
-            fit_threads(self.most_threads)
-            self.threads_fitted_at = time.perf_counter()
-
-    def mean(self, x: Tensor) -> Tensor:
-        """The mean of all processes' x. Each must call this, so that all see the same and stop together."""
-        if PROCESSES > 1:
-            x = x.to(self.device) / PROCESSES
-            dist.all_reduce(x)
-        return x

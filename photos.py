@@ -14,9 +14,9 @@ import numpy as np
 import download
 import footage
 import media
-from cli import InputError, progress
 from data import Clip
 from metrics import VOID
+from plumbing.errors import InputError, progress
 
 COCO_URL = "http://images.cocodataset.org"
 STUFF_URL = "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset"

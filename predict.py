@@ -33,8 +33,9 @@ import cli
 import inference
 import media
 import visualize
-from checkpoint import Model
-from cli import InputError
+from plumbing import interface
+from plumbing.errors import InputError, explain, is_input_error, plain_errors, progress
+from plumbing.interface import Model
 
 SHIPPED = Path(__file__).parent / "checkpoints"
 Maps = dict[str, np.ndarray]  # one frame's "masks" (H, W) of ids, "slots" (K, D), "boxes" (K, 4), and any "tokens"
@@ -54,7 +55,7 @@ def boxes(ids: np.ndarray, slots: int) -> np.ndarray:
 
 def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Maps]]:
     """Each RGB frame, with what is found in it at its own size."""
-    options, source = checkpoint.options(model), iter(frames)
+    options, source = interface.options(model), iter(frames)
     waiting: deque[np.ndarray] = deque()  # the model reads a few frames ahead of its output
     frame: Any = None
 
@@ -141,7 +142,7 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
     model, _ = checkpoint.load_model(run, cli.pick_device(device), **checkpoint.changes(args))
     found = [maps for _, maps in track(model, frames)]
     ids, slots, corners = (np.stack([maps[name] for maps in found]) for name in ("masks", "slots", "boxes"))
-    return Found(ids, slots, corners, checkpoint.options(model).background)
+    return Found(ids, slots, corners, interface.options(model).background)
 
 
 # ---- Files -------------------------------------------------------------------------------------
@@ -197,8 +198,8 @@ def write(
 ) -> None:
     """All results are written under other names, and replace earlier ones only when they are whole."""
     part, is_photo = part or Part(), media.is_photo(path)
-    background = checkpoint.options(model).background
-    results = iter(cli.progress(track(model, part.frames(path)), path.name, unit="frame"))
+    background = interface.options(model).background
+    results = iter(progress(track(model, part.frames(path)), path.name, unit="frame"))
     first = next(results)  # an unreadable input fails here, before anything is written
     id_maps = ["masks", "tokens"] if tokens else ["masks"]
     kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("cv2"))]
@@ -251,7 +252,7 @@ def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
     return planned
 
 
-@cli.plain_errors()
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
@@ -281,9 +282,9 @@ def main(argv: list[str] | None = None) -> None:
             write(model, path, to, args.tokens, args.save_slots, cli.fill(Part, vars(args)))
             print(f"{path} -> {to['overlay']}")
         except Exception as error:  # one bad file must not lose the others
-            if not cli.is_input_error(error):
+            if not is_input_error(error):
                 raise
-            problems.append(cli.explain(error))
+            problems.append(explain(error))
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
 

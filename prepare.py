@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 import cache
-import checkpoint
 import driving
 import footage
 import media
@@ -17,9 +16,10 @@ import motion
 import movi
 import photos
 import toy
-from checkpoint import Model, Pretrained
-from cli import InputError, progress
 from data import Clip, Size
+from plumbing import interface
+from plumbing.errors import InputError, progress
+from plumbing.interface import Model, Pretrained
 
 MOVI = [f"movi_{letter}" for letter in "abcde"]
 PAPER_DATA = [*MOVI, "tri_pd", "kitti", "coco", "voc"]
@@ -239,7 +239,7 @@ def wanted_by(model: Model, source: Source, split: str) -> Wanted:
     """Training takes what the model needs. Validation takes labels in place of motion masks."""
     names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
     size = model.config.height, model.config.width
-    wanted = Wanted(split, source.train_samples, names, size, checkpoint.options(model).motion, model.temporal)
+    wanted = Wanted(split, source.train_samples, names, size, interface.options(model).motion, model.temporal)
     if split == "train":
         return wanted
     temporal = model.temporal or source.whole_clips

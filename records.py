@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,14 @@ import evaluate
 import optimize
 import prepare
 import visualize
-from checkpoint import Model, Output
 from optimize import RANK, Machine
+from plumbing.errors import InputError, Stopped, plain_errors, progress
+from plumbing.interface import Model, Output
 
 Scores = evaluate.Report
 DIVERGED = "the last good checkpoint is kept; try a lower --lr"
 NO_SCORE = "there is no score, as this data has no masks"
+NOT_DRAWN = 0.85  # a drawing error above this is hardly better than one flat colour
 FILES = "config.json log.csv metrics.json curves.png masks.png masks.gif motion.png".split()
 
 
@@ -99,6 +102,23 @@ def write_log(log: list[dict[str, float]], path: Path) -> None:
         writer.writerows({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()} for row in log)
 
 
+def summary(scores: Scores) -> list[str]:
+    """A run's last lines. The rest is in metrics.json."""
+    lines = []
+    if (error := scores.get("drawing", {}).get("error", 0)) > NOT_DRAWN:
+        lines.append(f"warning: the slots do not draw the frame: their error is {error:.2f} times its mean colour's")
+    if "protocol" not in scores:
+        return [*lines, NO_SCORE]
+    facts = scores["protocol"]
+    if causes := facts["left_out"]:
+        lines.append(f"left out: {causes[0]}" + f"; metrics.json names {len(causes) - 1} more" * (len(causes) > 1))
+    titles = {"fg_ari": "FG-ARI", "mbo": "mBO"} if "mbo" in scores else {"mbo_class": "class mBO"}
+    both = [
+        f"{title} {scores[name]:.1f} (blocks {scores['block_pattern'][name]:.1f})" for name, title in titles.items()
+    ]
+    return [*lines, f"{', '.join(both)}, on {facts['samples']} samples"]
+
+
 class Record:
     """A run's folder, from the first step to the last. Of several processes, only the first writes."""
 
@@ -151,7 +171,7 @@ class Record:
             checkpoint.check_encoder(model, self.saved)
             if (before := self.saved.get("frames", self.frames)) != self.frames:
                 changed = f"it had {before} frames to train on and now has {self.frames}"
-                raise cli.InputError(f"{self.out} cannot go on: {changed}; restore the data, or use --init_from")
+                raise InputError(f"{self.out} cannot go on: {changed}; restore the data, or use --init_from")
 
     def start(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.stateful: list[Any] = [*optimizers, self.machine.scaler]
@@ -165,7 +185,7 @@ class Record:
             print(f"{learned:,} weights to learn, {samples}", flush=True)
             self.open_folder()
         self.pressed = self.stack.enter_context(ctrl_c())
-        bar = cli.progress(None, "training", initial=self.step, total=self.settings["steps"], disable=RANK > 0 or None)
+        bar = progress(None, "training", initial=self.step, total=self.settings["steps"], disable=RANK > 0 or None)
         self.bar = self.stack.enter_context(bar)
         self.clock = time.perf_counter()
 
@@ -222,8 +242,8 @@ class Record:
         if stopping and not last:
             raise self.stopped()
 
-    def stopped(self) -> cli.Stopped:
-        return cli.Stopped(f"stopped and saved at step {self.step}; go on with --resume {self.out}" * (RANK == 0))
+    def stopped(self) -> Stopped:
+        return Stopped(f"stopped and saved at step {self.step}; go on with --resume {self.out}" * (RANK == 0))
 
     def add_row(self) -> None:
         c = self.model.config
@@ -254,16 +274,20 @@ class Record:
     def score(self, final: bool) -> Scores:
         """Score into the log's last row, and draw. Only the final scores have baselines beside them."""
         self.model.eval()
-        scores: Scores = {"note": NO_SCORE}
         if self.scored:
             scores = evaluate.discovery(self.model, self.scored, self.source, compare=final)
-        self.extend_row({name: x for name, x in scores.items() if isinstance(x, float)})
+        else:
+            few = [replace(clip, frames=clip.frames[:48]) for clip in self.shown[:8]]
+            scores = {"note": NO_SCORE} | evaluate.drawings(self.model, few)
+        drawing = {f"drawing_{name}": x for name, x in scores.get("drawing", {}).items()}
+        self.extend_row({name: x for name, x in scores.items() if isinstance(x, float)} | drawing)
         visualize.masks(self.model, self.shown, self.out)
         visualize.curves(self.log, self.out)
         self.model.train()
         if not final:
             row = self.log[-1]
-            tqdm.write(", ".join(f"{k} {row[k]:.6g}" for k in ("step", "loss", "fg_ari", "mbo") if k in row))
+            shown = [name for name in ("step", "loss", "fg_ari", "mbo", "drawing_error") if name in row]
+            tqdm.write(", ".join(f"{name} {row[name]:.6g}" for name in shown))
         return scores
 
     def finish(self) -> Scores:
@@ -274,7 +298,7 @@ class Record:
         with cache.atomic(self.out / "metrics.json") as draft:
             draft.write_text(json.dumps(scores, indent=2))
         self.save()  # its log now has the scores
-        evaluate.show("model", scores)
+        print("\n".join(summary(scores)))
         print(f"look at {self.out / 'masks.png'}")
         return scores
 
@@ -287,7 +311,7 @@ def compare(runs: list[Path], picture: Path) -> str:
     saved = {str(run): checkpoint.load(run) for run in runs}
     for name, content in saved.items():
         if not content.get("log"):
-            raise cli.InputError(f"{name} has no log to compare: give the folder of a run that has trained")
+            raise InputError(f"{name} has no log to compare: give the folder of a run that has trained")
     visualize.compare({name: content["log"] for name, content in saved.items()}, picture)
 
     settings = [content["settings"] for content in saved.values()]
@@ -303,14 +327,14 @@ def compare(runs: list[Path], picture: Path) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
-@cli.plain_errors()
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="the folders of the runs")
     parser.add_argument("--out", type=Path, default=Path("compare.png"), help="the plot to write [compare.png]")
     args = parser.parse_args(argv)
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise cli.InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")
+        raise InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")
     print(compare(args.runs, args.out))
     print(f"look at {args.out}")
 

@@ -11,9 +11,9 @@ ROOT = Path(__file__).parent
 
 
 def within_package(source: str) -> str:
-    ours = "|".join(["baselines", *(file.stem for file in ROOT.glob("*.py"))])
+    ours = "|".join(["baselines", "plumbing", *(file.stem for file in ROOT.glob("*.py"))])
     source = re.sub(rf"^( *)import ({ours})\b", r"\1from nanoslots import \2", source, flags=re.MULTILINE)
-    return re.sub(rf"^( *)from ({ours}) import ", r"\1from nanoslots.\2 import ", source, flags=re.MULTILINE)
+    return re.sub(rf"^( *)from ({ours})\b", r"\1from nanoslots.\2", source, flags=re.MULTILINE)
 
 
 class Build(build_py):

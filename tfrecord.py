@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cli import InputError
+from plumbing.errors import InputError
 
 
 @cache

@@ -9,6 +9,7 @@ scenes   11 to 23 textured solids under a moving camera, like MOVi-E but not it;
 In each, some objects stand still, so motion alone does not find them all.
 """
 
+import argparse
 import colorsys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import cache
-import cli
+from plumbing.errors import InputError, plain_errors, progress
 
 VERSION = 1  # part of the cache's key: raise it when the clips change
 FRAMES, SIZE = 12, 64  # of a toy clip
@@ -325,7 +326,7 @@ def write(kind: str, split: str, root: Path, count: int | None = None) -> list[P
     make, train, val = KINDS[kind]
     seeds = range(count or train) if split == "train" else range(10**6, 10**6 + (count or val))
     folders = [root / split / str(seed) for seed in seeds]
-    for seed, folder in zip(cli.progress(seeds, f"drawing {kind} clips"), folders, strict=True):
+    for seed, folder in zip(progress(seeds, f"drawing {kind} clips"), folders, strict=True):
         if not folder.exists():
             with cache.atomic(folder) as draft:
                 draft.mkdir()
@@ -334,14 +335,16 @@ def write(kind: str, split: str, root: Path, count: int | None = None) -> list[P
     return folders
 
 
-@cli.plain_errors()
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    parser = cli.Parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=KINDS)
     parser.add_argument("folder", type=Path, help="gets the folders train and val")
-    parser.add_argument("--train", type=cli.number(int), default=None, metavar="N", help="clips to train on")
-    parser.add_argument("--val", type=cli.number(int), default=None, metavar="N", help="clips to score")
+    parser.add_argument("--train", type=int, metavar="N", help="clips to train on")
+    parser.add_argument("--val", type=int, metavar="N", help="clips to score")
     args = parser.parse_args(argv)
+    if any(count is not None and count < 1 for count in (args.train, args.val)):
+        raise InputError("--train and --val must be above 0")
     root = args.folder.expanduser()
     for split in ("train", "val"):  # clips that were there would pass for these
         if (root / split).exists():

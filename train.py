@@ -1,6 +1,7 @@
 """Train a model to find objects without labels. One loop serves every model and data set.
 
     python train.py                                    MoTok on the built-in toy clips
+    python train.py --data shapes                      and on built-in 3D shapes, which its slots redraw
     python train.py --model motok --data movi_e
     python train.py --model dinosaur --data coco
     torchrun --nproc_per_node 4 train.py --data movi_e
@@ -10,12 +11,14 @@ The flags below and their [defaults] follow --model, --data and --preset, so giv
 
 # One step goes through three files. data.py makes a batch. The model's file turns it into a loss,
 # and that is where to add a term of your own: whatever it puts in out["losses"] is logged and
-# plotted. This file turns the loss into better weights. Two helpers keep the rest out of the way:
+# plotted. `descend`, below, turns the loss into better weights. It needs nothing but PyTorch, so it
+# can be pasted anywhere. Around it, two helpers keep the rest out of the way:
 #
-#     machine   (optimize.py)   the device, 16-bit arithmetic, a batch in parts, several GPUs
+#     machine   (optimize.py)   picks the device and its precision, and loads the batches onto it
 #     record    (records.py)    the run's folder: the log, scores, pictures, checkpoints, Ctrl-C
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,55 +32,96 @@ import features
 import optimize
 import prepare
 import records
-from checkpoint import Model
 from cli import Run, Settings
 from optimize import Machine
+from plumbing import interface, moved
+from plumbing.errors import plain_errors
+from plumbing.flags import read_flags
+from plumbing.interface import Model
 from records import Record
 
 # ---- The loop ----------------------------------------------------------------------------------
 
 
+def descend(
+    model: Any,
+    batches: Iterator[dict[str, Tensor]],
+    optimizers: list[torch.optim.Optimizer],
+    schedule: Iterable[float],
+    clip: float = 1.0,
+    parts: int = 1,
+    dtype: torch.dtype = torch.float32,
+    scaler: torch.amp.GradScaler | None = None,
+) -> Iterator[list[dict[str, Any]]]:
+    """Gradient descent, with one step for each number in `schedule`: that step's share of the peak rate.
+
+    After each step it yields the model's output for each part of the batch, so write `for outs in descend(...)`.
+    """
+    device = next(model.parameters()).device.type
+    # Small gradients round to 0 in float16. There the scaler multiplies the loss; elsewhere it does nothing.
+    scaler = scaler or torch.amp.GradScaler(device, enabled=dtype == torch.float16)
+
+    for share in schedule:
+        # A batch that does not fit in memory comes in parts (--grad_accum). Usually there is one.
+        outs = []
+        for part in range(parts):
+            batch = next(batches)
+
+            # On several GPUs, DistributedDataParallel averages their gradients. Once, in the last part, is enough.
+            waits = part < parts - 1 and hasattr(model, "no_sync")
+            with model.no_sync() if waits else nullcontext():
+                # The forward pass. The model finds its slots, and says how badly they explain the
+                # batch. No label is in that number: the target is the input itself, or its motion.
+                with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+                    out = model(batch)
+
+                # The backward pass. For each weight it works out how the loss would change if that
+                # weight grew a little, and adds this gradient to weight.grad.
+                loss = scaler.scale(out["loss"] / parts)
+                loss.backward()
+            outs.append(out)
+
+        # Clipping. When two slots swap objects the gradient can be huge, and one such step would
+        # undo hundreds. A gradient longer than `clip` is shortened; its direction stays.
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        length = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        overflowed = scaler.is_enabled() and not length.isfinite()  # then the scaler lowers its factor
+
+        for optimizer in optimizers:
+            # The learning rate. It rises from 0, since large steps while the masks are still random
+            # let one slot take everything. Later it falls, so that the weights can settle.
+            for group in optimizer.param_groups:
+                peak = group.setdefault("peak", group["lr"])
+                group["lr"] = share * peak
+
+            # The update. Each weight takes a small step against its gradient, which lowers the loss.
+            # Then the gradients are cleared, or the next backward pass would add to them.
+            if not overflowed:
+                optimizer.step()
+            optimizer.zero_grad()
+        scaler.update()
+        yield outs
+
+
 def learn(
     model: Model, batches: Iterator[dict[str, Tensor]], optimizers: list[Optimizer], machine: Machine, record: Record
 ) -> None:
-    """Gradient descent. To copy it, call the model, loss.backward() and optimizer.step() in place of `machine`."""
+    """`descend`, with a record kept. A resumed run starts from the record's step."""
     c = model.config
-    for step in range(record.step, c.steps):  # a resumed run does not start from 0
-        # Noise, such as the first slots, is drawn from the step's number. So a run that is stopped
-        # and resumed ends with the very same weights as one that is not.
-        machine.seed(step)
+    schedule = (optimize.rate(step, c) for step in range(record.step, c.steps))
+    parts = machine.run.grad_accum
 
-        # A batch that does not fit in memory comes in parts (--grad_accum). Usually there is one.
-        for batch in machine.parts(batches):
-            # The forward pass. The model finds its slots, and says how badly they explain the
-            # batch. No label is in that number: the target is the input itself, or its motion.
-            out = machine.forward(batch)
-            loss = out["loss"]
-
-            # The backward pass. For each weight it works out how the loss would change if that
-            # weight grew a little, and adds this gradient to weight.grad.
-            machine.backward(loss)
+    # Noise, such as the first slots, is drawn from the step's number. So a run that is stopped
+    # and resumed ends with the very same weights as one that is not.
+    machine.seed(record.step)
+    # machine.call is the model, inside DistributedDataParallel and torch.compile if those are in use.
+    for outs in descend(machine.call, batches, optimizers, schedule, c.clip, parts, machine.dtype, machine.scaler):
+        for out in outs:
             record.note(out)
-
-        # Clipping. When two slots swap objects the gradient can be huge, and one such step would
-        # undo hundreds. A gradient longer than c.clip is shortened; its direction stays.
-        machine.unscale(optimizers)  # in float16 the gradients were enlarged, so as not to round to 0
-        torch.nn.utils.clip_grad_norm_(model.parameters(), c.clip)
-
-        # The learning rate. It rises from 0, since large steps while the masks are still random
-        # let one slot take everything. Later it falls, so that the weights can settle.
-        share = optimize.rate(step, c)
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = share * group["peak"]
-
-        # The update. Each weight takes a small step against its gradient, which lowers the loss.
-        # Then the gradients are cleared, or the next backward pass would add to them.
-        machine.update(optimizers)
-        model.zero_grad()
-
-        # Now and then: a row of the log, scores on clips that it has not trained on, a checkpoint.
-        record.end_step()
+        record.end_step()  # now and then: a row of the log, scores on unseen clips, a checkpoint
+        machine.share_cores()
+        machine.seed(record.step)
 
 
 # ---- What the loop needs: a model, and batches -------------------------------------------------
@@ -98,7 +142,7 @@ def make_batches(model: Model, source: prepare.Source, batch_size: int, seed: in
     """The training set. Its batches hold what the model `needs` and no more, so no label can leak in."""
     c = model.config
     size = c.height, c.width
-    options = checkpoint.options(model)
+    options = interface.options(model)
     names = model.needs
 
     # The first time, this downloads the data, converts it, and finds its motion masks.
@@ -112,7 +156,7 @@ def make_batches(model: Model, source: prepare.Source, batch_size: int, seed: in
 
     # A frozen encoder gives a frame the same features in every epoch, and is most of the work.
     # So they are computed once, and the batches hold them in place of the pixels.
-    if isinstance(model, checkpoint.Pretrained) and not options.crop:
+    if isinstance(model, interface.Pretrained) and not options.crop:
         if features.attach(model, clips, size, c.flip, source.cache):
             names = ["features", *(name for name in names if name != "video" or getattr(model, "reads_pixels", False))]
     clips = [data.thinned(clip, options.vit_every) for clip in clips]
@@ -151,26 +195,29 @@ def fit(**flags: Any) -> records.Scores:
     scores = fit(model="motok", steps=600, out="runs/a")
     print(scores["fg_ari"], scores["block_pattern"]["fg_ari"])
     """
-    settings, saved = cli.read_flags(cli.as_flags(flags), exits=False)
+    settings, saved = read_flags(cli.as_flags(flags), exits=False)
     return train(settings, saved)
 
 
 def parse(argv: list[str] | None) -> tuple[Settings, checkpoint.Saved | None]:
     """Every setting, from the flags over a preset, and the checkpoint to resume if there is one."""
-    return cli.read_flags(argv, __doc__)
+    return read_flags(argv, __doc__)
 
 
-@cli.plain_errors()
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     settings, saved = parse(argv)
     train(settings, saved)
 
 
-# The helpers' names that programs also import from here.
-MAY_CHANGE, DIVERGED, NO_SCORE = cli.MAY_CHANGE, records.DIVERGED, records.NO_SCORE
-RANK, PROCESSES, one_first = optimize.RANK, optimize.PROCESSES, optimize.one_first
-autocast_type, ignore_ctrl_c = optimize.autocast_type, optimize.ignore_ctrl_c
-ctrl_c, in_use, write_log = records.ctrl_c, records.in_use, records.write_log
+__getattr__ = moved(
+    __name__,
+    {
+        "plumbing.flags": "MAY_CHANGE",
+        "optimize": "RANK PROCESSES one_first autocast_type ignore_ctrl_c",
+        "records": "DIVERGED NO_SCORE ctrl_c in_use write_log",
+    },
+)
 
 if __name__ == "__main__":
     main()

@@ -11,12 +11,12 @@ from PIL import GifImagePlugin, Image, ImageDraw
 from torch import Tensor
 
 import cache
-import checkpoint
 import data
 import inference
 import media
-from checkpoint import Model
 from data import Clip
+from plumbing import interface
+from plumbing.interface import Model
 
 # Steps of the golden ratio around the colour wheel keep near ids far apart.
 PALETTE = np.array(
@@ -63,7 +63,7 @@ def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def panels(model: Model, clip: Clip) -> list[np.ndarray]:
-    """For each frame: input, truth, slots, tokens and reconstruction, or those of them that there are."""
+    """For each frame: input, truth, masks, what the slots draw, and the tokens with their own picture, if any."""
     size, rows = (TILE, TILE * model.config.width // model.config.height), []
     for t, out in zip(clip.frames, inference.run(model, clip), strict=True):
         rgb = pixels(data.read(clip, "video", size, [t])[0])
@@ -71,11 +71,14 @@ def panels(model: Model, clip: Clip) -> list[np.ndarray]:
         if "truth" in clip.files:
             row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
         ids = inference.harden(out["masks"], size).numpy()
-        row["slots"] = overlay(rgb, ids, checkpoint.options(model).background)
+        row["the slots' masks"] = overlay(rgb, ids, interface.options(model).background)
+        if interface.draws(model):
+            row["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
         if "tokens" in out:
-            row["tokens"] = PALETTE[media.resized(out["tokens"].byte().cpu().numpy(), size)]
-        if "reconstruction" in out:
-            row["reconstruction"] = media.resized(pixels(out["reconstruction"], low=-1), size)
+            row["the true tokens"] = PALETTE[media.resized(out["tokens"].byte().cpu().numpy(), size)]
+        if "reconstruction" in out:  # a model with tokens makes it from those, and no slot has a part in it
+            title = "those tokens, decoded" if "tokens" in out else "what the slots draw"
+            row[title] = media.resized(pixels(out["reconstruction"], low=-1), size)
         rows.append(titled(row))
     return rows
 
@@ -121,14 +124,19 @@ def motion(batches: data.Batches, out: Path) -> None:
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
-    figure = Figure(figsize=(12, 3.2), layout="constrained")
     groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
-    for axes, (title, prefixes) in zip(figure.subplots(1, 3), groups.items(), strict=True):
+    if "drawing_error" in log[-1]:
+        groups["slots' drawing, over the mean colour's error"] = ("drawing_error", "drawing_worst")
+    figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
+    for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
         names = [name for name in log[-1] if name.startswith(prefixes)]
         for name in names:
             points = [(row["step"], row[name]) for row in log if name in row]
             axes.plot(*zip(*points, strict=True), ".-", markersize=3, label=name)
         axes.set(title=title, xlabel="step", yscale="log" if title == "losses" else "linear")
+        if "drawing_error" in names:
+            axes.axhline(1, color="grey", linestyle=":", label="one flat colour")
+            axes.set_ylim(bottom=0)
         if names:
             axes.legend()
     figure.savefig(out / "curves.png")

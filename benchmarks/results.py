@@ -1,7 +1,7 @@
 """Remake the tables of docs/results.md. Stop it at any time: it goes on where it was.
 
     python benchmarks/results.py --coco DIR --voc DIR ...     every row whose data is given
-    python benchmarks/results.py toy toy_none                 only these rows
+    python benchmarks/results.py toy shapes                   only these rows
     python benchmarks/results.py --tables_only
 
 A row's figures are kept in benchmarks/raw/ROW.json. Delete that and its run folder to measure it again.
@@ -34,8 +34,6 @@ import prepare
 import train
 from benchmarks.speed import alone, peak_gb
 
-TOY = "train --eval_every 2000"
-SPRITES = "train --data npy --data_dir {sprites}"
 COCO = "train --model dinosaur --data coco --data_dir {coco} --refine 0"
 PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes them
 SMALL = "--height 112 --width 112 --zoom 2 --eval_every 2400"  # trains on a quarter as many patches
@@ -43,20 +41,48 @@ TRANSFORMER = f"{COCO} {PLAIN} {SMALL} --decoder transformer --layers 1 --optimi
 FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 UNTRAINED = "--steps 1 --lr 1e-9"
 SCENES = "train --data movi_e --data_dir {scenes_e} --preset quick --eval_every 9999"
-SCENES_C = "train --data movi_c --data_dir {scenes_c} --preset quick --eval_every 9999"
 VIDEO = "train --model common_fate --data davis --data_dir {davis16} --eval_every 9999"
-SHORT = "train --steps 400 --eval_every 400"
-BARE = "--no-centroids --dice 0 --optimizer adam --motion_weight 1 --no-flip"  # the paper's recipe, made small
+SHAPES = "train --data shapes"
+SHORT = f"{SHAPES} --steps 600 --eval_every 9999"
+STILL = f"{SHORT} --motion none"
+BRIEF = f"{SCENES} --steps 450"
+PURITY = "train --data scenes --steps 450 --eval_every 9999"
+# The paper's recipe, with its Adam and its weights, at the size of `quick`.
+PAPER = (
+    f"{SHAPES} --preset paper --slots 8 --channels 16 --blocks 1 --memory 32 --dim 48 --token_dim 16 "
+    "--height 64 --width 64 --frames 2 --batch_size 8 --warmup 200 --steps 4000"
+)
 HEADLINES = {  # these have three seeds
     "toy": "train",
-    "sprites": SPRITES,
+    "shapes": SHAPES,
     "coco": COCO,
     "scenes": SCENES,
-    "scenes_c": SCENES_C,
     "video": VIDEO,
-    "toy_short": SHORT,
-    "toy_short_no_dice": f"{SHORT} --dice 0",
-    "toy_short_adam": f"{SHORT} --optimizer adam",
+    "shapes_short": SHORT,
+    "scenes_brief": BRIEF,
+}
+SHAPES_CHANGES = {
+    "no_colour": "--no-colour",
+    "committed": "--commitment 1",
+    "no_link": "--no-link",
+    "gt": "--motion gt",
+    "all": "--motion all",
+    "no_contrast": "--contrast_weight 0",
+    "contrast": "--contrast_weight 13",
+    "bao": "--decoder linear --space rgb",
+}
+KNOCK_OUTS = {
+    "centroids": "--no-centroids",
+    "background": "--no-background",
+    "parallax": "--motion flow",
+    "context": "--context 0",
+    "clusters": "--cluster_weight 0",
+    "dice": "--dice 0",
+    "muon": "--optimizer adam",
+    "decay": "--weight_decay 0",
+    "flip": "--no-flip",
+    "guide": "--no-guide",
+    "singles": "--frames 2 --batch_size 4 --redraw_clips 2 --no-forget",
 }
 # The comparison. Each of these rows trains for as many steps as fit in the budget on this machine.
 BUDGET = 180  # seconds
@@ -94,9 +120,19 @@ del RIVALS["vs_toy_motok_none"], RIVALS["vs_toy_fate"]
 ROWS = {
     **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
-    "toy_bare": f"{TOY} {BARE}",
-    **{f"scenes_no_tidy{seed}": f"evaluate {{runs}}/scenes{seed} --no-tidy" for seed in ("", "@1", "@2")},
-    "scenes_c_no_tidy": "evaluate {runs}/scenes_c --no-tidy",
+    "shapes_no_refine": "evaluate {runs}/shapes --refine 0",
+    **{f"shapes_{name}": f"{SHORT} {flags}" for name, flags in SHAPES_CHANGES.items()},
+    "shapes_none": STILL,
+    **{f"shapes_{decoder}": f"{STILL} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
+    **{f"shapes_{x}": f"{STILL} --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
+    "paper_small": PAPER,
+    "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
+    "purity": PURITY,
+    "purity_none": f"{PURITY} --motion none",
+    **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},
+    "scenes_no_tidy": "evaluate {runs}/scenes_brief --no-tidy",
+    "scenes_no_refine": "evaluate {runs}/scenes_brief --refine 0",
+    "footage": "train --data davis --data_dir {davis16} --eval_every 9999",
     "scenes_fate": f"{SCENES} --model common_fate --train_samples 64 --steps 400",
     "video_no_refine": "evaluate {runs}/video --refine 0",
     "video_dogs": "evaluate {runs}/video --data folder --data_dir {davis}/JPEGImages/240p",
@@ -104,17 +140,6 @@ ROWS = {
     "video_tuned": "train --model common_fate --data folder --data_dir {davis}/JPEGImages/240p "
     "--init_from {runs}/video --steps 30 --lr 1e-4 --eval_every 30",
     "coco_refine": "evaluate {runs}/coco --refine 160",
-    "sprites_none": f"{SPRITES} --motion none",
-    "car": "train --data folder --data_dir {davis}/JPEGImages/480p --motion flow",
-    "dogs": "train --data folder --data_dir {davis}/JPEGImages/240p --motion flow",
-    **{f"toy_{motion}": f"{TOY} --motion {motion}" for motion in ("none", "gt", "all")},
-    **{f"toy_{decoder}": f"{TOY} --motion none --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
-    **{f"toy_{x}": f"{TOY} --motion none --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
-    "toy_no_contrast": f"{TOY} --contrast_weight 0",
-    "toy_bao": f"{TOY} --decoder linear --space rgb",
-    "toy_no_centroids": f"{TOY} --no-centroids",
-    "toy_no_dice": f"{TOY} --dice 0",
-    "toy_adam": f"{TOY} --optimizer adam",
     "toy_pixels": "train --model slot_attention",
     "toy_features": "train --model dinosaur",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
@@ -142,7 +167,7 @@ ROWS = {
 
 
 def still_and_moving(run: Path) -> dict[str, float]:
-    """The mean best IoU of the toy objects that stand still, and of those that move."""
+    """The mean best IoU of the objects that stand still, and of those that move."""
     model, settings = checkpoint.load_model(run)
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
@@ -193,7 +218,7 @@ def measure(name: str, places: dict[str, Any]) -> None:
     seconds = None if resumed else round(time.perf_counter() - start)
     scores = json.loads((out / "metrics.json").read_text())
     scores = next(iter(scores.values())) if script == "evaluate" and len(scores) == 1 else scores
-    if name.partition("@")[0] in ("toy", "toy_none"):
+    if name.partition("@")[0] in ("shapes", "shapes_none"):
         scores |= still_and_moving(out)
     if costs:
         scores |= costs | {"steps": checkpoint.load(out)["step"]}
@@ -216,8 +241,9 @@ def cell(row: str, path: str) -> str:
         values.append(value)
     if values and isinstance(values[0], int):  # a count
         return f"{values[0]:,}"
-    spread = f" ± {np.std(values, ddof=1):.1f}" if len(set(values)) > 1 else ""
-    return f"{np.mean(values):.1f}{spread}" if values else "not run"
+    digits = 2 if path in ("drawing.error", "drawing.worst_frame") else 1  # ratios, not percent
+    spread = f" ± {np.std(values, ddof=1):.{digits}f}" if len(set(values)) > 1 else ""
+    return f"{np.mean(values):.{digits}f}{spread}" if values else "not run"
 
 
 def write_tables() -> None:
@@ -240,7 +266,7 @@ if __name__ == "__main__":
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
     parser.add_argument("--cache_dir", default=prepare.Source.cache_dir, help="as for train.py")
     parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
-    for folder in ("sprites", "scenes_e", "scenes_c", "coco", "coco_stuff", "voc", "davis", "davis16"):
+    for folder in ("scenes_e", "coco", "coco_stuff", "voc", "davis", "davis16"):
         parser.add_argument(f"--{folder}", default=argparse.SUPPRESS, metavar="DIR")
     args = parser.parse_args()
     for row in [] if args.tables_only else args.rows or ROWS:

@@ -219,3 +219,23 @@ def test_among_like_patches_spread_reaches_the_near_ones_most():
     masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
     spread = dinosaur.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
     assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()
+
+
+@pytest.mark.parametrize("decoder", ["mlp", "transformer"])
+def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(encoder, decoder):
+    sizes = dict(encoder=encoder, dim=16, decoder=decoder, layers=2, hidden=16, height=32, width=48)
+    video, found = torch.rand(2, 1, 3, 32, 48), []
+    for make in (lambda: dinosaur.Dinosaur(**sizes), lambda: dinosaur.Model(dinosaur.Config(**sizes))):
+        torch.manual_seed(0)
+        out = (model := make())({"video": video})
+        out["loss"].backward()
+        found.append((out, {name: p.grad for name, p in model.named_parameters()}))
+    assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_sample_of_patches_is_held_against_its_own_features(encoder, monkeypatch):
+    model, h, order = small(encoder, sample=3), torch.randn(2, 1, 4, 4, 64), torch.randperm(16)
+    monkeypatch.setattr(torch, "randperm", lambda *_, **__: order)
+    out = model({"features": h})
+    y, _ = model.decoder(out["slots"][:, 0], model.decoder.positions(4, 4))
+    assert_close(out["loss"], (y - h.flatten(1, 3))[:, order[:3]].square().mean())

@@ -138,12 +138,12 @@ def test_threads_give_way_to_other_programs_and_come_back(monkeypatch):
     def threads_after(free):
         state["free"] = free
         for _ in range(4):
-            machine.update([])
+            machine.share_cores()
         return state["threads"]
 
     with optimize.Machine(cli.Run(device="cpu"), 1) as machine:
-        assert threads_after(1) == 8  # the tests set OMP_NUM_THREADS, which fixes the number
-        monkeypatch.delenv("OMP_NUM_THREADS")
+        assert threads_after(1) == 8  # not unless it is asked for
+        machine.run.share_cores = True
         assert [threads_after(free) for free in (8, 5, 1, 99, 2)] == [8, 4, 1, 8, 2]
     assert state["threads"] == 8
 

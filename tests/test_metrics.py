@@ -145,3 +145,20 @@ def test_k_means_keeps_its_best_restart():
 
     errors = [error(restarts) for restarts in (1, 3, 10)]
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0]
+
+
+def test_the_six_pixel_lesson():
+    assert metrics.fg_ari([0, 0, 1, 1, 1, 1], [1, 1, 1, 2, 2, 2]) == approx((4 - 2.8) / (6.5 - 2.8))
+
+
+@given(id_maps)
+def test_counted_pixels_score_as_the_pixels_do(maps):
+    pred, truth, counts = metrics.cells(metrics.overlaps(*maps))
+    for score in (metrics.fg_ari, metrics.mbo, metrics.ari, metrics.f1):
+        assert score(pred, truth, counts=counts) == approx(score(*maps), nan_ok=True)
+
+
+def test_drawing_scores_by_hand():
+    frame = np.array([[[0.0, 1]], [[1, 1]], [[0, 0]]])
+    assert metrics.drawing_errors(0 * frame, frame) == approx((3 / 6, 0.5 / 6))
+    assert metrics.removal(frame, 0 * frame, np.array([[False, True]])) == approx((2 / 3, 1 / 3))

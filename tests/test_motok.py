@@ -191,12 +191,12 @@ def test_eq_9_by_hand():
 
 
 def test_eq_7_8_10_from_their_parts():
-    model, x = motok.Model(replace(SMALL, motion_weight=3.0, contrast_weight=0.5)), batch()
+    model, x = motok.Model(replace(SMALL, motion_weight=3.0, contrast_weight=0.5, commitment=0.25)), batch()
     out, image = model(x), x["video"].flatten(0, 1) * 2 - 1
     z_e = model.vqvae.encoder(image)
     z_q = model.vqvae.quantizer.codebook[out["tokens"].flatten(0, 1)].movedim(3, 1)
     drawn = model.decoder(out["slots"].flatten(0, 1), out["masks"].flatten(0, 1))
-    vqvae = (model.vqvae.decoder(z_q) - image).square().mean() + 2 * (z_e - z_q).square().mean()
+    vqvae = (model.vqvae.decoder(z_q) - image).square().mean() + 1.25 * (z_e - z_q).square().mean()
     vq = vqvae + 2 * (drawn - z_q).square().mean()
     assert_close(out["loss"], 3 * out["losses"]["motion"] + vq + 0.5 * model.vqvae.quantizer.contrast())
     # Eq. 8 pulls the tokens towards what the slots draw.
@@ -268,3 +268,88 @@ def test_no_gradient_flows_from_the_centres_back_through_the_masks():
     centres.sum().backward()
     assert masks.requires_grad and all(p.grad is None for p in model.slot_attention.parameters())
     assert any(p.grad is not None for p in model.centroids.parameters())
+
+
+@pytest.mark.parametrize("decoder, space", [("perceiver", "vq"), ("cnn", "flow_depth"), ("transformer", "vq_flow")])
+def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(decoder, space):
+    sizes = dict(slots=4, channels=8, memory=8, dim=16, token_dim=8, height=16, width=24, decoder=decoder, space=space)
+    x, found = batch(), []
+    for make in (lambda: motok.MoTok(**sizes), lambda: motok.Model(replace(motok.preset("paper", "movi_e"), **sizes))):
+        torch.manual_seed(0)
+        out = (model := make())(x)
+        out["loss"].backward()
+        del out["state"]
+        found.append((out, {name: p.grad for name, p in model.named_parameters()}))
+    assert_close(*found, rtol=0, atol=0)
+
+
+def test_old_optimisers_find_the_weights_in_their_order():
+    names = [name.split(".")[0] for name, _ in motok.Model(motok.preset("quick", "movi_e")).named_parameters()]
+    order = (
+        "first_slots resnet conv_gru project position mlp slot_attention predictor centroids decoder vqvae background"
+    )
+    assert list(dict.fromkeys(names)) == order.split()
+
+
+def test_a_slot_is_told_the_colour_and_place_of_what_it_holds():
+    frame, masks, slots = torch.zeros(1, 3, 8, 12), torch.zeros(1, 2, 6), torch.randn(1, 2, 8)
+    frame[0, 0, :4, 8:], masks[0, 0, 2], masks[0, 1, 3:] = 1, 0.5, 1  # red at the top right; the black bottom row
+    told = motok.with_colour(slots, masks, frame)
+    assert_close(told[0, :, :5], 4 * torch.tensor([[1.0, -1, -1, -1, 1], [-1, -1, -1, 1, 0]]))
+    assert torch.equal(told[..., 5:], slots[..., 5:])
+
+
+def test_commitment_weighs_the_encoders_side_only():
+    a, b = torch.tensor([1.0], requires_grad=True), torch.tensor([4.0], requires_grad=True)
+    motok.pull_together(a, b, 0.5).backward()
+    assert (a.grad.item(), b.grad.item()) == (-3, 6)
+    vqvae, image = motok.VQVAE(3, 8, 8, commitment=0), torch.rand(2, 3, 8, 8)
+    *_, redrawn, loss = vqvae(image)
+    (loss - F.mse_loss(redrawn, image)).backward()
+    assert vqvae.encoder[-1].weight.grad.abs().max() < 1e-6 < vqvae.quantizer.codebook.grad.abs().max()
+
+
+def test_a_linked_segment_stays_with_the_slot_that_was_there():
+    masks, segment = torch.tensor([[[0.6, 0.0], [0.4, 0.0], [0.0, 1.0]]]), torch.tensor([[[1.0, 0]]])
+    before = torch.tensor([[[0.0, 0], [1, 0], [0, 1]]]).repeat_interleave(50, 2)
+    masks, segment = masks.repeat_interleave(50, 2), segment.repeat_interleave(50, 2)
+    losses = [motok.motion_loss(masks, segment, 0, past).item() for past in (None, before)]
+    assert losses == approx([-math.log(0.6) / 2, -math.log(0.4) / 2], abs=1e-4)
+
+
+def test_link_looks_one_frame_back(monkeypatch):
+    calls, real = [], motok.motion_loss
+    monkeypatch.setattr(motok, "motion_loss", lambda *x: calls.append(x) or real(*x))
+    masks = motok.Model(replace(SMALL, link=True))(batch())["masks"].flatten(3)
+    assert torch.equal(calls[0][3].view_as(masks), masks[:, [0, 0, 1]])
+
+
+def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
+    decoder, slots = motok.GuidedDecoder(16, 5, 2, 3), torch.randn(1, 3, 16)
+    owners = torch.tensor([[0, 1, 2], [2, 2, 0]])
+    masks = F.one_hot(owners).movedim(2, 0)[None].float().requires_grad_()
+    drawn = decoder(slots, masks)
+    values = decoder.head(decoder.key_value(decoder.mix(slots))[0, :, 16:])
+    assert_close(drawn[0].movedim(0, 2), values[owners], atol=1e-4, rtol=0)
+    drawn.sum().backward()
+    assert masks.grad is None
+
+
+@pytest.mark.parametrize("space", ["vq", "rgb", "flow", "depth"])
+@torch.no_grad()
+def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
+    model = motok.Model(replace(SMALL, space=space, guide=False)).eval()
+    slots, masks = torch.randn(2, 3, SMALL.dim), torch.rand(2, 3, 4, 6)
+    drawn = model.draw(slots, masks)
+    assert drawn.shape == (2, 3, 16, 24) and 0 <= drawn.min() <= drawn.max() <= 1
+    assert torch.equal(drawn, model.draw(slots, masks.flip(3)))
+    assert not torch.equal(drawn, model.draw(slots[:, 1:], masks[:, 1:]))
+
+
+@pytest.mark.parametrize("forget", [False, True])
+@torch.no_grad()
+def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
+    model, video, features = motok.Model(replace(SMALL, forget=forget)).eval(), batch(B=1, T=3)["video"], []
+    for frames in ([0, 2], [1, 2]):  # one frame, after two pasts
+        model.track(video[:, frames], seen=features)
+    assert torch.equal(features[1], features[3]) == forget

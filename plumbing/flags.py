@@ -1,0 +1,82 @@
+"""The flags of train.py: read over a preset, or over the run to resume."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import checkpoint
+import prepare
+from cli import Parser, Run, Settings, fill, pick_device
+from plumbing.errors import InputError
+
+# On --resume these may be given anew, as files move. Any other change would make it a different run.
+MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from"}
+
+
+def read_flags(
+    argv: list[str] | None, description: str | None = None, exits: bool = True
+) -> tuple[Settings, dict[str, Any] | None]:
+    """Every setting of a training run, and the checkpoint to resume if there is one."""
+    # Four flags decide which other flags there are, and their defaults. They are read first.
+    first = Parser(None, add_help=False)
+    what = first.add_argument_group("what to train")
+    what.add_argument("--model", choices=checkpoint.MODELS, help="[motok]")
+    what.add_argument("--data", choices=prepare.DATASETS, help="npy and folder are your own, in --data_dir [toy]")
+    presets = "minutes on a CPU, an hour on a GPU, or the paper's [paper on CUDA with a paper's data, else quick]"
+    what.add_argument("--preset", choices=["quick", "gpu", "paper"], help=presets)
+    what.add_argument("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
+    peek = Parser(None, exits, add_help=False, parents=[first])
+    peek.add_argument("--out")
+    peek.add_argument("--device")
+    chosen = {"model": "motok", "data": "toy", "device": "auto"} | vars(peek.parse_known_args(argv)[0])
+    out = chosen.get("resume") or chosen.get("out") or f"runs/{chosen['model']}_{chosen['data']}"
+
+    saved = checkpoint.load(out) if "resume" in chosen else None
+    if saved:
+        if "optimizers" not in saved or (Path(out).is_file() and Path(out).name != "checkpoint.pt"):
+            raise InputError(f"{out} is not a run's own whole checkpoint; use --init_from")
+        out = str(Path(out).parent) if Path(out).is_file() else out
+        settings = saved["settings"] | {"overwrite": False}
+    else:
+        large = chosen["data"] in prepare.PAPER_DATA and pick_device(chosen["device"]).type == "cuda"
+        preset = chosen.get("preset", "paper" if large else "quick")
+        config = checkpoint.MODELS[chosen["model"]].preset(preset, chosen["data"])
+        settings = {"model": chosen["model"], "preset": preset}
+        settings |= asdict(prepare.preset(preset, chosen["data"])) | asdict(config)
+
+    # A setting that is newer than the checkpoint takes its default, which is the old behaviour.
+    source, run = fill(prepare.Source, settings), fill(Run, settings)
+    config = fill(checkpoint.MODELS[settings["model"]].Config, settings)
+    settings |= asdict(source) | asdict(run) | asdict(config)
+    parser = Parser(description, exits, parents=[first], usage="%(prog)s [flags]")
+    parser.add_settings("data", source, lambda name: name != "data")
+    parser.add_settings("the model and its training", config)
+    parser.add_settings("the run", run)
+    given = vars(parser.parse_args(argv))
+    given.pop("resume", None)
+    check_data_dir(given, settings)
+
+    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder"}:  # so the run opens from anywhere
+        if name != "encoder" or Path(given[name]).is_file():
+            given[name] = str(Path(given[name]).expanduser().absolute())
+    if saved:
+        check_resume(given, settings, saved["step"], out)
+    return settings | given | {"out": out}, saved
+
+
+def check_data_dir(given: Settings, settings: Settings) -> None:
+    """The built-in clips need no folder. Whoever names one means other data."""
+    if "data_dir" in given and "data" not in given and settings["data"] in ("toy", "shapes", "scenes"):
+        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
+
+
+def check_resume(given: Settings, settings: Settings, step: int, out: str) -> None:
+    for name, value in given.items():
+        if name not in MAY_CHANGE and value != settings[name]:
+            raise InputError(f"{out} was started with --{name} {settings[name]}; for another, use a new --out")
+    if Path(given.get("out", out)).resolve() != Path(out).resolve():
+        raise InputError(f"--resume goes on in {out}; leave out --out, or use --init_from")
+    if given.get("steps", step) < step:
+        raise InputError(f"{out} is at step {step} already, which is past --steps {given['steps']}")
+    if given.get("overwrite"):
+        raise InputError("--resume goes on with a run and --overwrite replaces it; give one of them")
