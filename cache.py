@@ -11,23 +11,38 @@ from pathlib import Path
 import numpy as np
 
 
+class WriteError(OSError):
+    """A write has failed, and the message names the file."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in a failed write. NumPy and Pillow report a full disk as a short write, with no word of where."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or free_space(path.parent) < 2**20:
+            raise WriteError(f"the disk is full: cannot write {path}") from None
+        if error.errno == errno.EFBIG:
+            raise WriteError(f"cannot write {path}: it is larger than this system allows") from None
+        raise
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Write a file or folder under another name, and rename it only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    draft = path.with_name(f".{os.getpid()}.{key(path.name)}{path.suffix[:12]}")  # short, as the name may be long
     try:
-        yield draft
+        with writing(path):
+            yield draft
         try:
             draft.replace(path)
         except OSError:
             if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
                 raise
-    except OSError as error:
-        # NumPy and Pillow report a full disk as a short write, with no word of where.
-        if error.errno == errno.ENOSPC or free_space(path.parent) < 2**20:
-            raise OSError(f"the disk is full: cannot write {path}") from None
-        raise
     finally:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 

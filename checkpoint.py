@@ -95,11 +95,16 @@ def save(path: Path, content: dict[str, Any]) -> None:
         os.fsync(file.fileno())  # on the disk before it replaces the last one
 
 
+def locate(run: str | Path) -> Path:
+    """A run's folder or file. The shipped checkpoints are found from any folder."""
+    path = cli.path(run)
+    return Path(__file__).parent / path if not path.exists() and path.parent == Path("checkpoints") else path
+
+
 def load(run: str | Path) -> dict[str, Any]:
     """The checkpoint of a run's folder, or a checkpoint file."""
-    path = Path(run) / "checkpoint.pt" if Path(run).is_dir() else Path(run)
-    if not path.exists() and path.parent == Path("checkpoints"):  # the shipped ones, from any folder
-        path = Path(__file__).parent / path
+    path = locate(run)
+    path = path / "checkpoint.pt" if path.is_dir() else path
     if not path.exists():
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     try:
@@ -160,14 +165,14 @@ __getattr__ = moved(__name__, {"plumbing.interface": "Output Options options dev
 if __name__ == "__main__":
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder or checkpoint")
-    parser.add_argument("out", type=Path, help="the file to write")
+    parser.add_argument("out", type=cli.path, help="the file to write")
     parser.add_argument("--about", default=None, help="a note to keep in it: what it trained on, under which licence")
     args = parser.parse_args()
     with plain_errors():
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists already")
         full = load(args.run)
-        paths = "out", "data_dir", "cache_dir", "data_url", "init_from"
+        paths = "out", "data_dir", "cache_dir", "data_url", "init_from", "mask_dir"
         shared = {name: value for name, value in full["settings"].items() if name not in paths}
         if Path(shared.get("encoder", "")).is_absolute():
             shared["encoder"] = Path(shared["encoder"]).name

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 import torch
@@ -82,6 +83,11 @@ def number(kind: Any, zero: bool = False) -> Callable[[str], Any]:
 
     parse.__name__ = kind.__name__  # argparse names the type in its message
     return parse
+
+
+def path(text: str | Path) -> Path:
+    """A shell expands ~ only at the start of a word, and Python's callers not at all."""
+    return Path(os.path.expanduser(text))
 
 
 def fill(kind: Any, settings: Settings) -> Any:

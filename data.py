@@ -39,6 +39,7 @@ class Clip:
     files: dict[str, Path]
     frames: range = range(1)
     name: str = ""  # what its data set calls it
+    stems: tuple[str, ...] = ()  # and its frames, if they came as files
 
     @property
     def is_photo(self) -> bool:

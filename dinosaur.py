@@ -362,7 +362,7 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
 
     try:
         local = Path(name).suffix in (".safetensors", ".pth", ".pt", ".bin")
-        file = Path(name if local else hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
+        file = Path(name if local else hf_hub_download(ENCODERS.get(name, name), "model.safetensors")).expanduser()
         found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except Exception as error:  # the hub and both formats each have their own kinds
         raise OSError(f"cannot load the encoder {name}: {str(error).strip().partition(chr(10))[0]}") from None

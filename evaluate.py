@@ -13,6 +13,7 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import cache
 import checkpoint
 import cli
 import data
@@ -33,11 +35,14 @@ import media
 import metrics
 import photos
 import prepare
+import visualize
 from data import Clip, Size
 from metrics import VOID, Tally
-from plumbing import flags, interface
+from plumbing import flags, interface, marks
+from plumbing import labels as rules
 from plumbing.errors import InputError, plain_errors, progress
 from plumbing.interface import Model, Pretrained
+from plumbing.labels import Rule
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
 SCORES = "fg_ari", "mbo", "ari", "f1", "foreground_j"  # those that are plotted and compared
@@ -120,6 +125,24 @@ def samples(model: Model, clips: list[Clip], source: prepare.Source) -> list[Cli
     if isinstance(model, Pretrained):
         features.attach(model, clips, None, False, source.cache)
     return clips
+
+
+def announce(clips: list[Clip], source: prepare.Source, picture: Path | None = None) -> None:
+    """Say what the labels were read as, before any score rests on them, and draw the first of them."""
+    objects = ignored = pixels = 0
+    for clip in clips:
+        counts = np.zeros(2**16, int)
+        for t in clip.frames:
+            ids = data.read(clip, "truth" if "truth" in clip.files else "classes", None, [t]).numpy()
+            if (ids != VOID).any():  # a frame without a mask is counted apart, in the report
+                counts += np.bincount(ids.ravel(), minlength=len(counts))
+        objects += int(np.count_nonzero(np.delete(counts, [0, VOID])))
+        ignored, pixels = ignored + counts[VOID], pixels + counts.sum()
+    kind = "photos" if clips[0].is_photo else "clips" if whole(clips) else "frames"
+    facts = f"{len(clips)} {kind}, {objects} objects, background {source.rule.background or 0}"
+    print(f"labels: {facts}, {100 * ignored / max(pixels, 1):.2g}% ignored", flush=True)
+    if picture:
+        visualize.labels(clips, picture)
 
 
 def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
@@ -210,6 +233,8 @@ def score(
         "sample": "centre crop of a photo" if clips[0].is_photo else "whole clip" if whole(clips) else "frame",
         "mask_size": ", ".join(sorted(sizes)),
     }
+    if "j" in scores["model"]:
+        facts["j_and_f"] = "of every object in every frame; DAVIS's toolkit ignores an object that frame 0 lacks"
     report: Report = percent(scores.pop("model"))
     return report | {who: percent(found) for who, found in scores.items()} | {"protocol": facts}
 
@@ -239,7 +264,7 @@ class Drawings:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.errors: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))  # by the frame's place in its clip
+        self.errors = np.zeros((0, 2))  # of the drawing and of the flat colour, by the frame's place in its clip
         self.changes = np.zeros(2)
 
     def add(self, clip: Clip, t: int, out: inference.Frame) -> None:
@@ -247,6 +272,7 @@ class Drawings:
             return
         drawn = inference.drawing(self.model, out).numpy()
         size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
+        self.errors = metrics.add(self.errors, np.zeros((len(clip.frames), 2)))
         self.errors[t] += metrics.drawing_errors(drawn, data.read(clip, "video", size, frames)[0].numpy())
 
         if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
@@ -259,7 +285,7 @@ class Drawings:
 
     def report(self) -> Report:
         """Ratios, not percent. A frame of one colour has no error to beat, and gives none."""
-        errors = np.array([pair for pair in self.errors.values() if pair[1] > 1e-8])  # (frames, 2)
+        errors = self.errors[self.errors[:, 1] > 1e-8]
         if not len(errors):
             return {}
         ratios = {"error": errors[:, 0].sum() / errors[:, 1].sum(), "worst_frame": max(errors[:, 0] / errors[:, 1])}
@@ -316,31 +342,64 @@ def motion_masks(model: Model, source: prepare.Source) -> dict[str, float]:
     return percent({"precision": [hits / max(masks, 1)], "recall": [hits / objects], "foreground_iou": foreground})
 
 
-def predictions(folder: Path, source: prepare.Source) -> Report:
-    """Score the masks of any program: x.png for a photo x, and c/*.png for a clip c. Their id 0 is the background."""
+def predicted_masks(folder: Path, clip: Clip) -> list[Path | None]:
+    """A file for each frame: by name if they bear the frames' names, else in order. Unlabelled frames need none."""
+    if clip.is_photo:
+        if clip.name not in footage.masks_in(folder):
+            raise InputError(f"{folder} has 0 masks for {clip.name}")
+        return [footage.masks_in(folder)[clip.name]]
+    place = folder / clip.name
+    masks = footage.masks_in(place)
+    if masks and masks.keys() <= set(clip.stems):
+        for t, stem in zip(clip.frames, clip.stems, strict=True):
+            if stem not in masks and (data.read(clip, "truth", None, [t]) != VOID).any():
+                raise InputError(f"{place} has no mask for frame {stem}, which is labelled")
+        return [masks.get(stem) for stem in clip.stems]
+    if not masks and place.is_dir() and any(map(Path.is_dir, media.listing(place))):
+        raise InputError(f"{place} holds folders, perhaps one for each object; it must hold one mask for each frame")
+    if len(masks) != len(clip.frames):
+        raise InputError(f"{place} has {len(masks)} masks for {clip.name}, which has {len(clip.frames)} frames")
+    return list(masks.values())
+
+
+def predicted_samples(folder: Path, source: prepare.Source) -> list[Clip]:
+    """The labelled samples, as photos if `folder` has masks of photos, and else as clips."""
     if not folder.is_dir():
         raise FileNotFoundError(f"--predictions {folder} is not a folder")
-    as_clips = any(path.is_dir() for path in media.listing(folder))
-    wanted = prepare.Wanted("val", source.val_samples, [], (160, 160), temporal=as_clips)
-    clips = labelled(prepare.load(source, wanted), source)
+    for as_clips in (False, True) if footage.masks_in(folder) else (True,):
+        source.left_out.clear()
+        wanted = prepare.Wanted("val", source.val_samples, [], (160, 160), temporal=as_clips)
+        clips = labelled(prepare.load(source, wanted), source)
+        if any(clip.name in footage.masks_in(folder) for clip in clips):
+            break
+        if as_clips and clips and not any(clip.name and (folder / clip.name).is_dir() for clip in clips):
+            example = f"{clips[0].name}.png" if clips[0].is_photo else f"{clips[0].name}/"
+            raise InputError(f"--predictions {folder} has nothing with a sample's name, such as {example}")
     if not clips:
         raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
     if len({clip.name for clip in clips}) < len(clips) or not clips[0].name:
         raise InputError(f"--predictions needs samples with names of their own, which these of {source.data} lack")
+    return clips
+
+
+def predictions(
+    folder: Path, source: prepare.Source, background: str | None = None, picture: Path | None = None
+) -> Report:
+    """Score the masks of any program: x.png for a photo x, and c/*.png for a clip c. They are read as labels are."""
+    clips = predicted_samples(folder, source)
+    announce(clips, source, picture)
+    theirs = Rule(background, "none", source.mask_exact, flag="--predicted_background")
 
     def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
-        place = folder if clip.is_photo else folder / clip.name
-        masks = media.files(place, media.PHOTOS) if place.is_dir() and not clip.is_photo else []
-        if clip.is_photo and clip.name in photos.masks_in(folder):
-            masks = [photos.masks_in(folder)[clip.name]]
-        if len(masks) != len(clip.frames):
-            raise InputError(f"{place} has {len(masks)} masks for {clip.name}, which has {len(clip.frames)} frames")
+        files = predicted_masks(folder, clip)
+        first = next(filter(None, files))
+        rule = Rule(background or "0", "none", exact=True) if marks.is_ours(first) else theirs
+        maps = rules.ids(lambda: (rules.read(file) if file else None for file in files), first, rule)
         frame = media.upright_size(clip.files["video"]) if clip.is_photo else size
-        maps = footage.labels(lambda: (footage.read_mask(mask)[0] for mask in masks), place, void="no")
-        for mask, ids in zip(masks, maps, strict=True):
+        for mask, ids in zip(files, maps, strict=True):
             footage.check_proportions(ids.shape, frame, mask, Path(clip.name))
             if clip.is_photo:
-                file = footage.photo_labels(source.cache, [mask, "prediction"], iter([ids]))
+                file = footage.photo_labels(source.cache, [mask, rule, "prediction"], iter([ids]))
                 yield {"model": data.read(Clip({"video": file, "truth": file}), "truth", size)[0]}
             else:
                 yield {"model": media.resized(ids, size)}
@@ -420,12 +479,22 @@ def show(title: str, report: Report) -> None:
         print(f"left out: {len(causes) - 10} more, which the JSON report names")
 
 
+def is_report(path: Path) -> bool:
+    """JSON has no comment to hold our mark, so a report is known by its form. An empty file has nothing to lose."""
+    try:
+        return all("samples" in report["protocol"] for report in json.loads(path.read_bytes() or "{}").values())
+    except (ValueError, AttributeError, KeyError, TypeError):
+        return False
+
+
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
     given, device = vars(args), cli.pick_device(args.device)
     model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
     flags.check_data_dir(given, settings)
     if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
+    if "data_dir" in given or given.get("data", settings["data"]) != settings["data"]:  # other masks, too
+        settings = {name: value for name, value in settings.items() if not name.startswith("mask_")}
     if "data" in given or "data_dir" in given or args.list:
         settings["val_samples"] = None
     source = cli.fill(prepare.Source, settings | given)
@@ -450,8 +519,11 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
     if not clips:
         raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
     if args.task == "discovery":
+        announce(clips, source, given.get("show_labels"))
         return {args.task: discovery(model, clips, source)}
-    vit = model.frozen_encoder() if isinstance(model, Pretrained) else dinosaur.ViT(args.vit).to(device)
+    vit = model.frozen_encoder() if isinstance(model, Pretrained) else None
+    if not isinstance(vit, dinosaur.ViT):
+        vit = dinosaur.ViT(args.vit).to(device)
     kinds = ["objects", "stuff27", "stuff171"] if source.data == "coco_stuff" else ["objects"]
     return {kind: segmentation(model, clips, source, kind, vit) for kind in kinds}
 
@@ -460,31 +532,42 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", nargs="?", default=None, help="a run's folder, or a checkpoint file")
-    parser.add_argument("--predictions", type=Path, default=None, help="in place of a run: a folder of masks")
+    parser.add_argument("--predictions", type=cli.path, default=None, help="in place of a run: a folder of masks")
+    parser.add_argument("--predicted_background", default=None, help="their background's value, if it is unclear")
+    parser.add_argument("--show_labels", type=cli.path, default=None, help="draw the first labels into this PNG")
     tasks = "discovery", "localization", "segmentation"
     parser.add_argument("--task", choices=tasks, default="discovery", help="see above [discovery]")
     parser.add_argument("--data", choices=[*prepare.DATASETS, "coco_stuff"], help="default: the run's own slice")
     parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples"))
-    parser.add_argument("--list", type=Path, default=None, help="localization: a file of COCO photos' names (COCO-20k)")
+    parser.add_argument(
+        "--list", type=cli.path, default=None, help="localization: a file of COCO photos' names (COCO-20k)"
+    )
     checkpoint.add_changes(parser)
     parser.add_argument("--vit", default="dinov2_small", help="segmentation: the ViT for a model that has none")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
-    parser.add_argument("--json", type=Path, default=None, help="also write the scores to this file")
+    parser.add_argument("--json", type=cli.path, default=None, help="also write the scores to this file")
     args = parser.parse_args(argv)
     if bool(args.run) == bool(args.predictions):
         parser.error("give a run to score, or else --predictions")
     if args.list and args.task != "localization":
         raise InputError("--list goes with --task localization")
+    if args.json and args.json.is_file() and not is_report(args.json):
+        raise FileExistsError(f"{args.json} is not a report of ours, so it stays; give --json another name")
+    if args.show_labels and not marks.is_free(args.show_labels):
+        raise FileExistsError(f"{args.show_labels} is not a picture of ours, so it stays; choose another name")
     if args.run:
         reports = score_run(args)
     elif "data" not in args or args.task != "discovery":
         raise InputError("--predictions needs --data, and is for --task discovery")
     else:
-        reports = {args.task: predictions(args.predictions, cli.fill(prepare.Source, vars(args)))}
+        source = cli.fill(prepare.Source, vars(args))
+        reports = {args.task: predictions(args.predictions, source, args.predicted_background, args.show_labels)}
     for title, report in reports.items():
         show(title, report)
     if args.json:
-        args.json.write_text(json.dumps(reports, indent=2))
+        is_pipe = args.json.exists() and not args.json.is_file()
+        with nullcontext(args.json) if is_pipe else cache.atomic(args.json.resolve()) as draft:
+            draft.write_text(json.dumps(reports, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """A user's own photos, videos and masks, and DAVIS, converted once for data.py.
 
-Every data set's masks of objects come in through `labels`, and its masks of classes through `class_labels`.
+Masks of objects become ids by the rule in plumbing/labels.py, and masks of classes through `class_labels`.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -12,21 +13,21 @@ from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
-from scipy import ndimage
 from tqdm import tqdm
 
 import cache
 import download
 import media
-import metrics
 import motion
 from data import Clip, Size
 from metrics import VOID
+from plumbing import labels as rules
+from plumbing import moved
 from plumbing.errors import InputError, progress
+from plumbing.labels import GUESS, KNOWN, Mask, Rule
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
-MAX_OBJECTS = 10_000  # in one clip or photo
-LABELS_VERSION = 1  # part of the cache's key: raise it when `labels` changes
+LABELS_VERSION = 2  # part of the cache's key: raise it when the rule for labels changes
 DAVIS_URL = "https://data.vision.ee.ethz.ch/csergi/share/davis"
 Maps = Callable[[], Iterable[np.ndarray | None]]  # gives a clip's id maps anew; None is a frame without a mask
 
@@ -34,54 +35,9 @@ Maps = Callable[[], Iterable[np.ndarray | None]]  # gives a clip's id maps anew;
 
 
 def labels(maps: Maps, name: object, void: Literal["no", "maybe", "yes"]) -> Iterator[np.ndarray]:
-    """Id maps as their files have them, to the ids of data.py: 0, void, and the objects from 1 on.
-
-    `void` says whether 255 is void. "maybe" takes it so where it stands beside lower ids only: a
-    mask of 0 and 255 shows one object, and in one with the id 256 it is an id like any other.
-    """
-    present, shape = np.zeros(1, np.int64), None
-    for ids in maps():
-        if ids is not None:
-            values, shape = np.unique(ids), shape or ids.shape
-            if wrong := [x for x in values[[0, -1]] if not 0 <= x < 2**53] or list(values[values % 1 != 0]):
-                raise InputError(f"{name} holds the value {wrong[0]:.3g}; ids must be whole numbers, from 0 on")
-            present = np.union1d(present, values.astype(np.int64))
-            if len(present) > MAX_OBJECTS:
-                raise InputError(f"{name} is past the limit of {MAX_OBJECTS} objects; is it a picture, and no mask?")
-    assert shape
-    is_void = void == "yes" or void == "maybe" and present[-1] == VOID and len(present) > 2
-    # Ids from 255 on that name objects are first moved out of void's way.
-    lifted = present if is_void else present + (present >= VOID)
-    kind = np.uint8 if len(present) < VOID else np.uint16
-    new_ids = metrics.compact(lifted).astype(kind)
-    for ids in maps():
-        if ids is None:
-            yield np.full(shape, VOID, kind)
-        else:
-            renumbered = new_ids[np.searchsorted(present, ids)]
-            yield renumbered if ids.shape == shape else media.resized(renumbered, shape)
-
-
-def read_mask(mask: Path) -> tuple[np.ndarray, bool]:
-    """A mask's ids, and whether 255 may be void in it. Grey edges go to the nearer of black and white."""
-    ids = media.read_ids(mask)
-    with media.opened(mask) as image:
-        mode = image.mode
-    if mode == "P" or (ids == media.VOC_VOID).any():
-        return np.where(ids == media.VOC_VOID, VOID, ids), True
-    if mode.startswith(("I", "F")) or len(values := np.unique(ids)) < 3:
-        return ids, False
-
-    # An object has an inside. The greys of a smooth edge, or of JPEG's ripples, have none.
-    inside = ndimage.maximum_filter(ids, 3) == ndimage.minimum_filter(ids, 3)
-    solid = np.unique(ids[inside])
-    thin = len(values) - len(solid)
-    two_tone = np.minimum(solid, abs(255 - solid.astype(int))).max(initial=0) < 8
-    if values[-1] == 255 and two_tone and (len(solid) <= 2 or thin >= 16):
-        return (ids > 127).astype(np.uint8), False
-    if thin >= 16 and thin > 2 * len(solid):
-        raise InputError(f"{mask} has blended edges, so its objects are unclear; save it as a PNG without smoothing")
-    return ids, False
+    """The rule, for id maps whose background is known to be 0. `void` says whether 255 is void."""
+    rule = replace(KNOWN, ignore={"no": "none", "maybe": None, "yes": str(VOID)}[void])
+    return rules.ids(lambda: (None if ids is None else Mask(ids, void=True) for ids in maps()), name, rule)
 
 
 def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
@@ -106,16 +62,18 @@ def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: obje
         raise InputError(f"{name} is {sizes[0]}, which does not fit {video}, of {sizes[1]}")
 
 
-def mask_files(masks: list[Path | None], photos: list[Path]) -> Iterator[np.ndarray]:
-    """`labels` of these files, each checked against its photo."""
+def mask_files(masks: list[Path | None], photos: list[Path], rule: Rule = GUESS) -> Iterator[np.ndarray]:
+    """The ids of these files, each checked against its photo."""
 
-    def maps() -> Iterator[np.ndarray | None]:
-        for mask, photo in zip(masks, photos, strict=True):
-            yield upright(read_mask(mask)[0], photo, mask) if mask else None
+    @lru_cache(maxsize=1)  # the rule goes through a clip more than once, and a photo need not be decoded again
+    def fitted(file: Path, photo: Path) -> Mask:
+        mask = rules.read(file)
+        return replace(mask, values=upright(mask.values, photo, file))
 
-    present = [mask for mask in masks if mask]
-    may_be_void = any(read_mask(mask)[1] for mask in present)
-    yield from labels(maps, present[0], "maybe" if may_be_void else "no")
+    def read() -> Iterator[Mask | None]:
+        return (fitted(file, photo) if file else None for file, photo in zip(masks, photos, strict=True))
+
+    return rules.ids(read, next(filter(None, masks)), rule)
 
 
 def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarray]) -> Path:
@@ -140,10 +98,11 @@ def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
     return photo_labels(cache_dir, [mask, photo, "classes"], maps())
 
 
-def npy_labels(path: Path, cache_dir: Path) -> Path:
+def npy_labels(path: Path, cache_dir: Path, rule: Rule = KNOWN) -> Path:
     array = np.load(path, mmap_mode="r")
-    maps = labels(lambda: array.reshape(array.shape[:3]), path, "maybe")
-    return cache.stacked(cache_dir / "labels", [LABELS_VERSION, path], maps)
+    array = array.view(np.uint8) if array.dtype == bool else array
+    maps = rules.ids(lambda: (Mask(ids, void=True) for ids in array.reshape(array.shape[:3])), path, rule)
+    return cache.stacked(cache_dir / "labels", [LABELS_VERSION, rule, path], maps)
 
 
 # ---- Frames ------------------------------------------------------------------------------------
@@ -173,15 +132,17 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
     files = {}
     for name in ["video", *(name for name in ("flow", "motion") if name in names)]:
         kind = source if name == "motion" and source == "salient" else name
-        key = [kind, size, motion.VERSION, *sources(path)]
+        key = [kind, size, motion.VERSION, media.VERSION, *sources(path)]
         files[name] = cache.stacked(cache_dir / "footage", key, frames(name))
     length = len(np.load(files["video"], mmap_mode="r"))
-    return Clip(files, range(length), path.absolute().name if path.is_dir() else path.stem)
+    if path.is_dir():
+        return Clip(files, range(length), path.absolute().name, tuple(photo.stem for photo in sources(path)))
+    return Clip(files, range(length), path.stem)
 
 
 def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
     """An upright RGB copy just large enough to crop from, so that a phone's megapixels are decoded once."""
-    copy = cache_dir / "footage" / f"{cache.key(path, size)}.png"
+    copy = cache_dir / "footage" / f"{cache.key(path, size, media.VERSION)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
             photo = ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0]))
@@ -192,39 +153,93 @@ def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
 # ---- Layouts -----------------------------------------------------------------------------------
 
 
-def mask_folder(path: Path) -> Path | None:
-    """The masks of JPEGImages/x are in Annotations/x, and those of images/x in masks/x."""
+@dataclass(frozen=True)
+class Masks:
+    """Where a folder's masks are, and how to read them."""
+
+    folder: str | None = None  # --mask_dir
+    rule: Rule = GUESS
+    root: Path = Path()  # --data_dir
+
+
+ANY_MASKS = Masks()
+
+
+def twins(path: Path) -> dict[Path, Path]:
+    """For a clip or photo in images/x or JPEGImages/x: each folder beside that one, and its own x."""
     for parts in (path.absolute().parts, path.resolve().parts):  # either folder may be a link
         for at in reversed(range(len(parts))):
             if parts[at].casefold() in ("jpegimages", "images"):
-                beside = filter(Path.is_dir, media.listing(Path(*parts[:at])))
-                names = [p for p in beside if re.fullmatch(media.MASK_FOLDERS, p.name.casefold())]
-                names.sort(key=lambda p: p.name != "Annotations_unsupervised")  # DAVIS 2017 may have both
-                twins = [name.joinpath(*parts[at + 1 :]) for name in names]
-                twins = twins if path.is_dir() else [twin.parent for twin in twins]
-                if found := next(filter(Path.is_dir, twins), None):
+                inner = parts[at + 1 :] if path.is_dir() else parts[at + 1 : -1]
+                beside = [p for p in media.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
+                if found := {p: p.joinpath(*inner) for p in beside if p.joinpath(*inner).is_dir()}:
                     return found
+    return {}
+
+
+def may_hold_masks(twin: Path, path: Path) -> bool:
+    """Has it a picture with the name of one of the frames, itself or in its first subfolder?"""
+    stems = {photo.stem for photo in sources(path)}
+    found, subfolders = contents(twin, twin.stat().st_mtime_ns)
+    return any(stem in found for stem in stems) or any(stems & masks_in(sub).keys() for sub in subfolders[:1])
+
+
+def mask_folder(path: Path, masks: Masks = ANY_MASKS) -> Path | None:
+    """The masks of JPEGImages/x are in Annotations/x, and those of images/x in masks/x. If in doubt, it asks."""
+    beside = twins(path)
+    if masks.folder == "none":
+        return None
+    if masks.folder:
+        given = Path(masks.folder).expanduser()
+        for folder, twin in beside.items():
+            if masks.folder == folder.name or given.resolve() == folder.resolve():
+                return twin
+        inner = (path if path.is_dir() else path.parent).relative_to(masks.root).parts
+        places = [given.joinpath(*inner[skipped:]) for skipped in range(len(inner) + 1)]
+        return next((place for place in places if place.is_dir() and may_hold_masks(place, path)), None)
+
+    candidates = [folder for folder, twin in beside.items() if may_hold_masks(twin, path)]
+    likely = [p for p in candidates if re.search("mask|label|annot|seg|gt|truth", p.name.casefold())]
+    if len(likely) == 1 and re.fullmatch(media.MASK_FOLDERS, likely[0].name.casefold()):
+        return beside[likely[0]]
+    if candidates:
+        names = " or ".join(folder.name for folder in likely or candidates)
+        raise InputError(f"the masks of {path} may be in {names}; name their folder with --mask_dir, or give it none")
     return None
 
 
-def davis_masks(path: Path, cache_dir: Path) -> dict[str, Path]:
+def davis_masks(path: Path, cache_dir: Path, masks: Masks = ANY_MASKS) -> dict[str, Path]:
     """The truth of a photo or a folder of frames, if it has any. A frame without a mask is void."""
-    twin = mask_folder(path)
-    if not twin or not (path.is_dir() or media.is_photo(path)):
+    twin = mask_folder(path, masks) if path.is_dir() or media.is_photo(path) else None
+    if not twin:
         return {}
-    photos, by_stem = sources(path), masks_by_stem(twin, twin.stat().st_mtime_ns)
-    masks = [by_stem.get(photo.stem) for photo in photos]
-    if not any(masks):
+    photos, by_stem = sources(path), masks_in(twin)
+    files = [by_stem.get(photo.stem) for photo in photos]
+    if not any(files):
+        if may_hold_masks(twin, path):
+            raise InputError(f"{twin} has a folder for each object; merge them into one mask for each frame")
         return {}
-    if not path.is_dir():
-        return {"truth": photo_labels(cache_dir, [*masks, path], mask_files(masks, photos))}
-    return {"truth": cache.stacked(cache_dir / "labels", [LABELS_VERSION, *masks, *photos], mask_files(masks, photos))}
+    key: list[object] = [LABELS_VERSION, masks.rule, *files, *photos]
+    maps = mask_files(files, photos, masks.rule)
+    return {
+        "truth": cache.stacked(cache_dir / "labels", key, maps) if path.is_dir() else photo_labels(cache_dir, key, maps)
+    }
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
+def contents(folder: Path, changed: int) -> tuple[dict[str, Path], list[Path]]:
+    """Its pictures by name, and its subfolders. Kept, as each of a folder's thousands of photos asks for them."""
+    return {mask.stem: mask for mask in media.files(folder, media.PHOTOS)}, list(
+        filter(Path.is_dir, media.listing(folder))
+    )
+
+
 def masks_by_stem(folder: Path, changed: int) -> dict[str, Path]:
-    """Kept, as each of a folder's thousands of photos asks for it."""
-    return {mask.stem: mask for mask in media.files(folder, media.PHOTOS)}
+    return contents(folder, changed)[0]
+
+
+def masks_in(folder: Path) -> dict[str, Path]:
+    return masks_by_stem(folder, folder.stat().st_mtime_ns) if folder.is_dir() else {}
 
 
 def folder(
@@ -237,12 +252,22 @@ def folder(
     temporal: bool,
     source: str = "flow",
     left_out: list[str] | None = None,
+    masks: Masks = ANY_MASKS,
 ) -> list[Clip]:
     """Everything under `root`, or under its train/ or val/. Only "val" has masks, if there are any."""
     if val := held_out(root):
         root = subfolder(root, "train") if split == "train" else val
     paths = list(media.find(root, as_clips=temporal)) if root.is_dir() else [root]
-    return convert_all(paths[:limit], split, cache_dir, size, names, temporal, source, left_out)
+    masks = replace(masks, root=root if root.is_dir() else root.parent)
+
+    # Masks are never footage: neither those in use, nor their twins under another folder.
+    labelled = {folder.resolve() for path in paths if (folder := mask_folder(path, masks))}
+    if masks.folder not in (None, "none") and not labelled and split == "val":
+        raise InputError(f"--mask_dir {masks.folder} has no mask with the name of a frame in {root}")
+    if masks.folder or labelled:
+        labelled |= {twin.resolve() for path in paths for twin in twins(path).values() if may_hold_masks(twin, path)}
+    paths = [path for path in paths if labelled.isdisjoint([path.resolve(), *path.resolve().parents][:2])]
+    return convert_all(paths[:limit], split, cache_dir, size, names, temporal, source, left_out, masks)
 
 
 def subfolder(root: Path, *names: str) -> Path:
@@ -265,6 +290,7 @@ def convert_all(
     temporal: bool,
     source: str,
     left_out: list[str] | None,
+    masks: Masks = ANY_MASKS,
 ) -> list[Clip]:
     """One bad file does not stop the rest. It is named: at once for "train", and in `left_out` for "val"."""
     clips = []
@@ -275,7 +301,7 @@ def convert_all(
             else:
                 clip = convert(path, names, size, cache_dir, source)
             if split == "val":
-                clip.files |= davis_masks(path, cache_dir)
+                clip.files |= davis_masks(path, cache_dir, masks)
             if "truth" in clip.files and clip.files["truth"].suffix == ".png" and not clip.is_photo:
                 ids = np.array(Image.open(clip.files["truth"]))  # a photo as a clip of one frame is not cropped
                 clip.files["truth"] = cache.stacked(cache_dir / "labels", [clip.files["truth"]], [ids])
@@ -285,7 +311,7 @@ def convert_all(
                 raise
             if split == "train":
                 tqdm.write(f"left out: {error}")
-            elif left_out is not None and mask_folder(path):  # else it would not have been scored anyway
+            elif left_out is not None and mask_folder(path, masks):  # else it would not have been scored anyway
                 left_out.append(str(error))
     return clips
 
@@ -315,3 +341,6 @@ def davis(split: str, root: Path, url: str | None) -> list[Path]:
 
 def unpack_davis(root: Path, url: str) -> None:
     download.unpack(f"{url}/DAVIS-2017-Unsupervised-trainval-480p.zip", root / "DAVIS", "DAVIS", keep=root)
+
+
+__getattr__ = moved(__name__, {"plumbing.labels": "MAX_OBJECTS", "plumbing.retired": "read_mask"})

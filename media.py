@@ -14,14 +14,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
+from plumbing import marks, moved, video
 from plumbing.errors import InputError
+from plumbing.video import MAX_PIXELS
 
 PHOTOS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".heic", ".heif"}
 VIDEOS = set(".gif .apng .mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .3gp .3g2 .wmv .flv .ogv".split())
+VIDEOS |= {".ts", ".m2v", ".mxf", ".vob", ".asf", ".dv", ".qt", ".y4m"}
 MAY_MOVE = {".png", ".webp", ".avif"}  # these hold a photo or an animation
-MAX_PIXELS = 64_000_000  # in a photo or frame
+VERSION = 2  # part of the cache's key: raise it when any file comes to be read otherwise
 MASK_FOLDERS = r"annotations?(_\w+)?|masks?|labels?|segmentation(s|class|object)?|gt|ground_?truth"
-MARK = "made by nanoslots"  # the comment in every file that predict.py writes
 VOC_VOID = 224 << 16 | 224 << 8 | 192  # the colour of void in the palette of VOC and DAVIS
 
 
@@ -30,7 +32,14 @@ def listing(folder: Path) -> list[Path]:
     entries = [
         p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE", "System Vol"))
     ]
-    return sorted(entries, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), p.stem.casefold()), p.name))
+    # 0.25 comes before 0.5. But no one who writes 1.5 writes 1.10, so that one is a counter after a dot.
+    counts = any(re.search(r"\d\.\d+0(?!\d)", p.stem) for p in entries)
+    number = r"(\d+)()" if counts else r"(\d+)(?:\.(\d+))?"
+
+    def padded(match: re.Match[str]) -> str:
+        return match[1].zfill(20) + (match[2] or "").ljust(20, "0")
+
+    return sorted(entries, key=lambda p: (re.sub(number, padded, p.stem.casefold()), p.name))
 
 
 def files(folder: Path, endings: set[str]) -> list[Path]:
@@ -57,22 +66,16 @@ def is_photo(path: Path) -> bool:
     if path.suffix.lower() in MAY_MOVE:
         with suppress(InputError), opened(path) as image:  # a damaged file is named when it is read
             return not getattr(image, "is_animated", False)
-    return not path.is_dir() and path.suffix.lower() not in VIDEOS
+    return not os.path.isdir(path) and path.suffix.lower() not in VIDEOS
 
 
 def is_result(path: Path) -> bool:
-    """Did predict.py write this? An MP4 and a file of slots have no comment; the overlay beside them tells."""
-    if path.is_symlink():
-        return False
-    if path.is_dir():  # hidden entries count too, and we write neither empty folders nor nested ones
-        entries = list(path.iterdir())
-        return bool(entries) and all(entry.is_file() and is_result(entry) for entry in entries)
+    """Is this a result of predict.py, and so no input? Old videos and slots have no mark, but the overlay tells."""
     if path.name.endswith(("_overlay.mp4", "_slots.npz")):
         stem = path.name.rpartition("_")[0]
-        return any(is_result(path.with_name(f"{stem}_overlay{ending}")) for ending in (".gif", ".jpg"))
-    with suppress(InputError), opened(path) as image:
-        return image.info.get("comment") in (MARK, MARK.encode())
-    return False
+        if any(marks.is_ours(path.with_name(f"{stem}_overlay{ending}")) for ending in (".gif", ".jpg")):
+            return True
+    return marks.is_ours(path)
 
 
 @contextmanager
@@ -92,14 +95,32 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {path}: {cause}") from None
 
 
+def is_deep_colour(image: Image.Image) -> bool:
+    """Has this file 16 bits a colour? Pillow keeps the upper 8, and knows only until the pixels are read."""
+    return len(image.getbands()) > 1 and any(re.search(";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", []))
+
+
+def from_deep_grey(image: Image.Image) -> Image.Image:
+    """`convert` would clip it to white."""
+    values = np.asarray(image, np.float32)
+    white = 65535
+    if image.mode == "F":
+        white = 255 if values.max() > 1 and not (values % 1).any() else 1
+    if not 0 <= values.min() <= values.max() <= white * 1.001:
+        raise InputError(
+            f"its values run from {values.min():.4g} to {values.max():.4g}, so white is unclear; save it in 8 bits"
+        )
+    if white == 65535 and 0 < values.max() < 4096:
+        raise InputError(f"it has 16 bits, but no value above {values.max():.0f}, so would be black; save it in 8")
+    return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
+
+
 def to_rgb(image: Image.Image) -> np.ndarray:
+    if is_deep_colour(image) and np.asarray(image.convert("RGB")).max() < 16:
+        raise InputError("it has 16 bits, but no value above 4095, so would be black; save it in 8")
     image = ImageOps.exif_transpose(image)  # phones store a photo sideways, with a note to turn it
-    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
-        values = np.asarray(image, np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        if white == 65535 and 0 < values.max() < 4096:
-            raise InputError(f"it has 16 bits, but no value above {values.max():.0f}, so would be black; save it in 8")
-        image = Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = from_deep_grey(image)
     if image.has_transparency_data:  # what hides under transparent pixels is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))
@@ -166,17 +187,6 @@ def read_text(path: Path) -> str:
     return text
 
 
-def open_video(path: Path, raw: bool = False) -> Any:
-    """OpenCV's reader. A `raw` one gives packets and does not decode them, which is quick."""
-    import cv2
-
-    video = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1] if raw else [])
-    video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # a phone's video is turned upright; 4.11 has this off
-    if video.get(cv2.CAP_PROP_FRAME_WIDTH) * video.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:
-        raise InputError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels")
-    return video
-
-
 def is_animation(path: Path) -> bool:
     return path.suffix.lower() in {".gif", ".apng", *MAY_MOVE} and not path.is_dir() and not is_photo(path)
 
@@ -189,53 +199,55 @@ def check_length(path: Path, limit: int) -> None:
         with opened(path) as image:
             count = getattr(image, "n_frames", 1)
     else:
-        packets = open_video(path, raw=True)
-        count = sum(1 for _ in islice(iter(packets.grab, False), limit + 1))
+        with video.stream(path) as stream:
+            count = sum(packet.size > 0 for packet in islice(video.packets(stream), limit + 2))
     if count > limit:
         raise InputError(f"{path} is past the limit of {limit} frames; cut it into shorter clips")
 
 
+def duration(frame: Image.Image) -> float:
+    """Of an animation's frame, in seconds. Browsers take a duration of 0 for a tenth."""
+    frame.load()  # WebP knows it only then
+    return (frame.info.get("duration") or 100) / 1000
+
+
 def frame_rate(path: Path) -> float:
-    """Frames a second. A folder has none of its own, and gets 24."""
+    """Frames a second, on average. A folder has none of its own, and gets 24."""
     if is_animation(path):
         with opened(path) as image:
-            durations = []
-            for frame in islice(ImageSequence.Iterator(image), 100):
-                frame.load()  # WebP knows a frame's duration only then
-                durations.append(frame.info.get("duration") or 100)  # as browsers take a duration of 0
-        return 1000 * len(durations) / sum(durations)
+            return 1 / float(np.mean([duration(frame) for frame in islice(ImageSequence.Iterator(image), 100)]))
     if path.is_dir() or is_photo(path):
         return 24.0
-    import cv2
-
-    rate: float = open_video(path).get(cv2.CAP_PROP_FPS)
-    return rate if 0 < rate < 1000 else 24.0
+    with video.stream(path) as stream:
+        return video.rate(stream)
 
 
-def frames(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
-    """The frames (H, W, 3) of a folder, animation, video file or photo, one at a time; at most `limit` may be there."""
-    if limit:
-        check_length(path, limit)
+def timed_frames(path: Path) -> Iterator[tuple[float, np.ndarray]]:
+    """The frames (H, W, 3) of a folder, animation, video file or photo, one at a time, with the second of each."""
     if path.is_dir():
         shape, photos = None, photos_in(path)
-        for photo in photos:
+        for t, photo in enumerate(photos):
             frame = read_photo(photo)
             if frame.shape != (shape := shape or frame.shape):
                 raise InputError(f"{photo} differs in size from {photos[0].name}, so this folder is not one clip")
-            yield frame
+            yield t / 24, frame
     elif is_photo(path):
-        yield read_photo(path)
+        yield 0.0, read_photo(path)
     elif is_animation(path):
         with opened(path) as image:
-            yield from map(to_rgb, ImageSequence.Iterator(image))
+            time = 0.0
+            for picture in ImageSequence.Iterator(image):
+                yield time, to_rgb(picture)
+                time += duration(picture)
     else:
-        video = open_video(path)
-        more, frame = video.read()
-        if not more:
-            raise InputError(f"cannot read {path}: it is missing, damaged, or in a codec that OpenCV lacks")
-        while more:
-            yield np.ascontiguousarray(frame[..., ::-1])  # OpenCV has blue first
-            more, frame = video.read()
+        yield from video.read(path)
+
+
+def frames(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
+    """The same without their times. At most `limit` may be there."""
+    if limit:
+        check_length(path, limit)
+    yield from (frame for _, frame in timed_frames(path))
 
 
 def flow_scale(old: tuple[int, ...], new: tuple[int, int]) -> np.ndarray:
@@ -249,3 +261,6 @@ def resized(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         return np.stack([resized(array[..., i], size) for i in (0, 1)], -1) * flow_scale(array.shape, size)
     method = Image.Resampling.BILINEAR if array.ndim == 3 else Image.Resampling.NEAREST
     return np.array(Image.fromarray(array).resize(size[::-1], method))
+
+
+__getattr__ = moved(__name__, {"plumbing.marks": "MARK", "plumbing.retired": "open_video"})

@@ -139,7 +139,7 @@ def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
     places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
     cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
     means = F.normalize(masks + 1e-8, p=1, dim=2) @ cells  # (B, K, 5)
-    return torch.cat([4 * means.float(), slots[..., 5:]], dim=2)  # 4: loud enough to be heard among the rest
+    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
 
 
 def self_attention(dim: int) -> nn.Module:
@@ -464,11 +464,14 @@ class MoTok(nn.Module):
 
         # This `redrawn` is the VQ-VAE's own, and has seen no slot. For the slots' picture, call `draw`.
         z_q, ids, redrawn, vqvae_loss = self.vqvae(target)
-        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to draw
-        # the tokens, and the tokens move to what slots can draw. That is how motion guides them.
-        losses = {"vqvae": vqvae_loss, "redraw": pull_together(decoded, z_q)}
+        losses = {"vqvae": vqvae_loss, "redraw": self.redraw_loss(decoded, z_q)}
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
         return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": redrawn.unflatten(0, (B, T))}
+
+    def redraw_loss(self, decoded: Tensor, z_q: Tensor) -> Tensor:
+        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to draw
+        # the tokens, and the tokens move to what slots can draw. That is how motion guides them.
+        return pull_together(z_q, decoded)
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         """Slots, masks and state; the loss and its terms; tokens and reconstruction."""
@@ -528,16 +531,47 @@ def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor
 # ---- Additions to the network -------------------------------------------------------------------
 
 
+def head_start(model: MoTok) -> None:
+    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens, and the perceiver's gaze sharp."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Residual) and name.startswith("vqvae"):
+            nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
+        if type(layer) is PerceiverDecoder:
+            nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
+
+
+def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
+    """`with_colour`, and in 15 more numbers how that colour changes across the frame, as from sky to grass."""
+    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
+    y, x = coordinates(colours.shape[2], colours.shape[3], frame.device).T
+    trends = torch.stack([y, x, y * x, y * y - 1 / 3, x * x - 1 / 3], dim=1)  # (N, 5)
+    colours = colours.flatten(2).mT  # (B, N, 3)
+
+    # The covariance of each colour with each trend, under each mask.
+    weights = F.normalize(masks + 1e-8, p=1, dim=2)
+    products = (colours[..., None] * trends[:, None]).flatten(2)  # (B, N, 15)
+    expected = ((weights @ colours)[..., None] * (weights @ trends)[:, :, None]).flatten(2)  # (B, K, 15)
+    shading = (weights @ products - expected).float()
+    slots = with_colour(slots, masks, frame)
+    return torch.cat([slots[..., :5], 40 * shading, slots[..., 20:]], dim=2)
+
+
 class GuidedDecoder(PerceiverDecoder):
     """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
     asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
 
+    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
+        super().__init__(dim, outputs, h, w)
+        self.shade = nn.Linear(dim, dim)
+
     def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
         keys, values = self.key_value(self.mix(slots))[:, None].chunk(2, -1)  # (B, 1, K, D) each
-        queries = self.query(self.queries(masks)).expand(len(slots), 1, -1, -1)  # (B, 1, N, D)
+        places = self.queries(masks)  # (1, N, D)
+        queries = self.query(places).expand(len(slots), 1, -1, -1)  # (B, 1, N, D)
         # Detached, or the masks would bend so as to smuggle the picture past the slots.
         hint = (masks.detach().flatten(2).mT + 1e-6).log()  # (B, N, K)
         x = F.scaled_dot_product_attention(queries, keys, values, attn_mask=hint[:, None].to(keys.dtype))[:, 0]
+        x = x * (1 + self.shade(places))  # each position weighs a slot's numbers its own way, or it would be flat
         return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
 
 
@@ -724,6 +758,9 @@ class Config:
     weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
     link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
+    head_start: bool = False  # first weights from which drawing is learned sooner; see head_start
+    redraw_weight: float = 1.0  # of the slots' redrawing, against the other losses
+    token_weight: float = 1.0  # of the half of Eq. 8 that moves the tokens; 0 leaves them free to keep colours apart
     redraw_clips: int = 0  # only so many clips of a batch are redrawn, which saves time; 0 is all
     # Every preset sets these two. The defaults are for checkpoints that were made without them.
     colour: bool = False  # slots are told their mean colour and place; see with_colour
@@ -736,6 +773,8 @@ class Config:
             self.background = False
         if self.decoder != "perceiver":
             self.guide = False
+        if self.guide and self.dim < 24:
+            raise ValueError("--guide needs a --dim of 24 or more")
 
 
 def preset(name: str, data: str) -> Config:
@@ -763,18 +802,19 @@ def preset(name: str, data: str) -> Config:
         return replace(gpu, batch_size=48 // gpu.frames)
 
     small = replace(
-        paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=16, dice=0.15, height=64, width=64,
+        paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, dice=0.15, height=64, width=64,
+        head_start=True, token_weight=0.0,
         frames=2, flip=True, steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
     )  # fmt: skip
     if data == "shapes":  # plain enough for the paper's own network
-        return replace(small, link=True, refine=64, steps=2400, lr=2e-3, weight_decay=0.02)
+        return replace(small, link=True, redraw_weight=8.0, refine=64, steps=2200, lr=2e-3)
     quick = replace(small, motion_weight=8.0, centroids=True, guide=True)
     if data.startswith(("movi", "scenes")):  # many small objects, which need the full size
         return replace(
             quick, slots=paper.slots, height=128, width=128, motion="parallax", refine=128, tidy=True,
             background=True, context=2, locality=4.0, cluster_weight=1.2, dice=0.3, redraw_clips=4,
             # Eight frames of eight clips teach more than pairs of frames from four.
-            frames=1, forget=True, memory=16, steps=2100, lr=2e-3, weight_decay=0.05,
+            frames=1, forget=True, memory=16, steps=2000, lr=2e-3, weight_decay=0.05,
         )  # fmt: skip
     footage = replace(quick, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
     return {
@@ -802,6 +842,8 @@ class Model(MoTok):
             c.decoder, c.space, c.motion_weight, c.contrast_weight, c.commitment,
         )  # fmt: skip
         self.background = Background(c.dim) if c.background else None
+        if c.head_start:
+            head_start(self)
         self.needs = sorted({"video", *SPACES[c.space]}) + ([] if c.motion == "none" else ["motion"])
         self.draws_frames = SPACES[c.space] == ["video"]
 
@@ -831,9 +873,10 @@ class Model(MoTok):
             for _ in range(2 if t == 0 and state is None else 1):
                 slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
                 slots, masks, centres = self.read(slots, features, grid, centres)
-                if c.colour:
-                    slots = with_colour(slots, masks.detach() if c.guide else masks, video[:, t])
-            all_slots.append(slots)
+                if c.colour and not c.guide:
+                    slots = with_colour(slots, masks, video[:, t])
+            # Under --guide the colours are for the decoder alone, and are not handed on to the next frame.
+            all_slots.append(with_shading(slots, masks.detach(), video[:, t]) if c.colour and c.guide else slots)
             all_masks.append(masks.unflatten(2, encoded.shape[2:]))
         return torch.stack(all_slots, 1), torch.stack(all_masks, 1), (memory, slots, centres)
 
@@ -865,6 +908,9 @@ class Model(MoTok):
             centres = self.centroids.move(embedded, masks, tidying)
         return slots, masks, centres
 
+    def redraw_loss(self, decoded: Tensor, z_q: Tensor) -> Tensor:
+        return pull_together(z_q, decoded, self.config.token_weight)
+
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         c = self.config
         seen: list[Tensor] = []
@@ -885,7 +931,7 @@ class Model(MoTok):
             losses["motion"] = motion_loss(taught.flatten(0, 1), moving, c.dice, before)
             losses |= self.added_losses(torch.stack(seen, 1).flatten(0, 1), masks.flatten(0, 1), moving)
 
-        weights = {"motion": c.motion_weight, "contrast": c.contrast_weight}
+        weights = {"motion": c.motion_weight, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
         weights |= {"background": c.motion_weight, "clusters": c.cluster_weight}
         return out | {"loss": sum(weights.get(name, 1.0) * term for name, term in losses.items())}
 

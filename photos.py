@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,8 +16,10 @@ import download
 import footage
 import media
 from data import Clip
+from footage import masks_in
 from metrics import VOID
 from plumbing.errors import InputError, progress
+from plumbing.labels import KNOWN
 
 COCO_URL = "http://images.cocodataset.org"
 STUFF_URL = "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset"
@@ -111,7 +114,9 @@ def coco_shape(shape: Any, size: tuple[int, int]) -> np.ndarray:
             raise ValueError("its polygon is not pairs of numbers")  # these would crash pycocotools
         polygons = [polygon.tolist() for polygon in polygons if len(polygon) >= 6]  # two points enclose nothing
         if not polygons:
-            return np.zeros(size, bool)
+            raise ValueError("it has no polygon of three points or more; a box alone serves only --task localization")
+        if max(map(max, polygons)) <= 1:
+            raise ValueError("its polygon lies in 0..1; COCO's coordinates count pixels")
         shape = rle.merge(rle.frPyObjects(polygons, *size))
     elif tuple(map(whole, shape["size"])) != size:
         raise ValueError(f"its size is {shape['size']}, and its image's {list(size)}")
@@ -127,9 +132,15 @@ def coco_masks(image: dict[str, Any]) -> dict[str, np.ndarray]:
     """Where objects overlap, the instance map is void and the class map has the higher class."""
     size = whole(image["height"]), whole(image["width"])
     truth, classes = np.zeros((2, *size), np.uint16)
+    seen: dict[bytes, Any] = {}  # each mask so far, and its annotation's id
     for i, thing in enumerate(image["objects"], 1):
         try:
             inside = coco_shape(thing.get("segmentation"), size)
+            if not inside.any() and not 0 < float(thing.get("area") or 0) < 10:  # COCO's own specks may miss all pixels
+                raise ValueError("it covers no pixel")
+            if (bits := np.packbits(inside).tobytes()) in seen and inside.any():
+                raise ValueError(f"it repeats annotation {seen[bits]}")
+            seen[bits] = thing.get("id")
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"annotation {thing.get('id')} of {image.get('file_name')}: {error}") from None
         truth[inside] = np.where(truth[inside], VOID, i + (i >= VOID))
@@ -278,14 +289,12 @@ def voc(split: str, root: Path, url: str | None, limit: int | None, cache_dir: P
     return clips
 
 
-def masks_in(folder: Path) -> dict[str, Path]:
-    return footage.masks_by_stem(folder, folder.stat().st_mtime_ns) if folder.is_dir() else {}
-
-
 def voc_labels(mask: Path, photo: Path, kind: str, cache_dir: Path) -> Path:
     if kind == "classes":
         return footage.class_labels(mask, photo, cache_dir)
-    return footage.photo_labels(cache_dir, [mask, photo, kind], footage.mask_files([mask], [photo]))
+    return footage.photo_labels(
+        cache_dir, [mask, photo, kind], footage.mask_files([mask], [photo], replace(KNOWN, ignore=str(VOID)))
+    )
 
 
 def voc_boxes(root: Path, url: str | None, limit: int | None) -> list[tuple[Path, np.ndarray]]:

@@ -8,14 +8,13 @@ animation, a video file, or for a video model a folder of frames) gives c/00000.
 c_overlay.gif and, with the video extra, c_overlay.mp4. From Python, call predict.find.
 """
 
-import math
 import os
-import shutil
 import sys
 import unicodedata
+import zipfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import chain, count, islice
@@ -24,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from scipy.ndimage import find_objects
 
 import cache
@@ -33,7 +32,7 @@ import cli
 import inference
 import media
 import visualize
-from plumbing import interface
+from plumbing import interface, marks, video
 from plumbing.errors import InputError, explain, is_input_error, plain_errors, progress
 from plumbing.interface import Model
 
@@ -90,16 +89,23 @@ class Part:
     start: float = 0.0  # from this second on; a folder of frames counts 24 to a second
     end: float | None = None  # and up to this second
 
-    def frames(self, path: Path) -> Iterator[np.ndarray]:
-        if media.is_photo(path):
-            return media.frames(path)
-        rate = media.frame_rate(path)
-        first = math.ceil(self.start * rate - 1e-6)
-        stop = None if self.end is None else math.ceil(self.end * rate - 1e-6)
-        frames = islice(media.frames(path), first, stop, self.stride)
-        if (head := next(frames, None)) is None:
+    def numbered(self, path: Path) -> Iterator[tuple[int, np.ndarray]]:
+        """Each frame, and its number in the whole clip. Times are the file's own, which need not be evenly spaced."""
+        for t, (time, frame) in enumerate(media.timed_frames(path)):
+            if self.end is not None and time >= self.end - 1e-6:
+                break
+            if time >= self.start - 1e-6:
+                yield t, frame
+
+    def frames(self, path: Path, numbers: list[int] | None = None) -> Iterator[np.ndarray]:
+        """The frames that are taken. The list `numbers`, if there is one, gets the number of each."""
+        numbers = [] if numbers is None else numbers
+        part = Part() if media.is_photo(path) else self
+        for t, frame in islice(part.numbered(path), 0, None, self.stride):
+            numbers.append(t)
+            yield frame
+        if not numbers:
             raise InputError(f"{path} has no frame" + " between --start and --end" * (self != Part()))
-        return chain([head], frames)
 
 
 def segment(model: Model, path: Path) -> Iterator[tuple[np.ndarray, Maps]]:
@@ -149,11 +155,10 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
 
 
 def save_ids(ids: np.ndarray, path: Path) -> None:
-    image, mark = Image.fromarray(ids), PngImagePlugin.PngInfo()
+    image = Image.fromarray(ids)
     image.putpalette(visualize.PALETTE.tobytes())
-    mark.add_text("comment", media.MARK)
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, pnginfo=mark, compress_level=3)
+    image.save(path, pnginfo=visualize.png_mark(), compress_level=3)
 
 
 def outputs(path: Path, stem: Path) -> dict[str, Path]:
@@ -177,59 +182,68 @@ def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> 
     return visualize.boxed(picture, boxes(ids, 255)) if background else picture
 
 
-@contextmanager
-def mp4(path: Path, size: tuple[int, ...], rate: float) -> Iterator[Any]:
-    """A function that appends an RGB frame. The codec needs even sides, so an odd one gains a pixel."""
-    import cv2
+def mp4(path: Path, size: tuple[int, ...], rate: float) -> Any:
+    """A context that gives a function to append an RGB frame. The size is taken from the frames."""
+    return video.writer(path, rate)
 
-    padding = [(0, size[0] % 2), (0, size[1] % 2), (0, 0)]
-    even = size[1] + size[1] % 2, size[0] + size[0] % 2
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, even)
-    if not writer.isOpened():
-        raise OSError(f"OpenCV cannot write an MP4 of {even[0]}x{even[1]} into {path.parent}")
-    try:
-        yield lambda frame: writer.write(np.pad(frame[..., ::-1], padding, mode="edge"))
-    finally:
-        writer.release()
+
+def save_slots(kept: dict[str, list[np.ndarray]], path: Path) -> None:
+    np.savez(path, slots=kept["slots"], boxes=kept["boxes"])
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = marks.MARK.encode()
 
 
 def write(
-    model: Model, path: Path, to: dict[str, Path], tokens: bool, slots: bool = False, part: Part | None = None
+    model: Model,
+    path: Path,
+    to: dict[str, Path],
+    tokens: bool,
+    slots: bool = False,
+    part: Part | None = None,
+    keep_names: bool = False,
 ) -> None:
     """All results are written under other names, and replace earlier ones only when they are whole."""
     part, is_photo = part or Part(), media.is_photo(path)
     background = interface.options(model).background
-    results = iter(progress(track(model, part.frames(path)), path.name, unit="frame"))
+    numbers: list[int] = []
+    results = iter(progress(track(model, part.frames(path, numbers)), path.name, unit="frame"))
     first = next(results)  # an unreadable input fails here, before anything is written
+    stems = [photo.stem for photo in media.photos_in(path)] if keep_names and path.is_dir() else []
+    if len({stem.casefold() for stem in stems}) < len(stems):
+        raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
     id_maps = ["masks", "tokens"] if tokens else ["masks"]
-    kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("cv2"))]
+    kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("av"))]
     rate = media.frame_rate(path) / part.stride
     longest = 2048 if is_photo else 640  # of the overlay: a large GIF is huge
     kept: dict[str, list[np.ndarray]] = {"slots": [], "boxes": []}
 
     with ExitStack() as files:
-        drafts = {kind: files.enter_context(cache.atomic(to[kind])) for kind in kinds}
-        append = files.enter_context(mp4(drafts["video"], first[0].shape, rate)) if "video" in drafts else None
+        drafts = {kind: files.enter_context(marks.replacing(to[kind])) for kind in kinds}
+        append = files.enter_context(video.writer(drafts["video"], rate, to["video"])) if "video" in drafts else None
 
         def overlays() -> Iterator[np.ndarray]:
             for t, (frame, maps) in enumerate(chain([first], results)):
+                name = stems[numbers[t]] if stems else f"{numbers[t] if keep_names else t:05d}"
                 for kind in id_maps:
-                    save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{t:05d}.png")
+                    with cache.writing(to[kind]):
+                        save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{name}.png")
                 for name in kept if slots else []:
                     kept[name].append(maps[name])
-                picture = draw(frame, maps["masks"], max(frame.shape) if append else longest, background)
+                picture = draw(frame, maps["masks"], 4096 if append else longest, background)  # players go no larger
                 if append:
                     append(picture)
                 yield shrunk(picture, longest)
 
-        if is_photo:
-            Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=media.MARK)
-        else:
-            visualize.write_gif(drafts["overlay"], overlays(), rate)
+        with cache.writing(to["overlay"]):
+            if is_photo:
+                Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=marks.MARK)
+            else:
+                visualize.write_gif(drafts["overlay"], overlays(), rate)
         if slots:
-            np.savez(drafts["slots"], slots=kept["slots"], boxes=kept["boxes"])
-        for old in [place for place in to.values() if place.exists() and media.is_result(place)]:
-            shutil.rmtree(old) if old.is_dir() else old.unlink()
+            with cache.writing(to["slots"]):
+                save_slots(kept, drafts["slots"])
+    for kind in to.keys() - kinds:  # what an earlier run wrote besides would not match the new masks
+        marks.remove(to[kind])
 
 
 def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
@@ -241,11 +255,12 @@ def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
     taken, planned = {plain(p) for path in paths for p in (path, path.parent)}, {}
     numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))  # each name goes on where it was
     for path in dict.fromkeys(paths):
-        name = path.resolve().name if path.is_dir() else path.stem
+        name = path.resolve().name if os.path.isdir(path) else path.stem
+        while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
+            name = name[:-1]
         for n in numbers[name.casefold()]:
             to = outputs(path, out / (name if n == 1 else f"{name}_{n}"))
-            foreign = any(place.exists() and not media.is_result(place) for place in to.values())
-            if not foreign and taken.isdisjoint(map(plain, to.values())):
+            if all(map(marks.is_free, to.values())) and taken.isdisjoint(map(plain, to.values())):
                 break
         taken.update(map(plain, to.values()))
         planned[path] = to
@@ -256,11 +271,12 @@ def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
-    parser.add_argument("inputs", nargs="+", type=Path, help="photos, GIFs, video files and folders")
-    parser.add_argument("--out", type=Path, default=Path("predictions"), help="the folder for the results")
+    parser.add_argument("inputs", nargs="+", type=cli.path, help="photos, GIFs, video files and folders")
+    parser.add_argument("--out", type=cli.path, default=Path("predictions"), help="the folder for the results")
     checkpoint.add_changes(parser)
     parser.add_settings("clips", Part())
     parser.add_argument("--clips", action="store_true", default=False, help="any model: a folder of photos is a clip")
+    parser.add_argument("--keep_names", action="store_true", default=False, help="name a clip's masks as its frames")
     parser.add_argument("--save_slots", action="store_true", default=False, help="also write slots and boxes, as .npz")
     parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
@@ -271,7 +287,7 @@ def main(argv: list[str] | None = None) -> None:
 
     paths, problems = [], []
     for given in args.inputs:
-        found = list(media.find(given, model.temporal or args.clips)) if given.is_dir() else [given]
+        found = list(media.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
         if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
             found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
@@ -279,7 +295,7 @@ def main(argv: list[str] | None = None) -> None:
             problems.append(f"{given} holds no photo or video")
     for path, to in plan(paths, args.out).items():
         try:
-            write(model, path, to, args.tokens, args.save_slots, cli.fill(Part, vars(args)))
+            write(model, path, to, args.tokens, args.save_slots, cli.fill(Part, vars(args)), args.keep_names)
             print(f"{path} -> {to['overlay']}")
         except Exception as error:  # one bad file must not lose the others
             if not is_input_error(error):

@@ -20,6 +20,7 @@ from data import Clip, Size
 from plumbing import interface
 from plumbing.errors import InputError, progress
 from plumbing.interface import Model, Pretrained
+from plumbing.labels import GUESS, KNOWN, Rule
 
 MOVI = [f"movi_{letter}" for letter in "abcde"]
 PAPER_DATA = [*MOVI, "tri_pd", "kitti", "coco", "voc"]
@@ -38,10 +39,26 @@ class Source:
     train_samples: int | None = None  # use only the first so many clips or photos to train
     val_samples: int | None = None  # and to score
     protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
+    mask_dir: str | None = None  # folder, davis: the folder of masks, by name or path; none if there are none
+    mask_background: str | None = None  # folder, npy: the background's value in the masks, as 0 or 255,255,255
+    mask_ignore: str | None = None  # folder, npy: the value that no score counts, or none
+    mask_exact: bool = False  # folder, npy: every value in a mask is an object, even if it looks like a blend
 
     def __post_init__(self) -> None:
         if self.protocol == "motok" and self.data not in MOVI:
             raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
+        if self.mask_dir and self.data not in ("folder", "davis"):
+            raise InputError(f"--mask_dir is for --data folder or davis, not for {self.data}")
+
+    @property
+    def rule(self) -> Rule:
+        """How its masks become ids. Those of a published data set are as its makers say."""
+        given = Rule(self.mask_background, self.mask_ignore, self.mask_exact)
+        if self.data in ("folder", "npy") or self.data == "davis" and given != GUESS:
+            return given
+        if self.mask_background or self.mask_ignore:
+            raise InputError(f"--mask_background and --mask_ignore are for --data folder or npy, not for {self.data}")
+        return KNOWN
 
     @property
     def cache(self) -> Path:
@@ -99,7 +116,7 @@ def npy_folders(split: str, root: Path) -> list[Path]:
     return []
 
 
-def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Clip:
+def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rule = KNOWN) -> Clip:
     """One folder of the npy layout. Its files are checked now, not when training first meets them."""
     stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment")
     stems["motion"] = NPY_MOTION.get(source, "")
@@ -116,6 +133,8 @@ def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Cl
             arrays[name] = array = np.load(path, mmap_mode="r")
         except (ValueError, EOFError):
             raise InputError(f"{path} is damaged, or is not a NumPy array") from None
+        if array.dtype.kind not in "buif":
+            raise InputError(f"{path} holds {array.dtype.name} values, which are not numbers")
         channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
         shaped = array.ndim >= 3 and array.size and (array.shape[3:] or (1,)) == (channels,)
         if not shaped or len(array) != len(arrays["video"]):
@@ -125,6 +144,8 @@ def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Cl
         footage.check_proportions(array.shape[1:], arrays["video"].shape[1:], path, files["video"])
         if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
             raise InputError(f"{path} holds inf or NaN; give such pixels, the sky's for one, a finite value")
+        if name == "classes" and (array.dtype.kind == "f" or not 0 <= array.min() <= array.max() <= 255):
+            raise InputError(f"{path} must hold integers from 0 to 255")
         if name == "depth" and array.min() < 0:
             raise InputError(f"{path} holds {array.min():.3g}; a depth cannot be negative")
 
@@ -134,14 +155,15 @@ def npy_clip(folder: Path, names: list[str], source: str, cache_dir: Path) -> Cl
             key = [files[name], motion.VERSION, find.__name__]
             files[name] = cache.stacked(cache_dir / "motion", key, map(find, arrays[name]))
         else:
-            files[name] = footage.npy_labels(files[name], cache_dir)
+            taught = Rule(rule.background or "0", rule.ignore, exact=True)  # an estimate may be ragged, or all object
+            files[name] = footage.npy_labels(files[name], cache_dir, rule if name == "truth" else taught)
     return Clip(files, range(len(arrays["video"])), folder.name)
 
 
 def npy_clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]:
     names = wanted.names if wanted.split == "train" else [*wanted.names, "truth"]
     folders = progress(folders, f"preparing {wanted.split}")
-    return [npy_clip(folder, names, wanted.motion, source.cache) for folder in folders]
+    return [npy_clip(folder, names, wanted.motion, source.cache, source.rule) for folder in folders]
 
 
 # ---- The data sets: one function each, and a line in the table ---------------------------------
@@ -185,12 +207,17 @@ def from_footage(source: Source, wanted: Wanted) -> list[Clip]:
     names = [name for name in wanted.names if name != "motion" or wanted.motion in FROM_FLOW]
     size = None if wanted.any_shape else wanted.size
     split, cache_dir, masks, left_out = wanted.split, source.cache, wanted.motion, source.left_out
+    labels = footage.Masks(source.mask_dir, source.rule, source.root)
     if source.data == "folder":
         return footage.folder(
-            split, source.root, cache_dir, wanted.limit, size, names, wanted.temporal, masks, left_out
+            split, source.root, cache_dir, wanted.limit, size, names, wanted.temporal, masks, left_out, labels
         )
     paths = footage.davis(split, source.root, source.data_url)[: wanted.limit]
-    return footage.convert_all(paths, split, cache_dir, size, names, True, masks, left_out)
+    if not source.mask_dir and any(
+        twin.name == "Annotations_unsupervised" for p in paths[:1] for twin in footage.twins(p)
+    ):
+        labels = replace(labels, folder="Annotations_unsupervised")  # DAVIS 2017 may have both kinds
+    return footage.convert_all(paths, split, cache_dir, size, names, True, masks, left_out, labels)
 
 
 Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
@@ -248,6 +275,7 @@ def wanted_by(model: Model, source: Source, split: str) -> Wanted:
 
 
 def load(source: Source, wanted: Wanted) -> list[Clip]:
+    _ = source.rule  # a flag that cannot apply is refused before any work
     read = from_coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
     return read(source, wanted)
 

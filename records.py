@@ -6,12 +6,14 @@ python records.py runs/a runs/b --out compare.png
 import csv
 import json
 import math
-import shutil
+import os
+import shlex
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ import optimize
 import prepare
 import visualize
 from optimize import RANK, Machine
+from plumbing import marks
 from plumbing.errors import InputError, Stopped, plain_errors, progress
 from plumbing.interface import Model, Output
 
@@ -37,7 +40,7 @@ Scores = evaluate.Report
 DIVERGED = "the last good checkpoint is kept; try a lower --lr"
 NO_SCORE = "there is no score, as this data has no masks"
 NOT_DRAWN = 0.85  # a drawing error above this is hardly better than one flat colour
-FILES = "config.json log.csv metrics.json curves.png masks.png masks.gif motion.png".split()
+FILES = "config.json log.csv metrics.json curves.png masks.png masks.gif motion.png labels.png".split()
 
 
 @contextmanager
@@ -59,7 +62,7 @@ def claim(out: Path) -> Iterator[None]:
     """Hold a run's folder. The lock ends with the process, so a crash leaves the folder free."""
     is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / ".lock", timeout=0)
+    lock = FileLock(out / ".nanoslots.lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:
@@ -69,7 +72,7 @@ def claim(out: Path) -> Iterator[None]:
     finally:
         lock.release()
         with suppress(OSError):
-            (out / ".lock").unlink(missing_ok=True)
+            (out / ".nanoslots.lock").unlink(missing_ok=True)
             if is_new:
                 out.rmdir()  # if nothing was written
 
@@ -77,11 +80,17 @@ def claim(out: Path) -> Iterator[None]:
 def holds_a_run(out: Path) -> bool:
     """Is there anything to lose? A checkpoint of step 0 is only random weights."""
     if not (out / "checkpoint.pt").exists():
-        return (out / "config.json").exists()
+        return any(os.path.lexists(out / name) for name in FILES)  # the user's own, then
     try:
         return bool(checkpoint.load(out)["step"])
     except ValueError:
         return True
+
+
+def looks(clips: list[data.Clip]) -> Tensor:
+    """Tiny pictures of up to 256 samples. Unlike a checksum, they outlast another decoder's rounding."""
+    some = clips[:: math.ceil(len(clips) / 256)]
+    return torch.cat([data.read(clip, "video", (2, 2), clip.frames[:1], None) for clip in some]).half()
 
 
 def in_use(out: Output) -> dict[str, float]:
@@ -93,10 +102,14 @@ def in_use(out: Output) -> dict[str, float]:
     return counts
 
 
-def write_log(log: list[dict[str, float]], path: Path) -> None:
+def write_log(log: list[dict[str, float]], path: Path, last: bool = False) -> None:
     columns = list(dict.fromkeys(name for row in log for name in row))
     # On Windows a spreadsheet locks the file that it shows. The next call writes every row again.
-    with suppress(PermissionError), cache.atomic(path) as draft, draft.open("w", newline="") as file:
+    with (
+        nullcontext() if last else suppress(PermissionError),
+        cache.atomic(path) as draft,
+        draft.open("w", newline="") as file,
+    ):
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()} for row in log)
@@ -142,7 +155,12 @@ class Record:
         with ExitStack() as stack:
             stack.enter_context(claim(self.out))
             if not (self.saved or self.run.overwrite) and holds_a_run(self.out):
-                raise FileExistsError(f"{self.out} holds a run already; add --resume or --overwrite, or change --out")
+                if (self.out / "checkpoint.pt").exists():
+                    raise FileExistsError(
+                        f"{self.out} holds a run already; add --resume or --overwrite, or change --out"
+                    )
+                name = next(name for name in FILES if os.path.lexists(self.out / name))
+                raise FileExistsError(f"{self.out} has a {name} of its own; change --out, or add --overwrite")
             if self.run.tensorboard:
                 import tensorboard  # noqa: F401  # if it is missing, say so before any download
             s, machine = self.settings, self.machine
@@ -167,10 +185,15 @@ class Record:
         self.scored = evaluate.samples(model, shown, self.source)
         self.shown = shown or prepare.clips(self.source, "train", model)
         self.frames = sum(len(clip.frames) for clip in batches.clips)
+        self.looks = looks(batches.clips)
         if self.saved:
             checkpoint.check_encoder(model, self.saved)
             if (before := self.saved.get("frames", self.frames)) != self.frames:
                 changed = f"it had {before} frames to train on and now has {self.frames}"
+                raise InputError(f"{self.out} cannot go on: {changed}; restore the data, or use --init_from")
+            known = self.saved.get("looks", self.looks)
+            if known.shape != self.looks.shape or (known - self.looks).abs().max() > 0.02:
+                changed = "these are not the frames that it trained on"
                 raise InputError(f"{self.out} cannot go on: {changed}; restore the data, or use --init_from")
 
     def start(self, optimizers: list[torch.optim.Optimizer]) -> None:
@@ -194,9 +217,12 @@ class Record:
         if self.run.overwrite:  # only now, so that a mistyped flag costs the old run nothing
             for name in FILES:
                 (self.out / name).unlink(missing_ok=True)
-            shutil.rmtree(self.out / "tensorboard", ignore_errors=True)
+            for events in self.out.glob("tensorboard/events.out.tfevents.*"):
+                events.unlink()
         with cache.atomic(self.out / "config.json") as draft:
             draft.write_text(json.dumps(self.settings, indent=2))
+        if self.scored:
+            evaluate.announce(self.scored, self.source, self.out / "labels.png")
         if "motion" in self.batches.names:
             visualize.motion(self.batches, self.out)
             if not any(data.read(clip, "motion").any() for clip in self.batches.clips):
@@ -243,7 +269,8 @@ class Record:
             raise self.stopped()
 
     def stopped(self) -> Stopped:
-        return Stopped(f"stopped and saved at step {self.step}; go on with --resume {self.out}" * (RANK == 0))
+        folder = subprocess.list2cmdline([self.out]) if os.name == "nt" else shlex.quote(str(self.out))
+        return Stopped(f"stopped and saved at step {self.step}; go on with --resume {folder}" * (RANK == 0))
 
     def add_row(self) -> None:
         c = self.model.config
@@ -269,7 +296,8 @@ class Record:
         # All randomness is drawn from the seed and the step, so those two are the random state.
         content = {"settings": self.settings, "step": self.step, "weights": weights, "log": self.log}
         content["optimizers"] = [part.state_dict() for part in self.stateful]
-        checkpoint.save(self.out / "checkpoint.pt", content | {"frames": self.frames, "encoder": self.encoder})
+        content |= {"frames": self.frames, "looks": self.looks, "encoder": self.encoder}
+        checkpoint.save(self.out / "checkpoint.pt", content)
 
     def score(self, final: bool) -> Scores:
         """Score into the log's last row, and draw. Only the final scores have baselines beside them."""
@@ -298,6 +326,7 @@ class Record:
         with cache.atomic(self.out / "metrics.json") as draft:
             draft.write_text(json.dumps(scores, indent=2))
         self.save()  # its log now has the scores
+        write_log(self.log, self.out / "log.csv", last=True)
         print("\n".join(summary(scores)))
         print(f"look at {self.out / 'masks.png'}")
         return scores
@@ -320,8 +349,10 @@ def compare(runs: list[Path], picture: Path) -> str:
     scores = [name for name in evaluate.SCORES if any(name in row for run in saved.values() for row in run["log"])]
     table = [["run", *differing, "step", *scores]]
     for name, content in saved.items():
-        latest = {key: value for row in content["log"] for key, value in row.items()}
-        cells = [name, *(content["settings"][key] for key in differing), content["step"]]
+        # A run that was stopped has trained on since its last scores, so the step is theirs.
+        scored = [row for row in content["log"] if row.keys() & set(scores)]
+        latest = scored[-1] if scored else {"step": content["step"]}
+        cells = [name, *(content["settings"][key] for key in differing), latest["step"]]
         table.append([str(cell) for cell in cells + [latest.get(score, "") for score in scores]])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
@@ -330,13 +361,14 @@ def compare(runs: list[Path], picture: Path) -> str:
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="the folders of the runs")
-    parser.add_argument("--out", type=Path, default=Path("compare.png"), help="the plot to write [compare.png]")
+    parser.add_argument("runs", nargs="+", type=cli.path, help="the folders of the runs")
+    parser.add_argument("--out", type=cli.path, default=Path("compare.png"), help="the plot to write [compare.png]")
     args = parser.parse_args(argv)
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")
-    print(compare(args.runs, args.out))
-    print(f"look at {args.out}")
+    picture = marks.free_name(args.out)
+    print(compare(args.runs, picture))
+    print(f"look at {picture}")
 
 
 if __name__ == "__main__":

@@ -210,7 +210,7 @@ def shaded(solids: list[Solid], t: int, points: np.ndarray, ids: np.ndarray, sun
 def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarray, size: int) -> Arrays:
     """The clip of a camera that is at `eyes` (T + 1, 3) and faces the origin."""
     ahead = unit(-eyes)
-    right = unit(np.cross(ahead, np.float32([0, 0, 1])))
+    right = unit(np.cross(ahead, np.array([0, 0, 1], np.float32)))
     views = np.stack([np.cross(ahead, right), right, ahead], 1)  # (T + 1, 3, 3), with rows down, right, ahead
 
     # Rays pass through each pixel's centre, for its labels, and through its rim, for smooth edges.
@@ -247,7 +247,7 @@ def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarra
         "rgb": (colours.clip(0, 1) * 255).round().astype(np.uint8),
         "segment": ids,
         "moving": ids * moves[ids],
-        "classes": np.uint8([0, *(solid.label for solid in solids)])[ids],
+        "classes": np.array([0, *(solid.label for solid in solids)], np.uint8)[ids],
         "forward_flow": flow.astype(np.float16),
         "depth": depth.astype(np.float16),
     }
@@ -257,14 +257,14 @@ def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarra
 
 
 def plain(colour: tuple[float, ...]) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda points: np.tile(np.float32(colour), (len(points), 1))
+    return lambda points: np.tile(np.array(colour, np.float32), (len(points), 1))
 
 
 def patterned(seed: int, scale: float, tint: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """`paint`, cast on a solid from aslant, so that every face has some of it. One seed is one look."""
 
     def skin(points: np.ndarray) -> np.ndarray:
-        flat = points @ np.complex64([1, 1j, 0.7 + 0.7j]) * scale
+        flat = points @ np.array([1, 1j, 0.7 + 0.7j], np.complex64) * scale
         return (paint(np.random.default_rng(seed), flat) / np.float32(255) + tint).astype(np.float32)
 
     return skin

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import GifImagePlugin, Image, ImageDraw
+from PIL import GifImagePlugin, Image, ImageDraw, PngImagePlugin
 from torch import Tensor
 
 import cache
@@ -15,7 +15,8 @@ import data
 import inference
 import media
 from data import Clip
-from plumbing import interface
+from metrics import VOID
+from plumbing import interface, marks
 from plumbing.interface import Model
 
 # Steps of the golden ratio around the colour wheel keep near ids far apart.
@@ -88,6 +89,17 @@ def stack(rows: list[np.ndarray]) -> np.ndarray:
     return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)], constant_values=255) for row in rows])
 
 
+def png_mark() -> PngImagePlugin.PngInfo:
+    info = PngImagePlugin.PngInfo()
+    info.add_text("comment", marks.MARK)
+    return info
+
+
+def write_png(path: Path, picture: np.ndarray) -> None:
+    with cache.atomic(path) as draft:
+        Image.fromarray(picture).save(draft, "PNG", pnginfo=png_mark())
+
+
 def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
     """At `rate` frames a second. One frame at a time: Image.save would hold the whole clip in memory."""
     shown = 0  # hundredths of a second, the unit of a GIF
@@ -100,7 +112,7 @@ def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> Non
             shown += delay
             image = Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
             if t == 0:
-                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": media.MARK})[0])
+                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": marks.MARK})[0])
             file.writelines(GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True))
         file.write(b";")
 
@@ -109,9 +121,10 @@ def masks(model: Model, clips: list[Clip], out: Path) -> None:
     """masks.png of the first few samples and, for video, masks.gif."""
     shown = clips[: 8 if clips[0].is_photo else 4]
     drawn = [panels(model, replace(clip, frames=clip.frames[: 48 if model.temporal else 6])) for clip in shown]
-    Image.fromarray(stack([rows[len(rows) // 2] for rows in drawn])).save(out / "masks.png")
+    write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
     if (length := max(map(len, drawn))) > 1:
-        write_gif(out / "masks.gif", (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
+        with cache.atomic(out / "masks.gif") as draft:
+            write_gif(draft, (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
 
 
 def motion(batches: data.Batches, out: Path) -> None:
@@ -120,7 +133,23 @@ def motion(batches: data.Batches, out: Path) -> None:
     for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
         rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
         tiles.append(overlay(media.resized(rgb, size), media.resized(ids, size), background=True))
-    Image.fromarray(np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)])).save(out / "motion.png")
+    write_png(out / "motion.png", np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)]))
+
+
+def labels(clips: list[Clip], path: Path) -> None:
+    """The first labelled frame of the first samples, as it was read. The background is dim, and void is white."""
+    rows = []
+    for clip in clips[:6]:
+        name, size = "truth" if "truth" in clip.files else "classes", (TILE, TILE * 3 // 2)
+        t = next((t for t in clip.frames if (data.read(clip, name, None, [t]) != VOID).any()), clip.frames[0])
+        rgb, ids = (
+            pixels(data.read(clip, "video", size, [t], None)[0]),
+            data.read(clip, name, size, [t], None)[0].numpy(),
+        )
+        drawn = overlay(rgb, ids, background=True)
+        drawn[ids == VOID] = 255
+        rows.append(titled({"input": rgb, "its labels; void is white": drawn}))
+    write_png(path, stack(rows))
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
@@ -139,7 +168,8 @@ def curves(log: list[dict[str, float]], out: Path) -> None:
             axes.set_ylim(bottom=0)
         if names:
             axes.legend()
-    figure.savefig(out / "curves.png")
+    with cache.atomic(out / "curves.png") as draft:
+        figure.savefig(draft)
 
 
 def compare(logs: dict[str, list[dict[str, float]]], path: Path) -> None:
@@ -152,5 +182,5 @@ def compare(logs: dict[str, list[dict[str, float]]], path: Path) -> None:
         axes.set(title=column, xlabel="step")
     names = [name.replace("$", r"\$") for name in logs]  # or Matplotlib would read them as formulas
     figure.axes[0].legend(figure.axes[0].lines, names)
-    with cache.atomic(path) as draft:
-        figure.savefig(draft)
+    with marks.replacing(path) as draft:
+        figure.savefig(draft, metadata={"Creator": marks.MARK})

@@ -45,15 +45,14 @@ VIDEO = "train --model common_fate --data davis --data_dir {davis16} --eval_ever
 SHAPES = "train --data shapes"
 SHORT = f"{SHAPES} --steps 600 --eval_every 9999"
 STILL = f"{SHORT} --motion none"
-BRIEF = f"{SCENES} --steps 450"
-PURITY = "train --data scenes --steps 450 --eval_every 9999"
+BRIEF = f"{SCENES} --steps 300"
+PURITY = "train --data scenes --token_weight 1 --steps 400 --eval_every 9999"
 # The paper's recipe, with its Adam and its weights, at the size of `quick`.
 PAPER = (
     f"{SHAPES} --preset paper --slots 8 --channels 16 --blocks 1 --memory 32 --dim 48 --token_dim 16 "
-    "--height 64 --width 64 --frames 2 --batch_size 8 --warmup 200 --steps 4000"
+    "--height 64 --width 64 --frames 2 --batch_size 8 --warmup 200 --steps 3500"
 )
 HEADLINES = {  # these have three seeds
-    "toy": "train",
     "shapes": SHAPES,
     "coco": COCO,
     "scenes": SCENES,
@@ -65,6 +64,7 @@ SHAPES_CHANGES = {
     "no_colour": "--no-colour",
     "committed": "--commitment 1",
     "no_link": "--no-link",
+    "two_way": "--token_weight 1",
     "gt": "--motion gt",
     "all": "--motion all",
     "no_contrast": "--contrast_weight 0",
@@ -120,6 +120,7 @@ del RIVALS["vs_toy_motok_none"], RIVALS["vs_toy_fate"]
 ROWS = {
     **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
+    "toy": "train",
     "shapes_no_refine": "evaluate {runs}/shapes --refine 0",
     **{f"shapes_{name}": f"{SHORT} {flags}" for name, flags in SHAPES_CHANGES.items()},
     "shapes_none": STILL,
@@ -128,7 +129,7 @@ ROWS = {
     "paper_small": PAPER,
     "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
     "purity": PURITY,
-    "purity_none": f"{PURITY} --motion none",
+    "purity_plain": f"{PURITY} --token_weight 0",
     **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},
     "scenes_no_tidy": "evaluate {runs}/scenes_brief --no-tidy",
     "scenes_no_refine": "evaluate {runs}/scenes_brief --refine 0",

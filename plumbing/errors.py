@@ -1,16 +1,17 @@
 """What a user is shown: one line for bad input, and progress bars."""
 
 import io
-import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
-EXTRAS = {"cv2": "video", "pycocotools": "coco", "tensorboard": "tensorboard"}
+EXTRAS = {"av": "video", "cv2": "video", "pycocotools": "coco", "tensorboard": "tensorboard"}
 
 
 class InputError(ValueError):
@@ -44,19 +45,27 @@ def explain(error: Exception) -> str:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input ends a command with one line. `python -X dev train.py` shows the traceback instead."""
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a damaged video gets our line, not FFmpeg's
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the console may lack the letters of a file's name
+    # By default these two end Python on the spot, which would leave half-written drafts behind.
+    stops = [stop for stop in signal.Signals if stop.name in ("SIGTERM", "SIGHUP")]
+    stops = [stop for stop in stops if signal.getsignal(stop) == signal.SIG_DFL]
+    stops = stops if threading.current_thread() is threading.main_thread() else []
+    for stop in stops:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         yield
     except Exception as error:
         if sys.flags.dev_mode or not is_input_error(error):
             raise
         sys.exit(f"error: {explain(error)}")
-    except Stopped as stop:
-        sys.exit(str(stop) or 0)
+    except Stopped as stopped:
+        sys.exit(str(stopped) or 0)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        for stop in stops:
+            signal.signal(stop, signal.SIG_DFL)
 
 
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:

@@ -1,16 +1,18 @@
 """The flags of train.py: read over a preset, or over the run to resume."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import checkpoint
 import prepare
-from cli import Parser, Run, Settings, fill, pick_device
+from cli import Parser, Run, Settings, fill, path, pick_device
 from plumbing.errors import InputError
 
 # On --resume these may be given anew, as files move. Any other change would make it a different run.
 MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from"}
+MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 
 
 def read_flags(
@@ -30,6 +32,7 @@ def read_flags(
     peek.add_argument("--device")
     chosen = {"model": "motok", "data": "toy", "device": "auto"} | vars(peek.parse_known_args(argv)[0])
     out = chosen.get("resume") or chosen.get("out") or f"runs/{chosen['model']}_{chosen['data']}"
+    out = os.path.expanduser(out)
 
     saved = checkpoint.load(out) if "resume" in chosen else None
     if saved:
@@ -56,9 +59,11 @@ def read_flags(
     given.pop("resume", None)
     check_data_dir(given, settings)
 
-    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder"}:  # so the run opens from anywhere
-        if name != "encoder" or Path(given[name]).is_file():
-            given[name] = str(Path(given[name]).expanduser().absolute())
+    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder", "mask_dir"}:
+        place = checkpoint.locate(given[name]) if name == "init_from" else path(given[name])
+        is_path = {"encoder": place.is_file(), "mask_dir": len(place.parts) > 1}.get(name, True)  # or else a name
+        if is_path:  # so that the run opens from anywhere
+            given[name] = str(place.absolute())
     if saved:
         check_resume(given, settings, saved["step"], out)
     return settings | given | {"out": out}, saved
@@ -74,7 +79,7 @@ def check_resume(given: Settings, settings: Settings, step: int, out: str) -> No
     for name, value in given.items():
         if name not in MAY_CHANGE and value != settings[name]:
             raise InputError(f"{out} was started with --{name} {settings[name]}; for another, use a new --out")
-    if Path(given.get("out", out)).resolve() != Path(out).resolve():
+    if path(given.get("out", out)).resolve() != Path(out).resolve():
         raise InputError(f"--resume goes on in {out}; leave out --out, or use --init_from")
     if given.get("steps", step) < step:
         raise InputError(f"{out} is at step {step} already, which is past --steps {given['steps']}")

@@ -137,9 +137,12 @@ def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(file, tmp_path / "source")
+    (tmp_path / "source/my_notes.py").touch()
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", tmp_path / "source"], check=True)  # it builds a wheel
     assert not (tmp_path / "site/data.py").exists() and (tmp_path / "site/nanoslots/checkpoints/video.pt").exists()
+    shipped = {file.name for file in (tmp_path / "site/nanoslots").glob("*.py")}
+    assert shipped.isdisjoint({"my_notes.py", "setup.py"}) and {"toy.py", "tfrecord.py", "launch.py"} <= shipped
     for name, text in {"data": "MINE = True", "cache": "MINE = True", "user": USER}.items():
         (tmp_path / f"{name}.py").write_text(text)
     paths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(tmp_path / "site")])}

@@ -82,7 +82,7 @@ def test_blended_objects_are_refused_and_plain_ones_kept(tmp_path):
 
 def test_wide_ids_stay_distinct_and_void_stays_void(tmp_path):
     assert np.array_equal(truth_of(tmp_path, grey(np.choose(X // 15, [0, 1, 255, 257]), np.uint16)), X // 15)
-    many = truth_of(tmp_path, grey((Y * 60 + X) % 310, np.uint16))
+    many = truth_of(tmp_path, grey(((Y // 4 * 60 + X) % 310).repeat(4, 0).repeat(4, 1), np.uint16))
     assert len(np.unique(many)) == 310 and 255 not in many
     outlined = np.choose(TWO, [0, 7, 255])
     assert np.array_equal(truth_of(tmp_path, palette(outlined, range(256)).convert("P")), np.choose(TWO, [0, 1, 255]))
@@ -159,7 +159,7 @@ def test_samples_and_frames_without_objects_are_counted_and_left_out(npy, tmp_pa
 
 def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy, run, capsys):
     out = run(*npy(lambda x: np.uint8(x > 0) * 255, "moving"), "--motion", "gt")
-    assert checkpoint.load(out)["log"][0]["loss_motion"] > 0.1 and "warning" not in capsys.readouterr().out
+    assert checkpoint.load(out)["log"][0]["loss_motion"] > 0.1 and "no motion mask" not in capsys.readouterr().out
     run(*npy(lambda x: x * 0, "moving"), "--motion", "gt", name="none")
     assert "no motion mask" in capsys.readouterr().out
     assert "depth.npy holds inf" in fails(run, *npy(lambda x: x * np.inf, "depth"), "--space", "depth", "--overwrite")

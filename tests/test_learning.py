@@ -119,3 +119,14 @@ def test_it_learns_by_redrawing(name, stripes, placed_encoder, tmp_path):
     flags = dict(height=32, width=16, frames=1, slots=2, dim=16, batch_size=16, steps=300, lr=3e-3) | BY_REDRAWING[name]
     flags["data_dir"] = stripes / ("4" if flags["slots"] == 4 else "2")
     learns(flags | ({"encoder": placed_encoder} if name.startswith("dinosaur") else {}), tmp_path)
+
+
+def test_motoks_slots_draw_their_objects_and_a_run_says_when_they_do_not(squares, tmp_path, capsys):
+    flags = dict(data="npy", data_dir=squares, height=32, width=32, slots=4, frames=1, warmup=10, device="cpu")
+    flags |= dict(
+        centroids=False, guide=False, motion_weight=1, redraw_weight=8, lr=3e-3, eval_every=999, save_every=999
+    )
+    assert train.fit(**flags, steps=1, out=tmp_path / "before")["drawing"]["error"] > 1
+    assert "the slots do not draw" in capsys.readouterr().out
+    drawing = train.fit(**flags, steps=200, out=tmp_path / "after")["drawing"]
+    assert drawing["error"] < 0.6 and drawing["removal"] > 5 and "warning" not in capsys.readouterr().out

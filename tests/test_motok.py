@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import motok
 
-SMALL = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4)
+SMALL = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
 
 
 def batch(B=2, T=3, H=16, W=24):
@@ -191,17 +191,24 @@ def test_eq_9_by_hand():
 
 
 def test_eq_7_8_10_from_their_parts():
-    model, x = motok.Model(replace(SMALL, motion_weight=3.0, contrast_weight=0.5, commitment=0.25)), batch()
+    model, x = (
+        motok.Model(
+            replace(SMALL, motion_weight=3.0, contrast_weight=0.5, commitment=0.25, redraw_weight=2.0, token_weight=0.5)
+        ),
+        batch(),
+    )
     out, image = model(x), x["video"].flatten(0, 1) * 2 - 1
     z_e = model.vqvae.encoder(image)
     z_q = model.vqvae.quantizer.codebook[out["tokens"].flatten(0, 1)].movedim(3, 1)
     drawn = model.decoder(out["slots"].flatten(0, 1), out["masks"].flatten(0, 1))
     vqvae = (model.vqvae.decoder(z_q) - image).square().mean() + 1.25 * (z_e - z_q).square().mean()
-    vq = vqvae + 2 * (drawn - z_q).square().mean()
+    vq = vqvae + 2 * 1.5 * (drawn - z_q).square().mean()
     assert_close(out["loss"], 3 * out["losses"]["motion"] + vq + 0.5 * model.vqvae.quantizer.contrast())
     # Eq. 8 pulls the tokens towards what the slots draw.
     codebook = model.vqvae.quantizer.codebook
-    pulls = [torch.autograd.grad(term, codebook) for term in (out["losses"]["redraw"], (drawn - z_q).square().mean())]
+    pulls = [
+        torch.autograd.grad(term, codebook) for term in (out["losses"]["redraw"], 0.5 * (drawn - z_q).square().mean())
+    ]
     assert_close(*pulls)
 
 
@@ -295,7 +302,7 @@ def test_a_slot_is_told_the_colour_and_place_of_what_it_holds():
     frame, masks, slots = torch.zeros(1, 3, 8, 12), torch.zeros(1, 2, 6), torch.randn(1, 2, 8)
     frame[0, 0, :4, 8:], masks[0, 0, 2], masks[0, 1, 3:] = 1, 0.5, 1  # red at the top right; the black bottom row
     told = motok.with_colour(slots, masks, frame)
-    assert_close(told[0, :, :5], 4 * torch.tensor([[1.0, -1, -1, -1, 1], [-1, -1, -1, 1, 0]]))
+    assert_close(told[0, :, :5], 8 * torch.tensor([[1.0, -1, -1, -1, 1], [-1, -1, -1, 1, 0]]))
     assert torch.equal(told[..., 5:], slots[..., 5:])
 
 
@@ -329,8 +336,9 @@ def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
     owners = torch.tensor([[0, 1, 2], [2, 2, 0]])
     masks = F.one_hot(owners).movedim(2, 0)[None].float().requires_grad_()
     drawn = decoder(slots, masks)
-    values = decoder.head(decoder.key_value(decoder.mix(slots))[0, :, 16:])
-    assert_close(drawn[0].movedim(0, 2), values[owners], atol=1e-4, rtol=0)
+    values = decoder.key_value(decoder.mix(slots))[0, :, 16:]
+    shades = 1 + decoder.shade(decoder.queries.table[0].movedim(0, 2))
+    assert_close(drawn[0].movedim(0, 2), decoder.head(values[owners] * shades), atol=1e-4, rtol=0)
     drawn.sum().backward()
     assert masks.grad is None
 
@@ -353,3 +361,21 @@ def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
     for frames in ([0, 2], [1, 2]):  # one frame, after two pasts
         model.track(video[:, frames], seen=features)
     assert torch.equal(features[1], features[3]) == forget
+
+
+def test_shading_is_the_covariance_of_colour_and_place():
+    frame, masks, slots = torch.rand(1, 3, 8, 12), torch.rand(1, 1, 6), torch.randn(1, 1, 24)
+    told = motok.with_shading(slots, masks, frame)[0, 0]
+    colours, grid = F.avg_pool2d(frame * 2 - 1, 4)[0].flatten(1), motok.coordinates(2, 3).T
+    covariance = torch.cov(torch.cat([colours, grid]), correction=0, aweights=masks[0, 0])
+    assert_close(told[5:20].view(3, 5)[:, :2], 40 * covariance[:3, 3:])
+    assert torch.equal(told[:5], motok.with_colour(slots, masks, frame)[0, 0, :5])
+
+
+def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
+    models = []
+    for on in (False, True):
+        torch.manual_seed(0)
+        models.append(motok.Model(replace(SMALL, guide=False, head_start=on)).state_dict())
+    changed = [name.split(".")[0] for name, x in models[0].items() if not torch.equal(x, models[1][name])]
+    assert changed == ["decoder", *["vqvae"] * 4]

@@ -118,7 +118,8 @@ def test_size_limits(tmp_path, run, monkeypatch):
 
 
 def test_a_missing_extra_says_how_to_install_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cv2", None)
+    monkeypatch.setitem(sys.modules, "av", None)
+    (tmp_path / "x.mp4").touch()
     assert 'pip install ".[video]"' in fails(segment, tmp_path / "x.mp4", "--out", tmp_path)
 
 

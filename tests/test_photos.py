@@ -254,3 +254,10 @@ def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):
         blocks = metrics.block_pattern(320, 320, masks)
         found = np.nanmean([[metrics.fg_ari(blocks, truth), metrics.mbo(blocks, truth)] for truth in truths], 0)
         assert 100 * found == approx(expected, abs=1)
+
+
+def test_a_resnet_borrows_a_vit_for_segmentation(voc, run, resnet50, encoder, tmp_path):
+    flags = "--data", "voc", "--data_dir", voc, "--height", 32, "--width", 32
+    out = run("--model", "dinosaur_resnet", "--encoder", resnet50, *flags)
+    evaluate.main([str(out), "--task", "segmentation", "--vit", encoder, "--json", str(tmp_path / "r.json")])
+    assert json.loads((tmp_path / "r.json").read_text())["objects"]["pixel_accuracy"] > 50

@@ -20,8 +20,10 @@ import data
 import evaluate
 import motok
 import optimize
+import prepare
 import toy
 import train
+import visualize
 
 FEW = ["--train_samples", "6", "--val_samples", "1"]
 
@@ -48,9 +50,17 @@ def npy(tmp_path):
 @pytest.mark.curves
 def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
     out = run()
-    names = "checkpoint.pt config.json log.csv metrics.json curves.png masks.png masks.gif motion.png"
+    names = "checkpoint.pt config.json log.csv metrics.json curves.png masks.png masks.gif motion.png labels.png"
     assert {path.name for path in out.iterdir()} == set(names.split())
-    assert {"loss_motion", "lr", "samples_per_second", "slots_in_use", "tokens_in_use", "fg_ari"} <= set(log(out)[-1])
+    assert {
+        "loss_motion",
+        "lr",
+        "samples_per_second",
+        "slots_in_use",
+        "tokens_in_use",
+        "fg_ari",
+        "drawing_error",
+    } <= set(log(out)[-1])
     assert torch.load(out / "checkpoint.pt", weights_only=True)["settings"] == json.loads(
         (out / "config.json").read_text()
     )
@@ -255,3 +265,29 @@ def test_muon_agrees_with_the_svd(shape):
     u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
     update = optimize.orthogonal(gradient) / max(1, shape[0] / shape[1]) ** 0.5
     assert_close(u.T @ update @ vh.T, torch.eye(8), atol=0.35, rtol=0)
+
+
+def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
+    model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
+    monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
+    monkeypatch.setattr(visualize, "titled", dict)
+    (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)
+    panels = visualize.panels(model, clip)[0]
+    assert [title for title, picture in panels.items() if (picture == 255).all()] == ["what the slots draw"]
+    assert "those tokens, decoded" in panels
+
+
+def test_removal_leaves_out_the_slot_of_the_largest_object(tmp_path):
+    ids = np.uint8([0, 0, 1, 2, 2, 2, 0, 0]).repeat(4).reshape(1, 8, 4)
+    np.save(tmp_path / "ids.npy", ids)
+    np.save(tmp_path / "rgb.npy", (np.uint8([0, 102, 255])[ids])[..., None].repeat(3, 3))
+    masks = torch.from_numpy(ids == np.array([2, 0, 1])[:, None, None]).float()
+    out = {"slots": torch.tensor([[0.8], [0.0], [0.4]]), "masks": masks, "coarse": masks}
+
+    def draw(slots, masks):  # each slot paints its number on its mask, and a twentieth of it everywhere
+        return torch.einsum("bkd,bkhw->bdhw", slots, masks + 0.05).expand(-1, 3, -1, -1)
+
+    drawings = evaluate.Drawings(SimpleNamespace(draws_frames=True, draw=draw))
+    drawings.add(data.Clip({"video": tmp_path / "rgb.npy", "truth": tmp_path / "ids.npy"}), 0, out)
+    error = (5 * 0.06**2 + 3 * 0.14**2) / 8 / np.var([0, 0, 0.4, 1, 1, 1, 0, 0])
+    assert drawings.report()["drawing"] == approx({"error": error, "worst_frame": error, "removal": 21}, abs=1e-3)

@@ -298,3 +298,14 @@ def test_the_trail_of_a_slot_fades():
     past = torch.ones(1, 1, 16), torch.ones(1, 1, 2)
     _, (recent, _) = common_fate.wholes(torch.ones(1, 1, 16), foreground, torch.ones(1, 16, 2), past)
     assert recent.view(4, 4)[:, 0].tolist() == approx([1, 0.7, 0.7, 0.7])
+
+
+def test_motion_teaches_the_objects_slots_and_patches_are_redrawn_in_their_places(encoder, monkeypatch):
+    model, order = small(encoder, sample=3, slots=3), torch.randperm(16)
+    x, ids = torch.randn(2, 1, 4, 4, 64), torch.randint(3, (2, 1, 4, 4))
+    monkeypatch.setattr(torch, "randperm", lambda *_, **__: order)
+    out = model({"features": x, "motion": ids.repeat_interleave(16, 2).repeat_interleave(16, 3)})
+    moving = F.one_hot(ids.flatten(1))[..., 1:].mT.float()
+    assert_close(out["losses"]["motion"], common_fate.motion_loss(out["masks"][:, 0, 1:].flatten(2), moving, dice=0.3))
+    redrawn, _ = model.decoder(out["slots"][:, 0], model.decoder.positions(4, 4))
+    assert_close(out["losses"]["features"], (redrawn - x.flatten(1, 3))[:, order[:3]].square().mean())

@@ -4,19 +4,23 @@ permissions:
   contents: read
 jobs:
   linux:
+    strategy:
+      fail-fast: false
+      matrix: { python: ["3.11", "3.13"] }  # the oldest allowed, and Colab's
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with: { python-version: "3.11" }
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
       - run: .ci/run
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
   lowest:  # the oldest versions that pyproject.toml allows
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with: { python-version: "3.11" }
       - run: pip install uv
       - run: uv pip install --system --resolution lowest-direct --torch-backend cpu -r pyproject.toml --extra dev
@@ -27,8 +31,8 @@ jobs:
       matrix: { os: [macos-latest, windows-latest] }
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with: { python-version: "3.12" }
       - run: pip install ".[dev]"
       - run: python -m pytest

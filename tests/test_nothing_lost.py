@@ -1,0 +1,133 @@
+"""We replace or delete only what bears our mark, and only once the new result is whole."""
+
+import shlex
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from conftest import ROOT, fails, picture
+from test_labels import report
+from test_own_files import SHIPPED, segment, write_video
+
+import checkpoint
+import media
+import motok
+import predict
+import records
+import toy
+import train
+from plumbing import marks
+
+RGB = toy.make_clip(0)["rgb"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("own", ["c_overlay.mp4", "c_slots.npz"])
+def test_a_file_of_the_users_beside_our_overlay_is_kept(tmp_path, own):
+    write_video(tmp_path / "c.mp4", RGB[:2])
+    segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--save_slots")
+    assert all(map(marks.is_ours, (tmp_path / "out").iterdir()))
+    (tmp_path / "out" / own).write_text("mine")
+    segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
+    assert (tmp_path / "out" / own).read_text() == "mine" and (tmp_path / "out/c_2").exists()
+
+
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
+    with pytest.raises(FileExistsError), marks.replacing(tmp_path / "x.png") as draft:
+        draft.write_text(marks.MARK)
+        (tmp_path / "x.png").write_text("mine")
+    assert contents(tmp_path) == {tmp_path / "x.png": b"mine"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size to set")
+@pytest.mark.parametrize("victim", ["c_overlay.mp4", "c_overlay.gif"])
+def test_a_failed_write_is_named_and_the_old_result_stays(tmp_path, victim):
+    write_video(tmp_path / "c.mp4", RGB)
+    segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
+    before, limit = contents(tmp_path / "out"), (tmp_path / "out" / victim).stat().st_size - 200
+    spared = "predict.visualize.write_gif = lambda path, frames, rate: path.write_text(str(len(list(frames))))"
+    code = f"import predict, resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit},) * 2)\n"
+    code += spared * victim.endswith("mp4") + "\npredict.main()"
+    flags = [SHIPPED, tmp_path / "c.mp4", "--out", tmp_path / "out", "--device", "cpu"]
+    done = subprocess.run([sys.executable, "-B", "-c", code, *flags], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and victim in done.stderr and done.stderr.count("\n") == 1
+    assert contents(tmp_path / "out") == before
+
+
+def test_sigterm_leaves_no_draft(tmp_path, monkeypatch):
+    write_video(tmp_path / "c.mp4", RGB[:2])
+    real = predict.save_ids
+    monkeypatch.setattr(predict, "save_ids", lambda *x: real(*x) or signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows limits the whole path to 260 letters")
+def test_a_long_name_and_a_wide_frame_lose_nothing(tmp_path):
+    picture(long := tmp_path / f"{'x' * 245}.jpg")
+    picture(tmp_path / "wide/0.png", 8, 9000)
+    assert "y" * 300 in fails(segment, long, tmp_path / ("y" * 300), tmp_path / "wide", "--out", tmp_path / "out")
+    assert (
+        len(contents(tmp_path / "out")) == 5 and next(media.frames(tmp_path / "out/wide_overlay.mp4")).shape[1] == 4096
+    )
+
+
+@pytest.mark.parametrize("own", ["log.csv", "metrics.json", "masks.png"])
+def test_a_run_keeps_the_users_own_files(tmp_path, run, own):
+    (mine := tmp_path / "run/tensorboard/notes.txt").parent.mkdir(parents=True)
+    for file in (mine, tmp_path / "run" / own):
+        file.write_text("mine")
+    assert f"has a {own} of its own" in fails(run) and set(contents(tmp_path / "run").values()) == {b"mine"}
+    assert run("--overwrite") and mine.exists()
+
+
+def test_reports_and_plots_replace_only_their_like(tmp_path, run):
+    (tmp_path / "report.json").write_text('{"images": []}')
+    assert "not a report of ours" in fails(report, tmp_path, SHIPPED, "--val_samples", 1)
+    out = run()
+    for ending in ("png", "pdf", "svg"):
+        (tmp_path / f"plot.{ending}").write_text("mine")
+        for _ in range(2):
+            records.main([str(out), "--out", str(tmp_path / f"plot.{ending}")])
+        assert (tmp_path / f"plot.{ending}").read_text() == "mine" and len(list(tmp_path.glob(f"plot*.{ending}"))) == 2
+
+
+def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, monkeypatch):
+    steps, real = iter(range(1, 99)), motok.motion_loss
+    monkeypatch.setattr(
+        motok, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
+    )
+    with pytest.raises(SystemExit) as stop:
+        run("--steps", 9, "--eval_every", 2, name="my run")
+    assert shlex.split(stop.value.code.partition("with ")[2]) == ["--resume", str(tmp_path / "my run")]
+    assert (
+        records.compare([tmp_path / "my run"], tmp_path / "x.png").splitlines()[1].partition("my run")[2].split()[0]
+        == "2"
+    )
+
+
+def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):
+    for seed, name in enumerate("ab"):
+        (tmp_path / name / "train/c").mkdir(parents=True)
+        np.save(tmp_path / name / "train/c/rgb", toy.make_clip(seed)["rgb"][:2])
+    out = run("--data", "npy", "--data_dir", tmp_path / "a", "--motion", "none")
+    assert "not the frames" in fails(train.main, ["--resume", str(out), "--data_dir", str(tmp_path / "b")])
+    train.fit(resume=out, steps=3, data_dir=(tmp_path / "a").rename(tmp_path / "moved"))
+
+
+def test_the_home_folder_and_the_shipped_checkpoints_are_found_from_anywhere(tmp_path, home, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    few = dict(steps=1, batch_size=2, train_samples=2, val_samples=1, device="cpu")
+    train.fit(**few, out="~/tilde", init_from="checkpoints/motok.pt")
+    assert checkpoint.load(home / "tilde")["step"] == 1 and predict.find(RGB[0], "~/tilde", "cpu").ids.shape == (
+        1,
+        64,
+        64,
+    )
+    assert not list(tmp_path.iterdir())
