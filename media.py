@@ -215,7 +215,8 @@ def frame_rate(path: Path) -> float:
     """Frames a second, on average. A folder has none of its own, and gets 24."""
     if is_animation(path):
         with opened(path) as image:
-            return 1 / float(np.mean([duration(frame) for frame in islice(ImageSequence.Iterator(image), 100)]))
+            durations = [duration(frame) for frame in islice(ImageSequence.Iterator(image), 100)]
+        return round(len(durations) / sum(durations), 6)
     if path.is_dir() or is_photo(path):
         return 24.0
     with video.stream(path) as stream:

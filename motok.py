@@ -1,9 +1,11 @@
 """MoTok: Object Discovery from Motion-Guided Tokens (Bao et al., CVPR 2023, arXiv 2303.15555).
 
 A few vectors, the slots, compete for the positions of each frame and are handed on to the next
-frame. Two things push each slot onto one object. Together the slots must redraw the frame, not
-as pixels but as a map of learned tokens. And wherever something moves, one slot's attention must
-match its outline. What is learned on moving things carries over to things that stand still.
+frame. Two things push each slot onto one object. Together the slots must redraw the frame, not as
+pixels but as a map of tokens: the few learned vectors to which an autoencoder, the VQ-VAE, rounds
+each patch. And wherever something moves, one slot's attention must match its outline, a motion
+segment, which comes from optical flow and not from a label. What is learned on moving things
+carries over to things that stand still.
 
     frames -> ResNet -> ConvGRU -> slot attention -> slots -> slot decoder -> decoded
        |                                 |                                      |  Eq. 8
@@ -11,15 +13,18 @@ match its outline. What is learned on moving things carries over to things that 
        +----> VQ-VAE encoder -> nearest token (Eq. 6) -> z_q <------------------+
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
-Everything down to the line "the paper ends here" is the paper, and trains without the rest. For the idea,
-read SlotAttention, matched_loss and MoTok. Below that line are our additions, and the settings of train.py.
+Down to the line "the paper ends here" stands the paper's model, which trains without the rest. For the
+idea, read SlotAttention, matched_loss and MoTok. Below it are our additions, and the settings of train.py.
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots,
-D numbers in a slot, M tokens of E numbers, C motion segments. Formulas write S for the slots and
-A for their attention masks, which the paper calls W; its map F is `decoded`.
+D numbers in a slot, M tokens of E numbers, C motion segments. Formulas write m for a segment, S for
+the slots and A for their attention masks, which the paper calls W; its map F is `decoded`.
 
-Two things here are not in the paper. Without either, the slots do not learn to draw in any time that we
-could afford: `with_colour`, and the weight `commitment` in Eq. 7. Lesser departures end the file.
+Departures from the paper. The first two are ours: without either, the slots do not draw in a short run.
+  - `with_colour` tells each slot its mean colour and place.
+  - The last term of Eq. 7 has a weight of 0.1, not 1.
+  - As in the authors' code, each |a - b| of Eq. 7-9 is a mean square, a slot is updated by a GRU, the
+    slots attend to each other between frames, and the first frame is read twice. Details end the file.
 """
 
 from dataclasses import dataclass, replace
@@ -112,7 +117,7 @@ class SlotAttention(nn.Module):
         self.mlp = mlp(dim, 2 * dim)
 
     def forward(self, slots: Tensor, features: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N). MoTok has no `bias`."""
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N). In the paper `bias` is 0."""
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5 + bias  # (B, K, N)
 
@@ -121,9 +126,11 @@ class SlotAttention(nn.Module):
         # what one slot wins the others lose. This competition is what separates objects.
         masks = logits.float().softmax(dim=1)  # A
 
-        # S = A v, as a mean: a slot that holds the sky is no louder than one with a cup.
+        # Each slot reads A v, as a mean: a slot that holds the sky is no louder than one with a cup.
         weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
         read = weights @ values  # (B, K, D)
+
+        # S = GRU(read, S), then S + MLP(S): a slot learns how much of what it read to take in.
         rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
         slots = rows.view_as(slots)
         return slots.float() + self.mlp(slots), masks
@@ -273,7 +280,7 @@ class PerceiverDecoder(nn.Module):
 
 # ---- Reconstruction spaces (Section 3.3) -------------------------------------------------------
 
-# What each reconstruction space asks of the data, and how many channels that has.
+# What each reconstruction space of Table 1 asks of the data, and how many channels that has.
 SPACES = {
     "vq": ["video"],
     "rgb": ["video"],
@@ -349,12 +356,13 @@ class VQVAE(nn.Module):
         z_e = self.encoder(image)  # (B, E, h, w)
         z_q, ids = self.quantizer(z_e)
         redrawn = self.decoder(self.quantizer.straight_through(z_e, z_q))
-        # Eq. 7: L_VQVAE = -log P(I | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|. The paper omits
-        # the minus. For Gaussian noise, -log P is the squared error.
-        # The last term commits the encoder to its tokens, and the paper gives it a weight of 1. But Eq. 8
-        # drags the tokens towards what the slots draw, which at first is one flat colour. An encoder that
-        # is held so firmly follows them, until red and green are neighbours and not worth telling apart.
-        return z_q, ids, redrawn, F.mse_loss(redrawn, image) + pull_together(z_e, z_q, self.commitment)
+
+        # Eq. 7: L_VQVAE = -log p(image | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|. The paper omits
+        # the minus. For Gaussian noise, -log p is the squared error.
+        # The last term commits the encoder to its tokens. At the paper's weight of 1 it outweighs the picture:
+        # the tokens huddle together, and the slots gain little by telling red from green. So MoTok passes 0.1.
+        loss = F.mse_loss(redrawn, image) + pull_together(z_e, z_q, self.commitment)
+        return z_q, ids, redrawn, loss
 
 
 # ---- The model ----------------------------------------------------------------------------------
@@ -380,9 +388,9 @@ class MoTok(nn.Module):
         width: int = 128,
         decoder: str = "perceiver",
         space: str = "vq",
-        motion_weight: float = 1.0,
-        contrast_weight: float = 0.05,
-        commitment: float = 0.1,
+        motion_weight: float = 1.0,  # lambda of Eq. 10
+        contrast_weight: float = 0.05,  # its lambda_c
+        commitment: float = 0.1,  # see VQVAE
     ) -> None:
         super().__init__()
         self.space, self.weights = space, {"motion": motion_weight, "contrast": contrast_weight}
@@ -403,6 +411,7 @@ class MoTok(nn.Module):
             self.pixel_decoder = pixel_decoder(token_dim, outputs)
 
     def make_resnet(self, channels: int, blocks: int) -> nn.Module:
+        """This and the next are methods so that a subclass can bring its own."""
         return resnet(channels, blocks)
 
     def make_decoder(self, name: str, dim: int, outputs: int, h: int, w: int) -> nn.Module:
@@ -462,15 +471,15 @@ class MoTok(nn.Module):
             redrawn = self.pixel_decoder(decoded)
             return {"losses": {"redraw": F.mse_loss(redrawn, target)}, "reconstruction": redrawn.unflatten(0, (B, T))}
 
-        # This `redrawn` is the VQ-VAE's own, and has seen no slot. For the slots' picture, call `draw`.
-        z_q, ids, redrawn, vqvae_loss = self.vqvae(target)
+        # The VQ-VAE's own picture has seen no slot. For the slots' picture, call `draw`.
+        z_q, ids, picture, vqvae_loss = self.vqvae(target)
         losses = {"vqvae": vqvae_loss, "redraw": self.redraw_loss(decoded, z_q)}
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
-        return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": redrawn.unflatten(0, (B, T))}
+        return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": picture.unflatten(0, (B, T))}
 
     def redraw_loss(self, decoded: Tensor, z_q: Tensor) -> Tensor:
-        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to draw
-        # the tokens, and the tokens move to what slots can draw. That is how motion guides them.
+        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|; here, the last two terms. The
+        # slots learn to draw the tokens, and the tokens move to what slots can draw. So motion guides them.
         return pull_together(z_q, decoded)
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
@@ -483,18 +492,18 @@ class MoTok(nn.Module):
             attention = softened(masks.flatten(0, 1).flatten(2))  # (BT, K, N)
             losses["motion"] = matched_loss(seg_loss(attention, moving), moving)
 
-        # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive
+        # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive, where L_recon is "vqvae" + "redraw"
         loss = sum(self.weights.get(name, 1.0) * term for name, term in losses.items())
         return out | {"loss": loss, "slots": slots, "masks": masks, "state": state}
 
     def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
-        """What slots (B, K, D) with masks (B, K, h, w) paint: (B, 3, H, W) in 0..1. Any K will do, so leave one out."""
+        """What slots (B, K, D) with masks (B, K, h, w) paint: (B, 3, H, W) in 0..1. Drop one, and its object goes."""
         decoded = self.decoder(slots, F.normalize(masks + 1e-8, p=1, dim=1))
-        # The slots' map stands where the tokens would. It is not rounded: between two tokens lies a blend.
+        # The slots' map stands where the tokens would. We do not round it: between two tokens lies a blend.
         painted = self.vqvae.decoder(decoded) if self.space.startswith("vq") else self.pixel_decoder(decoded)
         if SPACES[self.space] == ["video"]:
             return (painted / 2 + 0.5).clamp(0, 1)
-        return painted[:, [0, 1 % painted.shape[1], -1]].sigmoid()  # flow and depth, in false colours
+        return painted.repeat(1, 3, 1, 1)[:, :3].sigmoid()  # flow or depth, repeated to fill three false colours
 
 
 # ================================== the paper ends here ==========================================
@@ -553,7 +562,8 @@ def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
     expected = ((weights @ colours)[..., None] * (weights @ trends)[:, :, None]).flatten(2)  # (B, K, 15)
     shading = (weights @ products - expected).float()
     slots = with_colour(slots, masks, frame)
-    return torch.cat([slots[..., :5], 40 * shading, slots[..., 20:]], dim=2)
+    shaded = torch.cat([slots[..., :5], 40 * shading, slots[..., 20:]], dim=2)
+    return shaded[..., : slots.shape[2]]  # a small slot has room for only some
 
 
 class GuidedDecoder(PerceiverDecoder):
@@ -773,8 +783,9 @@ class Config:
             self.background = False
         if self.decoder != "perceiver":
             self.guide = False
-        if self.guide and self.dim < 24:
-            raise ValueError("--guide needs a --dim of 24 or more")
+
+
+INHERITED = "token_dim", "guide", "colour"  # --init_from takes these from its checkpoint, whose weights depend on them
 
 
 def preset(name: str, data: str) -> Config:
@@ -947,7 +958,7 @@ class Model(MoTok):
         return losses
 
 
-# ---- Departures from the paper -----------------------------------------------------------------
+# ---- Lesser departures from the paper -----------------------------------------------------------
 # Where the authors' code adds to the paper or differs from it, this file follows the code in these:
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
 #   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice.
@@ -959,7 +970,6 @@ class Model(MoTok):
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
 #     code averages masks and sums clips, so that its loss grows with the batch.
 # It departs from both in these:
-#   - `with_colour`, and a weight of 0.1, not 1, on the last term of Eq. 7.
 #   - `--motion flow` finds the motion masks by geometry, not with a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
 #   - The slots attend to each other before every read, in a stock pre-norm layer; the code does

@@ -30,6 +30,7 @@ def read_flags(
     peek = Parser(None, exits, add_help=False, parents=[first])
     peek.add_argument("--out")
     peek.add_argument("--device")
+    peek.add_argument("--init_from")
     chosen = {"model": "motok", "data": "toy", "device": "auto"} | vars(peek.parse_known_args(argv)[0])
     out = chosen.get("resume") or chosen.get("out") or f"runs/{chosen['model']}_{chosen['data']}"
     out = os.path.expanduser(out)
@@ -46,6 +47,8 @@ def read_flags(
         config = checkpoint.MODELS[chosen["model"]].preset(preset, chosen["data"])
         settings = {"model": chosen["model"], "preset": preset}
         settings |= asdict(prepare.preset(preset, chosen["data"])) | asdict(config)
+        if "init_from" in chosen:
+            settings |= inherited(chosen["model"], chosen["init_from"])
 
     # A setting that is newer than the checkpoint takes its default, which is the old behaviour.
     source, run = fill(prepare.Source, settings), fill(Run, settings)
@@ -67,6 +70,17 @@ def read_flags(
     if saved:
         check_resume(given, settings, saved["step"], out)
     return settings | given | {"out": out}, saved
+
+
+def inherited(model: str, run: str) -> Settings:
+    """The settings that a model's file says must follow the weights, so that a newer preset fits an older run."""
+    module = checkpoint.MODELS[model]
+    if not (hasattr(module, "INHERITED") and checkpoint.locate(run).exists()):
+        return {}
+    earlier = checkpoint.load(run)["settings"]
+    if earlier["model"] != model:
+        return {}
+    return {name: getattr(fill(module.Config, earlier), name) for name in module.INHERITED}
 
 
 def check_data_dir(given: Settings, settings: Settings) -> None:

@@ -104,7 +104,7 @@ def test_the_baseline_at_the_papers_size():
 
 @pytest.mark.parametrize("source", ["flow", "none"])
 def test_labels_do_not_leak(run, npy, source):
-    flags = "--data", "npy", "--data_dir", npy, "--motion", source
+    flags = "--data", "npy", "--data_dir", npy, "--motion", source, "--mask_exact"
     before = weights(run(*flags))
     for path in [*npy.rglob("segment.npy"), *npy.rglob("moving.npy")]:
         np.save(path, np.random.default_rng(0).integers(5, size=np.load(path).shape))
