@@ -11,6 +11,9 @@ that already sees. After training it needs no motion: it has learned what moving
                                |            |
                                +- redraw ---+
 
+On clips that each hold one object, only the foreground learns anything of use: nothing there asks the
+slots to tell two things apart. So on real video it is `wholes`, a rule, that separates the objects.
+
 Shapes: B clips, T frames, h x w = N patches, E numbers in a feature, K slots of D numbers, C segments.
 Slot 0 is the background. Every piece but Foreground and `wholes` comes from the two papers' files.
 
@@ -270,12 +273,12 @@ class Model(nn.Module):
         moving = segments(batch["motion"].flatten(0, 1), count=2 * c.slots, cell=self.frozen.patch)  # (BT, C, N)
         losses = {"foreground": self.foreground.loss(target, moving.sum(1), c.decay)}
 
-        # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best. This is where the
-        # slots learn which patches are one object, and which are two.
+        # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best. Given frames with
+        # several masks, this is where the slots can learn which patches are one object, and which are two.
         losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
 
-        # DINOSAUR's Eq. 1: the slots redraw the features, of a random few patches. So a slot must
-        # keep what its object looks like, which is what tells it from another in the next frame.
+        # DINOSAUR's Eq. 1: the slots redraw the features, of a random few patches. This asks a
+        # slot to keep what its object looks like.
         some = torch.randperm(h * w, device=target.device)[: c.sample]
         redrawn, _ = self.decoder(slots, self.decoder.positions(h, w)[some])
         losses["features"] = F.mse_loss(redrawn.float(), target[:, some])

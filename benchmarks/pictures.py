@@ -1,7 +1,7 @@
 """Remake the pictures in docs/images, from the runs of results.py.
 
     python benchmarks/pictures.py runs/results PHOTO...
-    python benchmarks/pictures.py runs/results              only the picture of the rivals
+    python benchmarks/pictures.py runs/results              only those of `shapes` and of the rivals
 
 The photos in the docs are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and
 `chelsea` (Stefan van der Walt, CC0), from scikit-image's `data` folder.
@@ -11,6 +11,7 @@ seconds 15 to 18 of car-detection.mp4 (intel-iot-devkit/sample-videos, CC BY 4.0
 
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -70,14 +71,32 @@ def rivals(runs: Path) -> None:
     save("rivals.jpg", above + below)
 
 
+def shapes(runs: Path) -> None:
+    """MoTok on the first validation clips of `shapes`, which are not picked for their looks."""
+    model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
+    clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
+    rows = zip(*(visualize.panels(model, clip) for clip in clips), strict=True)
+    visualize.write_gif(IMAGES / "motok.gif", map(np.vstack, rows), rate=5)
+    shutil.copy(runs / "shapes" / "curves.png", IMAGES)
+
+    def panels(clip: data.Clip) -> Iterator[np.ndarray]:
+        outs = list(inference.run(model, clip))
+        areas = torch.stack([out["masks"] for out in outs]).sum((0, 2, 3))
+        largest = int(areas.argsort()[-2])  # after the ground
+        for t, out in enumerate(outs):
+            masks = visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
+            row = {"a clip, with no labels": frame(clip, t), "each slot's mask": masks}
+            for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
+                row[title] = media.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
+            yield visualize.titled(row)
+
+    visualize.write_gif(IMAGES / "slots.gif", map(np.vstack, zip(*map(panels, clips), strict=True)), rate=5)
+
+
 def tutorial(runs: Path, photos: list[data.Clip]) -> None:
     model, _ = checkpoint.load_model(runs / "toy")
     clips = prepare.clips(prepare.Source(val_samples=3), "val", model)  # the first three, not the best
     visualize.write_gif(IMAGES / "toy.gif", toy.make_clip(10**6)["rgb"])
-    visualize.write_gif(
-        IMAGES / "motok.gif", map(np.vstack, zip(*(visualize.panels(model, c) for c in clips[:2]), strict=True))
-    )
-    shutil.copy(runs / "toy" / "curves.png", IMAGES)
     Image.open(runs / "toy" / "motion.png").crop((0, 0, 640, 320)).save(IMAGES / "motion.jpg", quality=88)
 
     models = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy"}
@@ -100,6 +119,7 @@ def tutorial(runs: Path, photos: list[data.Clip]) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
+    shapes(Path(sys.argv[1]))
     rivals(Path(sys.argv[1]))
     if sys.argv[2:]:
         tutorial(Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]])

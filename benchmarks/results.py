@@ -43,7 +43,7 @@ UNTRAINED = "--steps 1 --lr 1e-9"
 SCENES = "train --data movi_e --data_dir {scenes_e} --preset quick --eval_every 9999"
 VIDEO = "train --model common_fate --data davis --data_dir {davis16} --eval_every 9999"
 SHAPES = "train --data shapes"
-SHORT = f"{SHAPES} --steps 600 --eval_every 9999"
+SHORT = f"{SHAPES} --steps 400 --val_samples 32 --eval_every 9999"
 STILL = f"{SHORT} --motion none"
 BRIEF = f"{SCENES} --steps 300"
 PURITY = "train --data scenes --token_weight 1 --steps 400 --eval_every 9999"
@@ -121,6 +121,7 @@ ROWS = {
     **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
     "toy": "train",
+    "toy_none": "train --motion none",  # for a picture
     "shapes_no_refine": "evaluate {runs}/shapes --refine 0",
     **{f"shapes_{name}": f"{SHORT} {flags}" for name, flags in SHAPES_CHANGES.items()},
     "shapes_none": STILL,
