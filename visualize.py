@@ -155,7 +155,7 @@ def labels(clips: list[Clip], path: Path) -> None:
 def curves(log: list[dict[str, float]], out: Path) -> None:
     groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
     if "drawing_error" in log[-1]:
-        groups["slots' drawing, over the mean colour's error"] = ("drawing_error", "drawing_worst")
+        groups["drawing's error, over a flat colour's"] = ("drawing_error", "drawing_worst")
     figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
     for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
         names = [name for name in log[-1] if name.startswith(prefixes)]

@@ -59,6 +59,12 @@ def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
     Image.fromarray(np.vstack([visualize.titled(row) for row in rows])).save(IMAGES / name, quality=88)
 
 
+def animate(name: str, frames: Iterator[tuple[np.ndarray, ...]]) -> None:
+    """Pillow's own choice of colours is slower than `write_gif`'s, and keeps soft shades smooth."""
+    first, *rest = (Image.fromarray(np.vstack(rows)) for rows in frames)
+    first.save(IMAGES / name, save_all=True, append_images=rest, duration=200, loop=0)
+
+
 def rivals(runs: Path) -> None:
     """All models on one frame of each of the first two toy clips."""
     first = {"MoTok": "motok", "SAVi": "savi", "SAVi++": "savi_depth", "STEVE": "steve", "STEVE-m": "steve_m"}
@@ -76,7 +82,7 @@ def shapes(runs: Path) -> None:
     model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
     clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
     rows = zip(*(visualize.panels(model, clip) for clip in clips), strict=True)
-    visualize.write_gif(IMAGES / "motok.gif", map(np.vstack, rows), rate=5)
+    animate("motok.gif", rows)
     shutil.copy(runs / "shapes" / "curves.png", IMAGES)
 
     def panels(clip: data.Clip) -> Iterator[np.ndarray]:
@@ -90,7 +96,7 @@ def shapes(runs: Path) -> None:
                 row[title] = media.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
             yield visualize.titled(row)
 
-    visualize.write_gif(IMAGES / "slots.gif", map(np.vstack, zip(*map(panels, clips), strict=True)), rate=5)
+    animate("slots.gif", zip(*map(panels, clips), strict=True))
 
 
 def tutorial(runs: Path, photos: list[data.Clip]) -> None:

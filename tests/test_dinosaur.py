@@ -239,3 +239,10 @@ def test_a_sample_of_patches_is_held_against_its_own_features(encoder, monkeypat
     out = model({"features": h})
     y, _ = model.decoder(out["slots"][:, 0], model.decoder.positions(4, 4))
     assert_close(out["loss"], (y - h.flatten(1, 3))[:, order[:3]].square().mean())
+
+
+def test_top_k_lets_the_most_attentive_slots_draw(encoder):
+    model, h = small(encoder, top_k=1, smooth=0).eval(), torch.randn(1, 1, 4, 4, 64)
+    attention = model({"features": h})["masks"]
+    model.config.masks = "decoder"
+    assert torch.equal(model({"features": h})["masks"].argmax(2), attention.argmax(2))

@@ -379,3 +379,15 @@ def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
         models.append(motok.Model(replace(SMALL, guide=False, head_start=on)).state_dict())
     changed = [name.split(".")[0] for name, x in models[0].items() if not torch.equal(x, models[1][name])]
     assert changed == ["decoder", *["vqvae"] * 4]
+
+
+@pytest.mark.parametrize("guide", [False, True])
+def test_slots_and_added_losses_get_their_own_frame(guide):
+    model = motok.Model(replace(SMALL, guide=guide, background=True, cluster_weight=1.0)).eval()
+    x, seen = batch(), []
+    out = model(x)
+    slots, masks, _ = model.track(x["video"], seen=seen)
+    assert_close(slots[:, 2], motok.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
+    each = [model.added_losses(seen[t], masks[:, t], motok.segments(x["motion"][:, t])) for t in range(3)]
+    for name in ("background", "clusters"):
+        assert_close(out["losses"][name], sum(losses[name] for losses in each) / 3)
