@@ -537,6 +537,18 @@ def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor
     return (cost * matched).sum() / len(cost)
 
 
+def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
+    """Replace each slot that holds nothing by an idle one from anywhere in the batch.
+
+    An idle slot still reads a little of the frame, and the decoder would let it help to draw some object.
+    With that object's own slot left out, a ghost would remain. Swapped, idle slots are of no use to it.
+    """
+    idle = masks.flatten(3).amax(3).flatten() < 0.25  # (BTK,)
+    rows = slots.flatten(0, 2)  # (BTK, D)
+    others = torch.multinomial(idle + 1e-6, len(rows), replacement=True)
+    return torch.where(idle[:, None], rows[others], rows).view_as(slots)
+
+
 # ---- Additions to the network -------------------------------------------------------------------
 
 
@@ -767,6 +779,7 @@ class Config:
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
     weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
     link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
+    swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
     head_start: bool = False  # first weights from which drawing is learned sooner; see head_start
     redraw_weight: float = 1.0  # of the slots' redrawing, against the other losses
@@ -818,7 +831,7 @@ def preset(name: str, data: str) -> Config:
         frames=2, flip=True, steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=40, schedule="linear",
     )  # fmt: skip
     if data == "shapes":  # plain enough for the paper's own network
-        return replace(small, link=True, redraw_weight=8.0, refine=64, steps=2200, lr=2e-3)
+        return replace(small, link=True, swap_idle=True, redraw_weight=8.0, refine=64, steps=2200, lr=2e-3)
     quick = replace(small, motion_weight=8.0, centroids=True, guide=True)
     if data.startswith(("movi", "scenes")):  # many small objects, which need the full size
         return replace(
@@ -931,6 +944,8 @@ class Model(MoTok):
             return out  # finding objects takes frames alone, whatever the model was taught to redraw
 
         some = slice(c.redraw_clips if c.redraw_clips and self.training else None)
+        if c.swap_idle and self.training:
+            slots = swap_idle(slots, masks)
         out |= self.reconstruct(slots[some], masks[some], {name: x[some] for name, x in batch.items()})
         losses = out["losses"]  # a term that you add here is added to the loss, and logged, under its name
         if "motion" in batch:
