@@ -117,9 +117,9 @@ def load(run: str | Path) -> dict[str, Any]:
     return content
 
 
-def restore(model: Model, saved: dict[str, Tensor]) -> None:
-    """Load weights, also into a model with another frame size or number of slots."""
-    own, fitted = weights(model), dict(saved)
+def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> None:
+    """Load weights, also into a model with another frame size or number of slots. With `partial`, those that fit."""
+    own, fitted, others = weights(model), dict(saved), []
     if not any(name.startswith("frozen.") for name in saved):  # such a checkpoint leaves them to the model
         own = {name: x for name, x in own.items() if not name.startswith("frozen.")}
     for name in sorted(own.keys() | saved.keys()):
@@ -130,7 +130,16 @@ def restore(model: Model, saved: dict[str, Tensor]) -> None:
                 more = torch.randn(len(own[name]), saved[name].shape[1], generator=torch.Generator().manual_seed(0))
                 fitted[name] = torch.cat([saved[name], more])[: len(more)]
         if name not in own or name not in saved or own[name].shape != fitted[name].shape:
-            raise InputError(f"the checkpoint does not fit this model, at {name}; use its --model, --preset and widths")
+            if not partial:
+                cures = "use its --model, --preset and widths, or with --init_from add --partial"
+                raise InputError(f"the checkpoint does not fit this model, at {name}; {cures}")
+            why = "not in this model" if name not in own else "of another shape" if name in saved else "new"
+            others.append(f"  {name}: {why}")
+            fitted.pop(name, None)
+    if partial:
+        if not fitted:
+            raise InputError("--partial has nothing to take: no weight of the checkpoint fits this model")
+        print("\n".join([f"took {len(fitted)} of this model's {len(own)} tensors; the rest start at random", *others]))
     model.load_state_dict(fitted, strict=False)
 
 

@@ -141,6 +141,8 @@ class Run:
     compile: bool = False  # torch.compile: minutes to start, then faster steps
     overwrite: bool = False  # replace the run that is in --out
     tensorboard: bool = False  # also write the log for TensorBoard; needs the tensorboard extra
+    partial: bool = False  # with --init_from: take the weights that fit this model, and list the others
+    film: bool = False  # also write forming.gif, of the masks as they form in training
     share_cores: bool = False  # drop threads while other programs hold the cores; the run then cannot be repeated
 
 

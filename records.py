@@ -1,6 +1,7 @@
 """What a run writes: its log, scores, pictures and checkpoints. Run this file to compare runs:
 
 python records.py runs/a runs/b --out compare.png
+python records.py runs/a runs/b --format markdown     one row for all runs that differ only in their seed
 """
 
 import csv
@@ -10,6 +11,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -32,7 +34,7 @@ import optimize
 import prepare
 import visualize
 from optimize import RANK, Machine
-from plumbing import marks
+from plumbing import marks, tables
 from plumbing.errors import InputError, Stopped, plain_errors, progress
 from plumbing.interface import Model, Output
 
@@ -161,6 +163,8 @@ class Record:
                     )
                 name = next(name for name in FILES if os.path.lexists(self.out / name))
                 raise FileExistsError(f"{self.out} has a {name} of its own; change --out, or add --overwrite")
+            if self.run.film and not marks.is_free(self.out / "forming.gif"):
+                raise FileExistsError(f"{self.out} has a forming.gif of its own; change --out")
             if self.run.tensorboard:
                 import tensorboard  # noqa: F401  # if it is missing, say so before any download
             s, machine = self.settings, self.machine
@@ -217,6 +221,7 @@ class Record:
         if self.run.overwrite:  # only now, so that a mistyped flag costs the old run nothing
             for name in FILES:
                 (self.out / name).unlink(missing_ok=True)
+            marks.remove(self.out / "forming.gif")
             for events in self.out.glob("tensorboard/events.out.tfevents.*"):
                 events.unlink()
         with cache.atomic(self.out / "config.json") as draft:
@@ -261,6 +266,12 @@ class Record:
             self.add_row()
         if RANK == 0 and saving:  # before scoring, which may be what runs out of memory
             self.save()
+        # Most happens early, so the film's 30 pictures lie ever further apart.
+        filming = self.step in {math.ceil(steps * (n / 30) ** 2) for n in range(1, 31)}
+        if RANK == 0 and self.run.film and filming:
+            self.model.eval()
+            visualize.forming(self.model, self.shown, self.out / "forming.gif", self.step)
+            self.model.train()
         if RANK == 0 and scoring:
             self.score(final=False)
         if logging:
@@ -335,27 +346,48 @@ class Record:
 # ---- Comparing runs ----------------------------------------------------------------------------
 
 
-def compare(runs: list[Path], picture: Path) -> str:
-    """Plot the runs' curves together. Returns a table of their last scores and of the settings that differ."""
-    saved = {str(run): checkpoint.load(run) for run in runs}
+def logged(runs: list[Path]) -> dict[str, checkpoint.Saved]:
+    """The runs' checkpoints by name. A folder of --seeds stands for the runs in it."""
+    saved = {}
+    for run in runs:
+        seeds = [] if (run / "checkpoint.pt").exists() else sorted(run.glob("seed*/checkpoint.pt"))
+        saved |= {str(one): checkpoint.load(one) for one in [file.parent for file in seeds] or [run]}
     for name, content in saved.items():
         if not content.get("log"):
             raise InputError(f"{name} has no log to compare: give the folder of a run that has trained")
+    return saved
+
+
+def scores_of(saved: dict[str, checkpoint.Saved]) -> list[str]:
+    return [name for name in evaluate.SCORES if any(name in row for run in saved.values() for row in run["log"])]
+
+
+def average(runs: list[Path], picture: Path | None = None, form: str = "text") -> str:
+    """As `compare`, with one row and one curve for all runs that differ only in their seed."""
+    saved = logged(runs)
+    if picture:
+        names, groups = tables.groups(list(saved.values()), scores_of(saved))
+        titles = (", ".join(f"{n} {x}" for n, x in zip(names[:3], values, strict=False)) for values in groups)
+        logs = ([run["log"] for run in group] for group in groups.values())
+        visualize.bands({f"{row}: {x}": log for row, (x, log) in enumerate(zip(titles, logs, strict=True), 1)}, picture)
+    return tables.table(list(saved.values()), scores_of(saved), form)
+
+
+def compare(runs: list[Path], picture: Path) -> str:
+    """Plot the runs' curves together. Returns a table of their last scores and of the settings that differ."""
+    saved = logged(runs)
     visualize.compare({name: content["log"] for name, content in saved.items()}, picture)
 
     settings = [content["settings"] for content in saved.values()]
     shared = [name for name in settings[0] if name != "out" and all(name in other for other in settings)]
     differing = [name for name in shared if any(other[name] != settings[0][name] for other in settings)]
-    scores = [name for name in evaluate.SCORES if any(name in row for run in saved.values() for row in run["log"])]
+    scores = scores_of(saved)
     table = [["run", *differing, "step", *scores]]
     for name, content in saved.items():
-        # A run that was stopped has trained on since its last scores, so the step is theirs.
-        scored = [row for row in content["log"] if row.keys() & set(scores)]
-        latest = scored[-1] if scored else {"step": content["step"]}
+        latest = tables.last_scores(content, scores)
         cells = [name, *(content["settings"][key] for key in differing), latest["step"]]
         table.append([str(cell) for cell in cells + [latest.get(score, "") for score in scores]])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return tables.laid_out(table, "text")
 
 
 @plain_errors()
@@ -363,12 +395,17 @@ def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("runs", nargs="+", type=cli.path, help="the folders of the runs")
     parser.add_argument("--out", type=cli.path, default=Path("compare.png"), help="the plot to write [compare.png]")
+    parser.add_argument("--format", choices=tables.FORMATS, default=None, help="average over seeds, and print as this")
     args = parser.parse_args(argv)
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")
     picture = marks.free_name(args.out)
-    print(compare(args.runs, picture))
-    print(f"look at {picture}")
+    if args.format or list(logged(args.runs)) != [str(run) for run in dict.fromkeys(args.runs)]:  # or --seeds
+        print(average(args.runs, picture, args.format or "text"))
+        print(f"look at {picture}", file=sys.stderr)  # so that the table alone can be sent to a file
+    else:
+        print(compare(args.runs, picture))
+        print(f"look at {picture}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ COMMANDS = "launch train evaluate predict records".split()
 def modules() -> set[str]:
     """The top-level files that the commands import, directly or not. Any other file here is the user's."""
     found, todo = set(COMMANDS), [*(ROOT / f"{name}.py" for name in COMMANDS), *ROOT.glob("plumbing/*.py")]
+    todo += ROOT.glob("lab/*.py")
     while todo:
         for name in re.findall(r"^ *(?:import|from) (\w+)", todo.pop().read_text("utf-8"), flags=re.MULTILINE):
             if name not in found and (ROOT / f"{name}.py").exists():
@@ -23,7 +24,7 @@ def modules() -> set[str]:
 
 
 def within_package(source: str) -> str:
-    ours = "|".join(["baselines", "plumbing", *modules()])
+    ours = "|".join(["baselines", "lab", "plumbing", *modules()])
     source = re.sub(rf"^( *)import ({ours})\b", r"\1from nanoslots import \2", source, flags=re.MULTILINE)
     return re.sub(rf"^( *)from ({ours})(?=[ .])", r"\1from nanoslots.\2", source, flags=re.MULTILINE)
 

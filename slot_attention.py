@@ -150,6 +150,7 @@ class Model(nn.Module):
     """The autoencoder. A batch holds "video" (B, T, 3, H, W) in 0..1."""
 
     temporal = False  # it trains on images, and is scored image by image
+    draws_frames = True  # see `draw`
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -188,26 +189,34 @@ class Model(nn.Module):
         features = self.project(encoded.flatten(2).mT)  # (BT, N, D)
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, _ = self.slot_attention(first, features)  # (BT, K, D)
-
-        # The spatial broadcast decoder: copy a slot to every cell of a grid, tell each cell where
-        # it is, and convolve. Slots do not see each other, so each must describe something whole.
-        shrink = 2**c.doublings
-        cells = slots.reshape(B * T * c.slots, c.dim, 1, 1)
-        grid = cells.expand(-1, -1, H // shrink, W // shrink)
-        painted = self.decoder(grid).reshape(B, T, c.slots, 4, H, W)
-        rgb, alpha = painted.split([3, 1], dim=3)
-
-        # image = sum_k rgb_k softmax_k(alpha_k): the slots compete again, now for the right to paint.
-        masks = alpha.float().softmax(dim=2)  # (B, T, K, 1, H, W)
-        redrawn = (rgb * masks).sum(dim=2)  # (B, T, 3, H, W)
-        loss = F.mse_loss(redrawn.flatten(0, 1), images)
+        redrawn, masks = self.paint(slots, H, W)  # (BT, 3, H, W), (BT, K, H, W)
+        loss = F.mse_loss(redrawn, images)
         return {
             "loss": loss,
             "losses": {"pixels": loss},
             "slots": slots.unflatten(0, (B, T)),
-            "masks": masks[:, :, :, 0],
-            "reconstruction": redrawn,
+            "masks": masks.unflatten(0, (B, T)),
+            "reconstruction": redrawn.unflatten(0, (B, T)),
         }
+
+    def paint(self, slots: Tensor, H: int, W: int) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) give an image (B, 3, H, W) in -1..1, and each slot's share of it (B, K, H, W)."""
+        # The spatial broadcast decoder: copy a slot to every cell of a grid, tell each cell where
+        # it is, and convolve. Slots do not see each other, so each must describe something whole.
+        B, K, D = slots.shape
+        shrink = 2**self.config.doublings
+        grid = slots.reshape(B * K, D, 1, 1).expand(-1, -1, H // shrink, W // shrink)
+        painted = self.decoder(grid).reshape(B, K, 4, H, W)
+        rgb, alpha = painted.split([3, 1], dim=2)
+
+        # image = sum_k rgb_k softmax_k(alpha_k): the slots compete again, now for the right to paint.
+        masks = alpha.float().softmax(dim=1)  # (B, K, 1, H, W)
+        return (rgb * masks).sum(dim=1), masks[:, :, 0]
+
+    def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
+        """What any number of slots paint, in 0..1. The masks (B, K, H, W) give only the size."""
+        image, _ = self.paint(slots, masks.shape[2], masks.shape[3])
+        return (image / 2 + 0.5).clamp(0, 1)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ from cli import Run, Settings
 from optimize import Machine
 from plumbing import interface, moved
 from plumbing.errors import plain_errors
-from plumbing.flags import read_flags
+from plumbing.flags import each_seed, read_flags
 from plumbing.interface import Model
 from records import Record
 
@@ -131,10 +131,11 @@ def make_model(settings: Settings, saved: checkpoint.Saved | None) -> Model:
     """The model with random weights, or with those of an earlier run."""
     torch.manual_seed(settings["seed"])
     model = checkpoint.build(settings)  # motok.Model(motok.Config(...)), or another file's
-    if saved is None and settings["init_from"]:
-        saved = checkpoint.load(settings["init_from"])
     if saved is not None:
         checkpoint.restore(model, saved["weights"])
+    elif settings["init_from"]:
+        earlier = checkpoint.load(settings["init_from"])
+        checkpoint.restore(model, earlier["weights"], partial=settings.get("partial", False))
     return model
 
 
@@ -189,13 +190,31 @@ def train(settings: Settings, saved: checkpoint.Saved | None = None) -> records.
         return record.finish()
 
 
+def train_seeds(runs: dict[int, list[str]], exits: bool = True) -> records.Scores:
+    """One run after another, for --seeds, and then the mean and spread of their scores."""
+    scores, folders = {}, []
+    for seed, flags in runs.items():
+        settings, saved = read_flags(flags, exits=exits)
+        scores[f"seed{seed}"] = train(settings, saved)
+        folders.append(cli.path(settings["out"]))
+    if optimize.RANK == 0:
+        print(records.average(folders))
+    return scores
+
+
 def fit(**flags: Any) -> records.Scores:
     """Train from Python, with every flag as a keyword. Returns what metrics.json holds.
 
     scores = fit(model="motok", steps=600, out="runs/a")
     print(scores["fg_ari"], scores["block_pattern"]["fg_ari"])
+
+    With seeds=[0, 1, 2], it returns that for each run, under "seed0" and so on.
     """
-    settings, saved = read_flags(cli.as_flags(flags), exits=False)
+    seeds = [str(seed) for seed in flags.pop("seeds", None) or []]
+    argv = [*cli.as_flags(flags), *["--seeds"] * bool(seeds), *seeds]
+    if runs := each_seed(argv, exits=False):
+        return train_seeds(runs, exits=False)
+    settings, saved = read_flags(argv, exits=False)
     return train(settings, saved)
 
 
@@ -206,8 +225,11 @@ def parse(argv: list[str] | None) -> tuple[Settings, checkpoint.Saved | None]:
 
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    settings, saved = parse(argv)
-    train(settings, saved)
+    if runs := each_seed(argv):
+        train_seeds(runs)
+    else:
+        settings, saved = parse(argv)
+        train(settings, saved)
 
 
 __getattr__ = moved(

@@ -127,6 +127,21 @@ def masks(model: Model, clips: list[Clip], out: Path) -> None:
             write_gif(draft, (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
 
 
+def forming(model: Model, clips: list[Clip], path: Path, step: int) -> None:
+    """Add a picture to the film of a run: the masks and any drawing, on the first frames of a few samples."""
+    columns = []
+    for clip in clips[:5]:
+        size, clip = (TILE, TILE * model.config.width // model.config.height), replace(clip, frames=clip.frames[:1])
+        (out,), rgb = inference.run(model, clip), pixels(data.read(clip, "video", size)[0])
+        column = {"input": rgb, f"masks at step {step}": overlay(rgb, inference.harden(out["masks"], size).numpy())}
+        if interface.draws(model):
+            column["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
+        columns.append(np.vstack([titled({title: panel}) for title, panel in column.items()]))
+    earlier = list(media.frames(path)) if path.exists() else []
+    with marks.replacing(path) as draft:
+        write_gif(draft, [*earlier, np.hstack(columns)], rate=4)
+
+
 def motion(batches: data.Batches, out: Path) -> None:
     """motion.png: what the motion loss will teach, on the first 12 training samples."""
     size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
@@ -174,13 +189,24 @@ def curves(log: list[dict[str, float]], out: Path) -> None:
 
 def compare(logs: dict[str, list[dict[str, float]]], path: Path) -> None:
     """One panel for the loss and for each main score, with a line for each run."""
+    bands({name: [log] for name, log in logs.items()}, path)
+
+
+def bands(groups: dict[str, list[list[dict[str, float]]]], path: Path) -> None:
+    """The same for groups of runs: their mean, in a band of one standard deviation."""
     figure = Figure(figsize=(14, 3.2), layout="constrained")
     for axes, column in zip(figure.subplots(1, 4), ["loss", "fg_ari", "mbo", "ari"], strict=True):
-        for log in logs.values():
-            rows = [row for row in log if column in row]
-            axes.plot([row["step"] for row in rows], [row[column] for row in rows], ".-", markersize=3)
+        for logs in groups.values():
+            runs = [{row["step"]: row[column] for row in log if column in row} for log in logs]
+            steps = [step for step in runs[0] if all(step in run for run in runs)]
+            values = np.array([[run[step] for step in steps] for run in runs])  # (runs, steps)
+            mean = values.mean(0)
+            (line,) = axes.plot(steps, mean, ".-", markersize=3)
+            if len(runs) > 1:
+                spread = values.std(0, ddof=1)
+                axes.fill_between(steps, mean - spread, mean + spread, color=line.get_color(), alpha=0.2)
         axes.set(title=column, xlabel="step")
-    names = [name.replace("$", r"\$") for name in logs]  # or Matplotlib would read them as formulas
+    names = [name.replace("$", r"\$") for name in groups]  # or Matplotlib would read them as formulas
     figure.axes[0].legend(figure.axes[0].lines, names)
     with marks.replacing(path) as draft:
         figure.savefig(draft, metadata={"Creator": marks.MARK})

@@ -142,6 +142,7 @@ ROWS = {
     "video_tuned": "train --model common_fate --data folder --data_dir {davis}/JPEGImages/240p "
     "--init_from {runs}/video --steps 30 --lr 1e-4 --eval_every 30",
     "coco_refine": "evaluate {runs}/coco --refine 160",
+    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
     "toy_pixels": "train --model slot_attention",
     "toy_features": "train --model dinosaur",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",

@@ -7,11 +7,11 @@ from typing import Any
 
 import checkpoint
 import prepare
-from cli import Parser, Run, Settings, fill, path, pick_device
+from cli import Parser, Run, Settings, fill, number, path, pick_device
 from plumbing.errors import InputError
 
 # On --resume these may be given anew, as files move. Any other change would make it a different run.
-MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from"}
+MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from", "partial"}
 MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 
 
@@ -27,6 +27,7 @@ def read_flags(
     presets = "minutes on a CPU, an hour on a GPU, or the paper's [paper on CUDA with a paper's data, else quick]"
     what.add_argument("--preset", choices=["quick", "gpu", "paper"], help=presets)
     what.add_argument("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
+    what.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into the folders OUT/seedN")
     peek = Parser(None, exits, add_help=False, parents=[first])
     peek.add_argument("--out")
     peek.add_argument("--device")
@@ -61,6 +62,10 @@ def read_flags(
     given = vars(parser.parse_args(argv))
     given.pop("resume", None)
     check_data_dir(given, settings)
+    if given.pop("seeds", None):
+        raise InputError("--seeds makes several runs; read its flags with each_seed")
+    if given.get("partial") and not (given.get("init_from") or saved):
+        raise InputError("--partial goes with --init_from")
 
     for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder", "mask_dir"}:
         place = checkpoint.locate(given[name]) if name == "init_from" else path(given[name])
@@ -70,6 +75,36 @@ def read_flags(
     if saved:
         check_resume(given, settings, saved["step"], out)
     return settings | given | {"out": out}, saved
+
+
+def each_seed(argv: list[str] | None, exits: bool = True) -> dict[int, list[str]]:
+    """Under --seeds, the flags of each seed's run; else nothing. With --resume, those that have begun go on."""
+    peek = Parser(None, exits, add_help=False)
+    peek.add_argument("--seeds", nargs="+", type=number(int, zero=True))
+    peek.add_argument("--resume", nargs="?", const="")
+    peek.add_argument("--seed")
+    peek.add_argument("--out")
+    args, rest = peek.parse_known_args(argv)
+    if "seeds" not in args or {"-h", "--help"} & set(rest):
+        return {}
+    if "seed" in args or len(set(args.seeds)) < len(args.seeds):
+        raise InputError("--seeds takes each seed once, and stands in place of --seed")
+    out = path(vars(args).get("resume") or vars(args).get("out") or read_flags(rest, exits=exits)[0]["out"])
+    runs = {}
+    for seed in args.seeds:
+        folder = out / f"seed{seed}"
+        begun = "resume" in args and (folder / "checkpoint.pt").exists()
+        # Else `--resume OUT --seeds 0 1` would train the default model beside the first.
+        if "resume" in args and not begun and runs and not alike(rest, runs[args.seeds[0]], exits):
+            raise InputError(f"{folder} has not begun; to start it, give --resume with all the flags of the others")
+        runs[seed] = [*rest, f"--seed={seed}", f"--out={folder}", *["--resume"] * begun]
+    return runs
+
+
+def alike(argv: list[str], other: list[str], exits: bool) -> bool:
+    """Do these flags train the same model in the same way?"""
+    one, two = (read_flags(flags, exits=exits)[0] for flags in (argv, other))
+    return all(value == two.get(name) for name, value in one.items() if name not in vars(Run()))
 
 
 def inherited(model: str, run: str) -> Settings:

@@ -133,7 +133,7 @@ if __name__ == "__main__":
 
 
 def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
-    for folder in ("checkpoints", "baselines", "plumbing"):
+    for folder in ("checkpoints", "baselines", "lab", "plumbing"):
         shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(file, tmp_path / "source")

@@ -15,7 +15,7 @@ import metrics
 import train
 from plumbing import errors, flags, interface
 
-FILES = [*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py"), *ROOT.glob("plumbing/*.py")]
+FILES = [*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py"), *ROOT.glob("lab/*.py"), *ROOT.glob("plumbing/*.py")]
 MODULES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in FILES}
 
 

@@ -1,0 +1,1 @@
+"""Ways to look inside a trained model. No model file knows of them."""

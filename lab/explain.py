@@ -1,0 +1,146 @@
+"""One figure of what a model does with one frame: `predict.py --explain`, and `predict.find(...).explain()`.
+
+Each panel is the output of the part that its title names. Rows are added for the parts that a model has.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+import dinosaur
+import inference
+import media
+import motok
+import visualize
+from inference import Frame
+from plumbing import interface
+
+Row = dict[str, np.ndarray]  # RGB pictures by their titles
+MOST = 8  # slots that are shown one by one
+
+
+def sheet(rows: dict[str, Row]) -> Image.Image:
+    """Rows of titled pictures, each under its heading. All are shown in the proportions of the first."""
+    columns = max(map(len, rows.values()))
+    height, width = next(iter(next(iter(rows.values())).values())).shape[:2]
+    shape = min(max(height / width, 0.25), 2)
+    figure = Figure(figsize=(1.55 * max(columns, 4), (1.45 * shape + 0.55) * len(rows)), dpi=100, layout="constrained")
+    for part, (heading, row) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
+        part.suptitle(heading, x=0.004, ha="left", weight="bold", size=12)
+        cells = part.subplots(1, columns, squeeze=False)[0]
+        for axes in cells:
+            axes.set_axis_off()
+        for axes, (title, picture) in zip(cells, row.items(), strict=False):
+            axes.imshow(picture, extent=(0, 1, 0, shape))
+            axes.set_title(title, size=10, pad=3)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def main_directions(features: Tensor) -> Callable[[Tensor], np.ndarray]:
+    """A way to see any map (h, w, E): along the three directions in which these features (h, w, E) vary most."""
+    rows = features.flatten(0, 1).float().cpu()
+    mean = rows.mean(0)
+    axes = torch.linalg.svd(rows - mean, full_matrices=False)[2][:3].T  # (E, 3)
+    low, high = ((rows - mean) @ axes).aminmax(dim=0)
+
+    def colours(x: Tensor) -> np.ndarray:
+        along = ((x.float().cpu() - mean) @ axes - low) / (high - low + 1e-8)
+        return visualize.pixels(along.clamp(0, 1).movedim(2, 0))
+
+    return colours
+
+
+def alone(model: Any, out: Frame, slot: int, ground: int) -> Tensor:
+    """A slot's drawing over the ground's. With no second slot to share it with, it would fill the whole frame."""
+    kept = [slot, ground] if slot != ground else [ground]
+    masks = torch.stack([out["masks"][slot], 1 - out["masks"][slot]])[: len(kept)]
+    return model.draw(out["slots"][None, kept], masks[None])[0]
+
+
+def drawings(model: Any, out: Frame, shown: list[int], left_out: int) -> tuple[Row, dict[str, Row]]:
+    """For a model whose slots paint: more panels for the first row, and a further row."""
+    first = {"all slots draw": visualize.pixels(inference.drawing(model, out))}
+    if len(out["slots"]) > 1:
+        first[f"all but slot {left_out}"] = visualize.pixels(inference.drawing(model, out, left_out))
+    if isinstance(model, motok.MoTok) and "tokens" in out:
+        _, drawn = model.vqvae.quantizer(model.decoder(out["slots"][None], out["masks"][None]))
+        first["the slots' tokens"] = visualize.PALETTE[drawn[0].cpu().numpy() % 256]
+        first["the true tokens"] = visualize.PALETTE[out["tokens"].cpu().numpy() % 256]
+    ground = shown[0]
+    each = {f"slot {k}": visualize.pixels(alone(model, out, k, ground)) for k in shown}
+    return first, {f"What each slot draws, with no other but the ground's, slot {ground}": each}
+
+
+def redrawn_features(
+    model: Any, out: Frame, video: Tensor, rgb: np.ndarray, shown: list[int], left_out: int
+) -> tuple[Row, dict[str, Row]]:
+    """The same for DINOSAUR, which paints features. They are all seen along the same three directions."""
+    features = model.encode(video[None])[0, 0].float()  # (h, w, E)
+    h, w, _ = features.shape
+    target, colours = features.flatten(0, 1)[None], main_directions(features)
+
+    def decode(kept: list[int]) -> tuple[np.ndarray, Tensor]:
+        slots = out["slots"][None, kept]
+        if isinstance(model.decoder, dinosaur.BroadcastMLP):
+            y, masks = model.decoder(slots, model.decoder.positions(h, w))
+        else:
+            y, masks = model.decoder(slots, target, (h, w))
+        return colours(y.view(h, w, -1)), masks.view(-1, h, w, 1).cpu()
+
+    everyone = list(range(len(out["slots"])))
+    redrawn, shares = decode(everyone)
+    first = {"the ViT's features": colours(features), "all slots redraw": redrawn}
+    if len(everyone) > 1:
+        first[f"all but slot {left_out}"] = decode([k for k in everyone if k != left_out])[0]
+    each = {f"slot {k}": (decode([k])[0] * shares[k].numpy()).astype(np.uint8) for k in shown}
+
+    rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
+    for n in range(min(model.config.iterations + model.config.extra_iterations, MOST)):
+        slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
+        ids = inference.harden(attention.view(-1, h, w), rgb.shape[:2])
+        rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids.numpy())
+    return first, {"What each slot redraws alone, where the decoder asks it": each, "Slot attention": rounds}
+
+
+@torch.no_grad()
+def explain(model: Any, frames: list[np.ndarray]) -> Image.Image:
+    """The figure for the last of these RGB frames. A video model first reads those before it."""
+    size = inference.input_size(model, frames[-1].shape[:2])
+    taken = frames[:: -interface.options(model).vit_every][::-1] if model.temporal else frames[-1:]
+    videos = [torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1)[None] / 255 for frame in taken]
+    *_, out = inference.stream(model, ({"video": video} for video in videos))
+    out["coarse"] = out["masks"]
+
+    # Small frames are enlarged, or the white outlines would hide them.
+    scale = 240 / max(frames[-1].shape[:2])
+    height, width = (max(1, round(side * scale)) for side in frames[-1].shape[:2])
+    rgb = media.resized(frames[-1], (height, width))
+    ids = inference.harden(out["masks"], (height, width)).numpy()
+    areas = np.bincount(ids.ravel(), minlength=len(out["masks"]))
+    shown = [int(k) for k in np.argsort(-areas, kind="stable")[:MOST] if areas[k]]  # the largest first
+    left_out = shown[min(1, len(shown) - 1)]
+
+    first = {"input": rgb, "the slots' masks": visualize.overlay(rgb, ids, interface.options(model).background)}
+    soft = {}
+    for k in shown:  # in the slot's colour
+        soft[f"slot {k}"] = (out["masks"][k, ..., None].float().cpu().numpy() * visualize.PALETTE[k]).astype(np.uint8)
+
+    more: Row = {}
+    rows: dict[str, Row] = {}
+    if interface.draws(model):
+        more, rows = drawings(model, out, shown, left_out)
+    elif isinstance(model, dinosaur.Model):
+        more, rows = redrawn_features(model, out, videos[-1].to(interface.device_of(model)), rgb, shown, left_out)
+    elif "reconstruction" in out:
+        title = "the tokens, decoded" if "tokens" in out else "all slots draw"
+        more = {title: visualize.pixels(out["reconstruction"], low=-1)}
+    in_use = f"{np.count_nonzero(areas)} of {len(areas)} slots win a pixel"
+    return sheet({"The frame": first | more, f"Each slot's soft mask ({in_use}; the largest first)": soft} | rows)
