@@ -181,7 +181,7 @@ if __name__ == "__main__":
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists already")
         full = load(args.run)
-        paths = "out", "data_dir", "cache_dir", "data_url", "init_from", "mask_dir"
+        paths = "out", "data_dir", "cache_dir", "data_url", "init_from", "mask_dir", "photos"
         shared = {name: value for name, value in full["settings"].items() if name not in paths}
         if Path(shared.get("encoder", "")).is_absolute():
             shared["encoder"] = Path(shared["encoder"]).name

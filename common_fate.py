@@ -6,22 +6,23 @@ they miss and smear, and a few videos cannot teach a ResNet to see. So here moti
 that already sees. After training it needs no motion: it has learned what moving things look like.
 
     frames -> frozen ViT -> features -> foreground <- motion masks
-                               |            |              |  matching loss
-                               +----> slots, carried through time -> masks
                                |            |
-                               +- redraw ---+
+                               |      things cut out with it, and pasted over each other
+                               |            |  whose is each patch?
+                               +-> embedding, in which an object is one cluster -> slots -> masks
 
-On clips that each hold one object, only the foreground learns anything of use: nothing there asks the
-slots to tell two things apart. So on real video it is `wholes`, a rule, that separates the objects.
+Most clips show one moving thing, so motion teaches what an object is, but never where one ends and
+the next begins. The pasted pictures do (plumbing/paste.py). In them we know which patch is whose,
+and the model learns an embedding in which each thing is one tight cluster. A slot is such a cluster:
+it follows its object from frame to frame, and starts and ends with it.
 
 Shapes: B clips, T frames, h x w = N patches, E numbers in a feature, K slots of D numbers, C segments.
-Slot 0 is the background. Every piece but Foreground and `wholes` comes from the two papers' files.
+Slot 0 is the background. Every piece but Foreground and `regroup` comes from the two papers' files.
 
 The ideas have sources. Slots over frozen features through time are VideoSAUR's (Zadaianchuk et al.
-2023). That slots start from learned vectors and are handed on, so as to keep their objects, is also
-SlotContrast's (Manasyan et al. 2025). A background slot taught by motion masks is DIOD's (Kara et
-al. 2024). That appearance corrects the motion that taught it is RCF's (Lian et al. 2023). None of
-their own losses is used.
+2023). A background slot taught by motion masks is DIOD's (Kara et al. 2024). That appearance corrects
+the motion that taught it is RCF's (Lian et al. 2023). Learning from one's own pasted masks is CutLER's
+(Wang et al. 2023), and objects as clusters of an embedding are Neven et al.'s (2019).
 """
 
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ from torch import Tensor, nn
 
 from dinosaur import MLPDecoder, ViT
 from motok import (
+    FAR,
     Centroids,
     SlotAttention,
     coordinates,
@@ -51,7 +53,7 @@ from motok import (
 
 @dataclass
 class Config:
-    """The defaults are `quick` on real video. Each comment is also its flag's help."""
+    """Each comment is also its flag's help."""
 
     encoder: str = "dinov2_small"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
     block: int = 9  # take the features after this block; the last ones say more of kinds and less of outlines
@@ -63,7 +65,7 @@ class Config:
     motion_weight: float = 4.0  # of the matching loss, against redrawing
     decay: float = 0.15  # keeps the foreground's weights small; less for many videos, or many kinds of object
     locality: float = 2.0  # how much nearness counts at first; more for small objects
-    wholes: bool = True  # outside training, each connected piece of foreground goes to one slot
+    wholes: bool = True  # outside training, each connected piece of foreground goes to one slot; no preset has it
     background: bool = True  # slot 0 is the background; off, it is drawn and scored like any other
     zoom: float = 1.0  # outside training, enlarge frames by this much, for finer masks
     refine: int = 120  # outside training, fit masks to the frame's edges, at this short side; 0 is off
@@ -80,19 +82,31 @@ class Config:
     schedule: Literal["exponential", "linear", "cosine"] = "linear"  # how the rate then falls
     half_life: int = 100_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
+    regroup: bool = False  # slots start and end with their objects, which get lasting ids; see `regroup`
+    paste: int = 0  # train on this many pictures of things pasted over each other, not on the clips themselves
+    early_block: int = 0  # also take the features after this block, which know more of colour and texture
+    photo_bias: float = 0.0  # in a photo, add this to the foreground's logits, so that it takes what never moves too
 
     def __post_init__(self) -> None:
         if self.dim % 8 or self.slots < 2 or self.block < 1 or self.sample < 1:
             raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
+        if self.early_block >= self.block:
+            raise ValueError("--early_block must come before --block")
+
+
+INHERITED = "regroup", "early_block"  # --init_from takes these from its checkpoint, whose weights depend on them
 
 
 def preset(name: str, data: str) -> Config:
     """`quick` takes minutes on a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
-    config = Config()
+    config = Config(
+        wholes=False, regroup=True, paste=3000, early_block=6, photo_bias=1.5, slots=16, decay=0.003, zoom=1.5,
+        frames=1, steps=1500,
+    )  # fmt: skip
     if data in ("toy", "shapes", "scenes", "npy", "tri_pd", "kitti") or data.startswith("movi"):
-        # Crowded scenes. Objects touch, so a connected piece is not a whole.
+        # In crowded scenes the motion masks themselves show several objects, so nothing need be pasted.
         slots = {"toy": 8, "shapes": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
-        config = replace(config, slots=slots, wholes=False, decay=0.003, locality=4.0, steps=1000)
+        config = Config(slots=slots, wholes=False, decay=0.003, locality=4.0, steps=1000)
         if data in ("tri_pd", "kitti"):
             config = replace(config, motion="files" if data == "tri_pd" else "flow", height=196, width=490)
         else:
@@ -100,7 +114,8 @@ def preset(name: str, data: str) -> Config:
     if name == "quick":
         return config
     height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
-    return replace(config, height=height, width=width, dim=128, hidden=512, frames=4, batch_size=16, steps=20_000)
+    config = replace(config, height=height, width=width, dim=128, hidden=512, batch_size=16, steps=20_000)
+    return replace(config, paste=10_000, zoom=1.0) if config.paste else replace(config, frames=4)
 
 
 # ---- What is an object? ------------------------------------------------------------------------
@@ -128,12 +143,209 @@ class Foreground(nn.Module):
         # only what they all share, which is also what a new kind of object has.
         return error + decay * sum(p.square().sum() for p in self.parameters())
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, bias: float = 0.0) -> Tensor:
         """Features (B, N, E) give 0 to 1, (B, N)."""
-        chance = self.linear(features)[..., 0].float().sigmoid()
+        chance = (self.linear(features)[..., 0].float() + bias).sigmoid()
         # An unfamiliar object scores lower all over, but still above its ground. So each patch is
         # measured against the frame's best, unless even that is more likely ground.
         return chance / chance.amax(1, keepdim=True).clamp(min=0.5)
+
+
+# ---- Where does one end and the next begin? ----------------------------------------------------
+
+REACH = 3.0  # the squared distance, in the embedding, at which a patch is as likely a slot's as not
+LEAST = 0.004  # the share of a frame that an object must cover
+
+
+def distances(centres: Tensor, x: Tensor) -> Tensor:
+    """|centre - x|^2 for centres (B, K, 16) and embeddings (B, N, 16): (B, K, N)."""
+    with torch.autocast(x.device.type, enabled=False):
+        return centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
+
+
+def cluster_loss(x: Tensor, moving: Tensor) -> Tensor:
+    """Teach embeddings (B, N, 16) to make each segment (B, C, N) one cluster, which no other is near."""
+    areas = moving.sum(-1)  # (B, C)
+    present = areas > 0.5
+    centres = F.normalize(moving.square(), p=1, dim=2) @ x
+    gaps = distances(centres.float(), x)  # (B, C, N)
+
+    # Alone, a centre should reach its own patches and no others: the Dice loss of the mask that it would make.
+    reached = (REACH - gaps).sigmoid() * moving.sum(1, keepdim=True)
+    overlaps = 2 * (reached * moving).sum(-1) / (reached.square().sum(-1) + moving.square().sum(-1) + 1e-3)
+    # Together, each patch should be nearest to its own centre.
+    nearest = (-gaps).masked_fill(~present[..., None], -1e4).log_softmax(dim=1)
+    mistakes = -(nearest * moving).sum(-1) / (areas + 1e-3)
+    return ((1 - overlaps + mistakes / 2) * present).sum() / present.sum().clamp(min=1)
+
+
+def settle(x: Tensor, solid: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Two rounds of k-means over the `solid` patches (B, 1, N) within reach. Returns the centres, and their areas."""
+    for _ in range(2):
+        gaps = distances(centres, x)
+        held = (-2 * gaps).softmax(dim=1) * (REACH - gaps).sigmoid() * solid  # (B, K, N)
+        areas = held.sum(-1, keepdim=True)
+        means = (held @ x).float() / (areas + 1e-8)
+        centres = torch.where(areas > LEAST * x.shape[1] / 2, means, FAR)  # a slot with nothing left is idle
+    return centres, areas
+
+
+def regroup(x: Tensor, foreground: Tensor, centres: Tensor) -> Tensor:
+    """Bring the last frame's centres (B, K, 16) up to date, so that each cluster in the foreground (B, 1, N) has one.
+
+    Slot attention shares a frame out among all its slots, however few the objects. Here the number follows the scene.
+    """
+    solid = foreground.square() * (foreground > 0.5)
+    centres, areas = settle(x, solid, centres)  # the slots follow their objects
+
+    # An idle slot starts where the patches that no slot reaches lie thickest, if they are enough for an object.
+    neighbours = (REACH / 2 - distances(x, x)).sigmoid()  # (B, N, N)
+    for _ in range(centres.shape[1]):
+        unclaimed = solid * (distances(centres, x).amin(1, keepdim=True) - REACH).sigmoid()  # (B, 1, N)
+        crowds, where = ((unclaimed @ neighbours) * (unclaimed > 0.2)).max(2, keepdim=True)  # (B, 1, 1) each
+        idle = centres[..., :1] == FAR
+        starts = idle & (idle.cumsum(1) == 1) & (crowds > LEAST * x.shape[1])  # (B, K, 1): the first idle slot
+        if not starts.any():
+            break
+        centres, areas = settle(x, solid, torch.where(starts, x.take_along_dim(where, 1), centres))
+
+    # Two slots within reach of each other hold one object. The smaller gives it up.
+    for _ in range(2):
+        is_twin = (distances(centres, centres) < REACH) & (areas < areas.mT)  # (B, K, K)
+        centres, areas = settle(x, solid, centres.masked_fill(is_twin.any(2, keepdim=True), FAR))
+    return centres
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """A batch holds "video" (B, T, 3, H, W) in 0..1 or its "features", and for training "motion" ids."""
+
+    temporal = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video", "motion"]
+        self.frozen = ViT(c.encoder)
+        del self.frozen.blocks[c.block :]
+        width, patch = self.frozen.dim * (2 if c.early_block else 1), self.frozen.patch
+        if c.height % patch or c.width % patch:
+            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
+        self.foreground = Foreground(width)
+        self.project = nn.Linear(width, c.dim)
+        self.position = nn.Linear(2, c.dim)
+        self.mlp = mlp(c.dim, c.dim)
+        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.predictor = nn.Identity() if c.regroup else self_attention(c.dim)
+        self.centroids = Centroids(c.dim, c.locality)
+        self.slot_attention = SlotAttention(c.dim)
+        self.decoder = MLPDecoder(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch)
+
+    def frozen_encoder(self) -> ViT:
+        return self.frozen
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
+        if early := self.config.early_block:
+            outputs = self.frozen.outputs(video.flatten(0, 1))
+            blocks = [outputs[min(early, len(outputs)) - 1], outputs[-1]]
+        else:
+            blocks = [self.frozen(video.flatten(0, 1))]
+        features = torch.cat([F.layer_norm(x, x.shape[-1:]) for x in blocks], dim=-1)
+        return features.unflatten(0, video.shape[:2])
+
+    def embed(self, features: Tensor) -> Tensor:
+        """Features (B, h, w, E) give the embedding (B, N, 16). Like the foreground it is linear: a deeper one
+        does better on pasted pictures, and worse on real ones."""
+        _, h, w, _ = features.shape
+        grid = coordinates(h, w, features.device) * features.new_tensor([h, w]) / min(h, w)  # as far across as down
+        return self.centroids.embedding(self.project(features.flatten(1, 2)), grid)
+
+    def group(self, features: Tensor, state: Any, bias: float = 0.0) -> tuple[Tensor, Any]:
+        """One frame's features (B, h, w, E) give masks (B, K, N), and the next state, whose first item is the slots."""
+        B, h, w, _ = features.shape
+        slots = self.first_slots.expand(B, -1, -1)
+        centres = state[1] if state else features.new_full((B, slots.shape[1] - 1, 16), FAR)
+        # Detached: the foreground and the embedding have losses of their own, which no other must bend.
+        foreground = self.foreground(features.flatten(1, 2), bias).detach()[:, None]  # (B, 1, N)
+        x = self.embed(features).detach()
+        centres = regroup(x, foreground, centres)
+
+        gaps = distances(centres, x)  # (B, K - 1, N)
+        foreground = foreground * (4 * REACH - gaps.amin(1, keepdim=True)).sigmoid()  # far from all slots is ground
+        masks = torch.cat([1 - foreground, foreground * (-2 * gaps).softmax(dim=1)], dim=1)
+
+        # A centre says where its object is. For a vector that says what it is, each slot reads its patches.
+        read = self.mlp(self.project(features.flatten(1, 2)).detach() + self.position(coordinates(h, w, x.device)))
+        slots, _ = self.slot_attention(slots, read, bias=masks.clamp(min=1e-20).log())
+        return masks, (slots, centres, None)
+
+    def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """As `group`, without --regroup: MoTok's slots, all of which are always in use. It suits crowded scenes."""
+        B, h, w, _ = features.shape
+        grid = coordinates(h, w, features.device)  # (N, 2)
+        features = features.flatten(1, 2)  # (B, N, E)
+        foreground = self.foreground(features).detach()[:, None]  # (B, 1, N)
+        x = self.mlp(self.project(features) + self.position(grid))  # (B, N, D)
+        slots, centres, past = state or (self.first_slots.expand(B, -1, -1), None, None)
+
+        for _ in range(1 if state else 2):  # as in MoTok, the first frame gets a second look
+            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+            embedded, pull = self.centroids(x, grid, centres, slots.shape[1], among=foreground[:, 0] > 0.5)
+            # Slot 0 is offered the background. The others compete for the foreground alone, so none
+            # of them is wasted on the sky, and none can wander off onto it.
+            offered = with_background(foreground, pull).clamp(min=1e-20)
+            slots, attention = self.slot_attention(slots, x, bias=offered.log())  # (B, K, D), (B, K, N)
+            shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
+
+            if self.config.wholes and not self.training:
+                shares, past = wholes(shares, foreground.view(B, h, w), features, past)
+            masks = torch.cat([1 - foreground, foreground * shares], dim=1)
+            weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
+            centres = weights @ embedded  # (B, K, 16)
+        return masks, (slots, centres, past)
+
+    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
+        """Slots (B, T, K, D), masks (B, T, K, h, w) and the state; with "motion", also the losses."""
+        c = self.config
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        features = features.float()
+        B, T, h, w, _ = features.shape
+
+        all_slots, all_masks, bias = [], [], c.photo_bias if "photo" in batch else 0.0
+        for frame in features.unbind(1):
+            masks, state = self.group(frame, state, bias) if c.regroup else self.step(frame, state)
+            all_slots.append(state[0])
+            all_masks.append(masks)
+        slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
+        out = {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state, "features": features}
+        if "motion" not in batch:
+            return out
+
+        # From here on frames are independent: B and T become one axis.
+        slots, masks, target = slots.flatten(0, 1), masks.flatten(0, 1), features.reshape(B * T, h * w, -1)
+        moving = segments(batch["motion"].flatten(0, 1), count=2 * c.slots, cell=self.frozen.patch)  # (BT, C, N)
+        losses = {"foreground": self.foreground.loss(target, moving.sum(1), c.decay)}
+
+        if c.regroup:
+            losses["motion"] = cluster_loss(self.embed(features.flatten(0, 1)), moving)
+        else:  # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best
+            losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
+
+        # DINOSAUR's Eq. 1: the slots redraw the features, of a random few patches. This asks a
+        # slot to keep what its object looks like.
+        some = torch.randperm(h * w, device=target.device)[: c.sample]
+        redrawn, _ = self.decoder(slots, self.decoder.positions(h, w)[some])
+        losses["features"] = F.mse_loss(redrawn.float(), target[:, some])
+
+        loss = losses["foreground"] + c.motion_weight * losses["motion"] + losses["features"]
+        return out | {"loss": loss, "losses": losses}
+
+
+# ---- For checkpoints with --wholes, whose slots never learned to tell two objects apart ---------
 
 
 def pieces(foreground: np.ndarray, count: int) -> np.ndarray:
@@ -186,105 +398,6 @@ def wholes(shares: Tensor, foreground: Tensor, features: Tensor, past: Any) -> t
     recent = torch.maximum(0.7 * recent, held)  # a slow fade lets a slot wait for an object that is hidden
     seen = F.normalize(held, p=1, dim=2) @ features  # (B, K, E)
     return given, (recent, looks.lerp(seen, 0.3))
-
-
-# ---- The model ---------------------------------------------------------------------------------
-
-
-class Model(nn.Module):
-    """A batch holds "video" (B, T, 3, H, W) in 0..1 or its "features", and for training "motion" ids."""
-
-    temporal = True
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = c = config
-        self.needs = ["video", "motion"]
-        self.frozen = ViT(c.encoder)
-        del self.frozen.blocks[c.block :]
-        width, patch = self.frozen.dim, self.frozen.patch
-        if c.height % patch or c.width % patch:
-            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
-        self.foreground = Foreground(width)
-        self.project = nn.Linear(width, c.dim)
-        self.position = nn.Linear(2, c.dim)
-        self.mlp = mlp(c.dim, c.dim)
-        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
-        self.predictor = self_attention(c.dim)
-        self.centroids = Centroids(c.dim, c.locality)
-        self.slot_attention = SlotAttention(c.dim)
-        self.decoder = MLPDecoder(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch)
-
-    def frozen_encoder(self) -> ViT:
-        return self.frozen
-
-    @torch.no_grad()
-    def encode(self, video: Tensor) -> Tensor:
-        """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
-        features = self.frozen(video.flatten(0, 1))
-        features = F.layer_norm(features, features.shape[-1:])
-        return features.unflatten(0, video.shape[:2])
-
-    def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """One frame's features (B, h, w, E) give masks (B, K, N), and the next state, whose first item is the slots."""
-        B, h, w, _ = features.shape
-        grid = coordinates(h, w, features.device)  # (N, 2)
-        features = features.flatten(1, 2)  # (B, N, E)
-        # Detached: the foreground has a loss of its own, and the slots' losses must not bend it.
-        foreground = self.foreground(features).detach()[:, None]  # (B, 1, N)
-        x = self.mlp(self.project(features) + self.position(grid))  # (B, N, D)
-        slots, centres, past = state or (self.first_slots.expand(B, -1, -1), None, None)
-
-        for _ in range(1 if state else 2):  # as in MoTok, the first frame gets a second look
-            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-            embedded, pull = self.centroids(x, grid, centres, slots.shape[1], among=foreground[:, 0] > 0.5)
-            # Slot 0 is offered the background. The others compete for the foreground alone, so none
-            # of them is wasted on the sky, and none can wander off onto it.
-            offered = with_background(foreground, pull).clamp(min=1e-20)
-            slots, attention = self.slot_attention(slots, x, bias=offered.log())  # (B, K, D), (B, K, N)
-            shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
-
-            if self.config.wholes and not self.training:
-                shares, past = wholes(shares, foreground.view(B, h, w), features, past)
-            masks = torch.cat([1 - foreground, foreground * shares], dim=1)
-            weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
-            centres = weights @ embedded  # (B, K, 16)
-        return masks, (slots, centres, past)
-
-    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
-        """Slots (B, T, K, D), masks (B, T, K, h, w) and the state; with "motion", also the losses."""
-        c = self.config
-        features = batch["features"] if "features" in batch else self.encode(batch["video"])
-        features = features.float()
-        B, T, h, w, _ = features.shape
-
-        all_slots, all_masks = [], []
-        for frame in features.unbind(1):
-            masks, state = self.step(frame, state)
-            all_slots.append(state[0])
-            all_masks.append(masks)
-        slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
-        out = {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state}
-        if "motion" not in batch:
-            return out
-
-        # From here on frames are independent: B and T become one axis.
-        slots, masks, target = slots.flatten(0, 1), masks.flatten(0, 1), features.reshape(B * T, h * w, -1)
-        moving = segments(batch["motion"].flatten(0, 1), count=2 * c.slots, cell=self.frozen.patch)  # (BT, C, N)
-        losses = {"foreground": self.foreground.loss(target, moving.sum(1), c.decay)}
-
-        # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best. Given frames with
-        # several masks, this is where the slots can learn which patches are one object, and which are two.
-        losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
-
-        # DINOSAUR's Eq. 1: the slots redraw the features, of a random few patches. This asks a
-        # slot to keep what its object looks like.
-        some = torch.randperm(h * w, device=target.device)[: c.sample]
-        redrawn, _ = self.decoder(slots, self.decoder.positions(h, w)[some])
-        losses["features"] = F.mse_loss(redrawn.float(), target[:, some])
-
-        loss = losses["foreground"] + c.motion_weight * losses["motion"] + losses["features"]
-        return out | {"loss": loss, "losses": losses}
 
 
 if __name__ == "__main__":

@@ -343,6 +343,10 @@ class ViT(nn.Module):
 
     def forward(self, photos: Tensor, depth: int | None = None) -> Tensor:
         """Photos (B, 3, H, W) in 0..1 give the output (B, h, w, E) of the last block, or of block `depth`."""
+        return self.outputs(photos, depth)[-1]
+
+    def outputs(self, photos: Tensor, depth: int | None = None) -> list[Tensor]:
+        """The output of every block down to that one."""
         x = self.patchify((photos - self.mean) / self.std)  # (B, E, h, w)
         grid, side = x.shape[2:], round((self.positions.shape[1] - 1) ** 0.5)
         positions = self.positions[:, 1:].mT.unflatten(2, (side, side))  # learned for one size of photo
@@ -350,9 +354,11 @@ class ViT(nn.Module):
         patches = x.flatten(2).mT  # (B, N, E)
         class_token = self.cls_token + self.positions[:, :1]
         x = torch.cat([class_token.expand(len(x), -1, -1), patches], dim=1)
+        outputs = []
         for block in self.blocks[:depth]:
             x = block(x)
-        return x[:, 1:].unflatten(1, grid)  # the class token has no place in the photo
+            outputs.append(x[:, 1:].unflatten(1, grid))  # the class token has no place in the photo
+        return outputs
 
 
 def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:

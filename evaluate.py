@@ -311,7 +311,7 @@ def discovery(model: Model, clips: list[Clip], source: prepare.Source, compare: 
         others = baselines(model, clip, size) if compare else {}
         for t, out in enumerate(inference.run(model, clip)):
             drawn.add(clip, t, out)
-            found = {"model": inference.harden(out["masks"], size)} | {who: ids[t] for who, ids in others.items()}
+            found = {"model": inference.id_map(out, size)} | {who: ids[t] for who, ids in others.items()}
             yield found | ({"tokens": out["tokens"].cpu().numpy()} if "tokens" in out else {})
 
     options = interface.options(model)
@@ -538,7 +538,7 @@ def main(argv: list[str] | None = None) -> None:
     tasks = "discovery", "localization", "segmentation"
     parser.add_argument("--task", choices=tasks, default="discovery", help="see above [discovery]")
     parser.add_argument("--data", choices=[*prepare.DATASETS, "coco_stuff"], help="default: the run's own slice")
-    parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples"))
+    parser.add_settings("data", prepare.Source(), lambda name: name not in ("data", "train_samples", "photos"))
     parser.add_argument(
         "--list", type=cli.path, default=None, help="localization: a file of COCO photos' names (COCO-20k)"
     )

@@ -26,6 +26,9 @@ def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, c
     variant = [(name, x) for name, x in vars(model.config).items() if name in ("final_norm", "block")]
     if block := getattr(model, "block", 0):
         variant.append(("block", block))
+    if early := getattr(model.config, "early_block", 0):
+        variant.append(("early_block", early))
+    width = vit.dim * (2 if early else 1)
     views: list[tuple[Clip, str, Path]] = []
     todo: dict[Size, dict[Path, tuple[Clip, str]]] = {}  # only frames of one size can share a batch
     needed = 0
@@ -37,7 +40,7 @@ def attach(model: Model, clips: list[Clip], size: Size | None, mirrored: bool, c
             views.append((clip, name, path))
             if not path.exists():
                 todo.setdefault(own_size, {})[path] = thin, name
-                needed += len(thin.frames) * own_size[0] * own_size[1] // vit.patch**2 * vit.dim * 2  # float16
+                needed += len(thin.frames) * own_size[0] * own_size[1] // vit.patch**2 * width * 2  # float16
     if needed > 0.9 * cache.free_space(cache_dir):
         print(f"features are computed live: their cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return False

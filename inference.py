@@ -1,7 +1,8 @@
 """A trained model at work: a clip goes in frame by frame, and id maps come out."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import data
+import media
 from data import Clip, Crop, Size
-from plumbing import interface
+from plumbing import interface, tracks
+from plumbing.errors import InputError
 from plumbing.interface import Model, Pretrained
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
+KEPT = "masks", "slots", "tokens", "reconstruction", "features"
 
 # ---- Sizes -------------------------------------------------------------------------------------
 
@@ -65,7 +69,7 @@ def stream(model: Model, frames: Iterable[dict[str, Tensor]]) -> Iterator[Frame]
             order, state = slot_order(out["masks"][0, 0], state)
             out |= {"masks": out["masks"][:, :, order], "slots": out["slots"][:, :, order]}
         for t in range(out["masks"].shape[1]):
-            yield {name: out[name][0, t] for name in ("masks", "slots", "tokens", "reconstruction") if name in out}
+            yield {name: out[name][0, t] for name in KEPT if name in out}
 
 
 def slot_order(masks: Tensor, recent: Tensor | None) -> tuple[list[int], Tensor]:
@@ -88,16 +92,57 @@ def follow(model: Model, seen: Iterable[dict[str, Tensor]], guides: Iterable[Ten
     """`stream` over every `vit_every`th frame, with the frames between filled in.
 
     There is one guide for each frame: the picture (3, H, W) to fit its masks to, or None. The
-    masks as the model gave them stay under "coarse".
+    masks as the model gave them stay under "coarse". If its slots come and go, each mask's id is in "ids".
     """
-    every = interface.options(model).vit_every
-    outputs = stream(model, seen)
+    options = interface.options(model)
+    every = options.vit_every
+    outputs = tracks.identified(stream(model, marked(seen))) if options.regroup else stream(model, seen)
     after = next(outputs)
     for t, guide in enumerate(guides):
+        share = t % every / every
         if t % every == 0:
-            before, after = after, next(outputs, after)
-        masks = before["masks"].lerp(after["masks"], t % every / every)
-        yield before | {"coarse": masks, "masks": masks if guide is None else refine(masks, guide.to(masks.device))}
+            before, after, seen_guide = after, next(outputs, after), guide
+        elif before.get("cut", False):  # two shots do not blend: this frame is of the first if it looks like it
+            share = float(guide is not None and (guide - seen_guide).abs().mean() > 0.06)
+        if options.regroup:
+            out = tracks.blended(before, after, share)
+        else:
+            out = before | {"masks": before["masks"].lerp(after["masks"], share)}
+        masks = out["masks"]
+        yield out | {"coarse": masks, "masks": masks if guide is None else refine(masks, guide.to(masks.device))}
+
+
+def marked(seen: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """The samples of a clip. If there is but one frame in all, it is marked as a "photo"."""
+    first = list(islice(seen := iter(seen), 2))
+    if len(first) == 1 and all(len(x) == 1 for x in first[0].values()):
+        first[0] = first[0] | {"photo": torch.ones(())}
+    return chain(first, seen)
+
+
+def watch(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Frame]]:
+    """`follow` over RGB frames of any size, each of which is given back with its output."""
+    options, source = interface.options(model), iter(frames)
+    waiting: deque[np.ndarray] = deque()  # the model reads a few frames ahead of its output
+    frame: Any = None
+
+    def seen() -> Iterator[dict[str, Tensor]]:
+        while group := list(islice(source, options.vit_every)):
+            waiting.extend(group)
+            yield {"video": as_tensor(group[0], input_size(model, group[0].shape[:2]))[None]}
+
+    def guides() -> Iterator[Tensor | None]:
+        nonlocal frame
+        while waiting:
+            frame = waiting.popleft()
+            yield as_tensor(frame, guide_size(model, input_size(model, frame.shape[:2]))) if options.refine else None
+
+    for out in follow(model, seen(), guides()):
+        yield frame, out
+
+
+def as_tensor(frame: np.ndarray, size: Size) -> Tensor:
+    return torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1) / 255
 
 
 def run(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
@@ -154,6 +199,17 @@ def shifted(x: Tensor, reach: int) -> list[Tensor]:
     padded = F.pad(x, [reach] * 4, mode="replicate")
     offsets = 0, reach, 2 * reach
     return [padded[:, top : top + H, left : left + W] for top in offsets for left in offsets]
+
+
+def id_map(out: Frame, size: Size) -> Tensor:
+    """A frame's ids at any size: the objects' if the model follows objects, and else the slots'."""
+    winners = harden(out["masks"], size)
+    if "ids" not in out:
+        return winners
+    if out["ids"].max() >= 2**16:
+        raise InputError("this clip has more objects than the 65,535 that a PNG can tell apart; use --start and --end")
+    ids = out["ids"].numpy().astype(np.uint8 if out["ids"].max() < 256 else np.int32)
+    return torch.from_numpy(ids[winners.numpy()])
 
 
 def harden(masks: Tensor, size: Size) -> Tensor:

@@ -5,24 +5,26 @@
 
 A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at. A clip c (an
 animation, a video file, or for a video model a folder of frames) gives c/00000.png, c/00001.png, ...,
-c_overlay.gif and, with the video extra, c_overlay.mp4. From Python, call predict.find.
+c_overlay.gif and, with the video extra, c_overlay.mp4. A model with a background also gives x_tracks.csv,
+with a row for each object in each frame. From Python, call predict.find.
 """
 
+import csv
 import os
 import sys
 import unicodedata
 import zipfile
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from scipy.ndimage import find_objects
 
@@ -32,12 +34,15 @@ import cli
 import inference
 import media
 import visualize
+from lab.explain import explain as explain_frame
 from plumbing import interface, marks, video
 from plumbing.errors import InputError, explain, is_input_error, plain_errors, progress
 from plumbing.interface import Model
 
 SHIPPED = Path(__file__).parent / "checkpoints"
-Maps = dict[str, np.ndarray]  # one frame's "masks" (H, W) of ids, "slots" (K, D), "boxes" (K, 4), and any "tokens"
+# One frame's "masks" (H, W) of ids; by id, its "slots" (K, D), "boxes" (K, 4) and "scores" (K,); and any "tokens".
+Maps = dict[str, np.ndarray]
+COLUMNS = "frame time id x y area x0 y0 x1 y1 score".split()  # of x_tracks.csv
 
 # ---- Frames in, objects out --------------------------------------------------------------------
 
@@ -45,7 +50,7 @@ Maps = dict[str, np.ndarray]  # one frame's "masks" (H, W) of ids, "slots" (K, D
 def boxes(ids: np.ndarray, slots: int) -> np.ndarray:
     """Each slot's (x0, y0, x1, y1), so that ids[y0:y1, x0:x1] holds it. All 0 if it has no pixel."""
     corners = np.zeros((slots, 4), np.int32)
-    for slot, span in enumerate(find_objects(ids + 1)):  # it passes over id 0
+    for slot, span in enumerate(find_objects(ids.astype(np.int32) + 1)):  # it passes over id 0
         if span:
             rows, columns = span
             corners[slot] = columns.start, rows.start, columns.stop, rows.stop
@@ -54,31 +59,38 @@ def boxes(ids: np.ndarray, slots: int) -> np.ndarray:
 
 def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Maps]]:
     """Each RGB frame, with what is found in it at its own size."""
-    options, source = interface.options(model), iter(frames)
-    waiting: deque[np.ndarray] = deque()  # the model reads a few frames ahead of its output
-    frame: Any = None
+    for frame, out in inference.watch(model, frames):
+        ids = inference.id_map(out, frame.shape[:2]).numpy()
+        numbers = out["ids"].numpy() if "ids" in out else np.arange(len(out["masks"]))
+        soft = out["masks"].flatten(1).float()
+        # How sure the model is of an object: the mean of its soft mask, weighted by itself.
+        sureness = soft.square().sum(1) / (soft.sum(1) + 1e-8)
 
-    def tensor(frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
-        return torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1) / 255
-
-    def seen() -> Iterator[dict[str, torch.Tensor]]:
-        while group := list(islice(source, options.vit_every)):
-            waiting.extend(group)
-            yield {"video": tensor(group[0], inference.input_size(model, group[0].shape[:2]))[None]}
-
-    def guides() -> Iterator[torch.Tensor | None]:
-        nonlocal frame
-        while waiting:
-            frame = waiting.popleft()
-            size = inference.guide_size(model, inference.input_size(model, frame.shape[:2]))
-            yield tensor(frame, size) if options.refine else None
-
-    for out in inference.follow(model, seen(), guides()):
-        ids = inference.harden(out["masks"], frame.shape[:2]).numpy()
-        maps = {"masks": ids, "slots": out["slots"].float().cpu().numpy(), "boxes": boxes(ids, len(out["masks"]))}
+        maps = {"masks": ids, "boxes": boxes(ids, numbers.max() + 1)}
+        for name, rows in {"slots": out["slots"], "scores": sureness}.items():
+            maps[name] = np.zeros((numbers.max() + 1, *rows.shape[1:]), np.float32)
+            maps[name][numbers] = rows.float().cpu().numpy()
         if "tokens" in out:
             maps["tokens"] = media.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
         yield frame, maps
+
+
+def objects(maps: Maps, frame: int, time: float) -> list[dict[str, Any]]:
+    """One frame's rows of x_tracks.csv. x and y are the mean column and row of the object's pixels."""
+    rows = []
+    for i in np.flatnonzero(maps["boxes"][1:, 2]) + 1:
+        x0, y0, x1, y1 = maps["boxes"][i].tolist()
+        ys, xs = np.nonzero(maps["masks"][y0:y1, x0:x1] == i)
+        centre = round(x0 + float(xs.mean()), 2), round(y0 + float(ys.mean()), 2)
+        values = frame, round(time, 4), int(i), *centre, len(xs), x0, y0, x1, y1, round(float(maps["scores"][i]), 3)
+        rows.append(dict(zip(COLUMNS, values, strict=True)))
+    return rows
+
+
+def stacked(arrays: list[np.ndarray]) -> np.ndarray:
+    """The frames' arrays (K, F) as one. K grows as new objects come, which are all 0 before."""
+    most = max(map(len, arrays))
+    return np.stack([np.pad(array, [(0, most - len(array)), (0, 0)]) for array in arrays])
 
 
 @dataclass(frozen=True)
@@ -89,22 +101,22 @@ class Part:
     start: float = 0.0  # from this second on; a folder of frames counts 24 to a second
     end: float | None = None  # and up to this second
 
-    def numbered(self, path: Path) -> Iterator[tuple[int, np.ndarray]]:
-        """Each frame, and its number in the whole clip. Times are the file's own, which need not be evenly spaced."""
+    def timed(self, path: Path) -> Iterator[tuple[int, float, np.ndarray]]:
+        """Each frame, with its number and second in the whole clip. A file's times need not be evenly spaced."""
         for t, (time, frame) in enumerate(media.timed_frames(path)):
             if self.end is not None and time >= self.end - 1e-6:
                 break
             if time >= self.start - 1e-6:
-                yield t, frame
+                yield t, time, frame
 
-    def frames(self, path: Path, numbers: list[int] | None = None) -> Iterator[np.ndarray]:
-        """The frames that are taken. The list `numbers`, if there is one, gets the number of each."""
-        numbers = [] if numbers is None else numbers
+    def frames(self, path: Path, taken: list[tuple[int, float]] | None = None) -> Iterator[np.ndarray]:
+        """The frames that are taken. The list `taken`, if there is one, gets the number and second of each."""
+        taken = [] if taken is None else taken
         part = Part() if media.is_photo(path) else self
-        for t, frame in islice(part.numbered(path), 0, None, self.stride):
-            numbers.append(t)
+        for t, time, frame in islice(part.timed(path), 0, None, self.stride):
+            taken.append((t, time))
             yield frame
-        if not numbers:
+        if not taken:
             raise InputError(f"{path} has no frame" + " between --start and --end" * (self != Part()))
 
 
@@ -115,12 +127,20 @@ def segment(model: Model, path: Path) -> Iterator[tuple[np.ndarray, Maps]]:
 
 @dataclass
 class Found:
-    """What `find` found. Slot k is the same in all three arrays, and in every frame."""
+    """What `find` found. Id k is the same in all of these, and in every frame."""
 
-    ids: np.ndarray  # (T, H, W): each pixel's slot
-    slots: np.ndarray  # (T, K, D): each slot's vector
+    ids: np.ndarray  # (T, H, W): each pixel's id
+    slots: np.ndarray  # (T, K, D): the vector of each id's slot
     boxes: np.ndarray  # (T, K, 4): see `boxes`
-    background: bool  # slot 0 is the background; if not, the model cannot say which slots are objects
+    background: bool  # id 0 is the background; if not, the model cannot say which slots are objects
+    tracks: list[dict[str, Any]] = field(default_factory=list)  # with a background: the rows of x_tracks.csv
+    origin: Any = field(default=None, repr=False, compare=False)  # the model, and how to get the frames again
+
+    def explain(self, frame: int = 0) -> Image.Image:
+        """The figure of --explain, for one of the frames. A notebook shows it; else call its `save`."""
+        model, frames = self.origin
+        number = range(len(self.ids))[frame]
+        return explain_frame(model, *next(islice(inference.watch(model, frames()), number, None)))
 
 
 def find(source: Any, run: str | Path | None = None, device: str = "auto", **changes: Any) -> Found:
@@ -135,35 +155,54 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
     args = parser.parse_args(cli.as_flags(changes))
     part = cli.fill(Part, vars(args))
 
+    taken: list[tuple[int, float]] = []
     frames: Iterable[np.ndarray]
+    again: Callable[[], Iterator[np.ndarray]]
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        is_video, frames = not media.is_photo(path), part.frames(path)
+        is_video, frames, again = not media.is_photo(path), part.frames(path, taken), partial(part.frames, path)
     elif part.start or part.end is not None:
         raise InputError("start and end are in seconds, which only a file has; slice the array")
     else:
         frames = media.as_frames(source)[:: part.stride]
-        is_video = len(frames) > 1
+        is_video, again = len(frames) > 1, partial(iter, frames)
+        taken = [(t, t * part.stride / 24) for t in range(len(frames))]  # as for a folder of frames
     run = run or SHIPPED / ("video.pt" if is_video else "dinosaur.pt")
     model, _ = checkpoint.load_model(run, cli.pick_device(device), **checkpoint.changes(args))
     found = [maps for _, maps in track(model, frames)]
-    ids, slots, corners = (np.stack([maps[name] for maps in found]) for name in ("masks", "slots", "boxes"))
-    return Found(ids, slots, corners, interface.options(model).background)
+    slots, corners = (stacked([maps[name] for maps in found]) for name in ("slots", "boxes"))
+    background = interface.options(model).background
+    rows = [row for t, maps in enumerate(found if background else []) for row in objects(maps, t, taken[t][1])]
+    return Found(np.stack([maps["masks"] for maps in found]), slots, corners, background, rows, (model, again))
 
 
 # ---- Files -------------------------------------------------------------------------------------
 
 
 def save_ids(ids: np.ndarray, path: Path) -> None:
-    image = Image.fromarray(ids)
-    image.putpalette(visualize.PALETTE.tobytes())
+    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey."""
+    image = Image.fromarray(ids.astype(np.uint8 if ids.max() < 256 else np.uint16))
+    if image.mode == "L":
+        image.putpalette(visualize.PALETTE.tobytes())
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, pnginfo=visualize.png_mark(), compress_level=3)
+
+
+def save_cutouts(frame: np.ndarray, maps: Maps, background: bool, folder: Path, name: str) -> None:
+    """Each object's box, transparent where it is not the object."""
+    folder.mkdir(exist_ok=True)
+    for i in np.flatnonzero(maps["boxes"][:, 2]):
+        x0, y0, x1, y1 = maps["boxes"][i]
+        if i or not background:
+            inside = maps["masks"][y0:y1, x0:x1, None] == i
+            rgba = np.dstack([frame[y0:y1, x0:x1], np.full(inside.shape, 255, np.uint8)]) * inside
+            Image.fromarray(rgba).save(folder / f"id{i}_{name}.png", pnginfo=visualize.png_mark(), compress_level=3)
 
 
 def outputs(path: Path, stem: Path) -> dict[str, Path]:
     ids, overlay = (".png", ".jpg") if media.is_photo(path) else ("", ".gif")
     endings = {"masks": ids, "tokens": f"_tokens{ids}", "overlay": f"_overlay{overlay}", "slots": "_slots.npz"}
+    endings |= {"tracks": "_tracks.csv", "cutouts": "_cutouts", "explained": "_explained.png"}
     endings |= {} if ids else {"video": "_overlay.mp4"}
     return {kind: stem.with_name(stem.name + ending) for kind, ending in endings.items()}
 
@@ -179,7 +218,7 @@ def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> 
     """The overlay. With a `background`, the objects get boxes."""
     frame, ids = shrunk(frame, longest), shrunk(ids, longest)
     picture = visualize.overlay(frame, ids, background)
-    return visualize.boxed(picture, boxes(ids, 255)) if background else picture
+    return visualize.boxed(picture, boxes(ids, int(ids.max()) + 1)) if background else picture
 
 
 def mp4(path: Path, size: tuple[int, ...], rate: float) -> Any:
@@ -188,7 +227,7 @@ def mp4(path: Path, size: tuple[int, ...], rate: float) -> Any:
 
 
 def save_slots(kept: dict[str, list[np.ndarray]], path: Path) -> None:
-    np.savez(path, slots=kept["slots"], boxes=kept["boxes"])
+    np.savez(path, slots=stacked(kept["slots"]), boxes=stacked(kept["boxes"]))
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = marks.MARK.encode()
 
@@ -201,18 +240,23 @@ def write(
     slots: bool = False,
     part: Part | None = None,
     keep_names: bool = False,
-) -> None:
-    """All results are written under other names, and replace earlier ones only when they are whole."""
+    cutouts: bool = False,
+    explained: bool = False,
+) -> str:
+    """Write all results under other names, and put them in place once they are whole. Returns what was found."""
     part, is_photo = part or Part(), media.is_photo(path)
     background = interface.options(model).background
-    numbers: list[int] = []
-    results = iter(progress(track(model, part.frames(path, numbers)), path.name, unit="frame"))
+    taken: list[tuple[int, float]] = []
+    results = iter(progress(track(model, part.frames(path, taken)), path.name, unit="frame"))
     first = next(results)  # an unreadable input fails here, before anything is written
     stems = [photo.stem for photo in media.photos_in(path)] if keep_names and path.is_dir() else []
     if len({stem.casefold() for stem in stems}) < len(stems):
         raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
     id_maps = ["masks", "tokens"] if tokens else ["masks"]
     kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("av"))]
+    asked = {"tracks": background and "tracks" in to, "cutouts": cutouts, "explained": explained}
+    kinds += [kind for kind in asked if asked[kind]]
+    seen: set[int] = set()
     rate = media.frame_rate(path) / part.stride
     longest = 2048 if is_photo else 640  # of the overlay: a large GIF is huge
     kept: dict[str, list[np.ndarray]] = {"slots": [], "boxes": []}
@@ -221,12 +265,24 @@ def write(
         drafts = {kind: files.enter_context(marks.replacing(to[kind])) for kind in kinds}
         append = files.enter_context(video.writer(drafts["video"], rate, to["video"])) if "video" in drafts else None
 
+        if "tracks" in drafts:
+            table = csv.DictWriter(text := files.enter_context(drafts["tracks"].open("w", newline="")), COLUMNS)
+            table.writeheader()
+
         def overlays() -> Iterator[np.ndarray]:
             for t, (frame, maps) in enumerate(chain([first], results)):
-                name = stems[numbers[t]] if stems else f"{numbers[t] if keep_names else t:05d}"
+                number, time = taken[t] if keep_names else (t, taken[t][1])
+                name = stems[number] if stems else f"{number:05d}"
                 for kind in id_maps:
                     with cache.writing(to[kind]):
                         save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{name}.png")
+                seen.update(np.flatnonzero(maps["boxes"][:, 2]))
+                if "tracks" in drafts:
+                    with cache.writing(to["tracks"]):
+                        table.writerows(objects(maps, number, time))
+                if cutouts:
+                    with cache.writing(to["cutouts"]):
+                        save_cutouts(frame, maps, background, drafts["cutouts"], name)
                 for name in kept if slots else []:
                     kept[name].append(maps[name])
                 picture = draw(frame, maps["masks"], 4096 if append else longest, background)  # players go no larger
@@ -239,11 +295,29 @@ def write(
                 Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=marks.MARK)
             else:
                 visualize.write_gif(drafts["overlay"], overlays(), rate)
+        if "tracks" in drafts:
+            with cache.writing(to["tracks"]):
+                text.close()
+                marks.vouch(drafts["overlay"], drafts["tracks"])
         if slots:
             with cache.writing(to["slots"]):
                 save_slots(kept, drafts["slots"])
+        if explained:
+            figure = explain_frame(model, *next(inference.watch(model, part.frames(path))))
+            with cache.writing(to["explained"]):
+                figure.save(drafts["explained"], pnginfo=visualize.png_mark())
+        if "tracks" in to.keys() - kinds:  # now, while the old overlay still vouches for it
+            marks.remove(to["tracks"])
+    if cutouts and not any(to["cutouts"].iterdir()):  # an empty folder could bear no mark
+        to["cutouts"].rmdir()
     for kind in to.keys() - kinds:  # what an earlier run wrote besides would not match the new masks
         marks.remove(to[kind])
+    found = counted(len(seen - {0}), "object") if background else f"{counted(len(seen), 'slot')} in use"
+    return found if is_photo else f"{found} in {counted(len(taken), 'frame')}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
@@ -278,6 +352,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--clips", action="store_true", default=False, help="any model: a folder of photos is a clip")
     parser.add_argument("--keep_names", action="store_true", default=False, help="name a clip's masks as its frames")
     parser.add_argument("--save_slots", action="store_true", default=False, help="also write slots and boxes, as .npz")
+    parser.add_argument("--cutouts", action="store_true", default=False, help="also write objects as transparent PNGs")
+    parser.add_argument("--explain", action="store_true", default=False, help="also draw what each slot does")
     parser.add_argument("--tokens", action="store_true", default=False, help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
@@ -295,8 +371,9 @@ def main(argv: list[str] | None = None) -> None:
             problems.append(f"{given} holds no photo or video")
     for path, to in plan(paths, args.out).items():
         try:
-            write(model, path, to, args.tokens, args.save_slots, cli.fill(Part, vars(args)), args.keep_names)
-            print(f"{path} -> {to['overlay']}")
+            part, extras = cli.fill(Part, vars(args)), (args.keep_names, args.cutouts, args.explain)
+            outcome = write(model, path, to, args.tokens, args.save_slots, part, *extras)
+            print(f"{path} -> {to['overlay']}\n{outcome}")
         except Exception as error:  # one bad file must not lose the others
             if not is_input_error(error):
                 raise

@@ -43,6 +43,7 @@ class Source:
     mask_background: str | None = None  # folder, npy: the background's value in the masks, as 0 or 255,255,255
     mask_ignore: str | None = None  # folder, npy: the value that no score counts, or none
     mask_exact: bool = False  # folder, npy: every value in a mask is an object, even if it looks like a blend
+    photos: str | None = None  # common_fate with --paste: a folder of photos to cut more things from
 
     def __post_init__(self) -> None:
         if self.protocol == "motok" and self.data not in MOVI:

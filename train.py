@@ -34,7 +34,7 @@ import prepare
 import records
 from cli import Run, Settings
 from optimize import Machine
-from plumbing import interface, moved
+from plumbing import interface, moved, paste
 from plumbing.errors import plain_errors
 from plumbing.flags import each_seed, read_flags
 from plumbing.interface import Model
@@ -148,6 +148,8 @@ def make_batches(model: Model, source: prepare.Source, batch_size: int, seed: in
 
     # The first time, this downloads the data, converts it, and finds its motion masks.
     clips = prepare.clips(source, "train", model)
+    if options.paste:
+        clips = paste.pictures(model, clips, source.photos, source.cache)
 
     # A video model takes a few frames in a row. An image model takes frames one by one, as photos.
     frames = c.frames

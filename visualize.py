@@ -38,12 +38,16 @@ def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.nd
 
 
 def boxed(picture: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """The boxes (K, 4) of all slots but the background, each in its slot's colour."""
+    """The boxes (K, 4) of all ids but the background, each in its colour and with its number."""
     image = Image.fromarray(picture)
-    for slot, (x0, y0, x1, y1) in enumerate(boxes.tolist()):
-        if slot and x1 > x0:
-            line = 1 + min(image.size) // 400
-            ImageDraw.Draw(image).rectangle((x0, y0, x1 - 1, y1 - 1), outline=tuple(PALETTE[slot].tolist()), width=line)
+    pen, line = ImageDraw.Draw(image), 1 + min(image.size) // 400
+    for i in np.flatnonzero(boxes[1:, 2] > boxes[1:, 0]) + 1:
+        (x0, y0, x1, y1), colour = boxes[i].tolist(), tuple(PALETTE[i % 256].tolist())
+        pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=line)
+        if min(image.size) >= 64:  # a smaller picture would be all number
+            size = max(10, min(image.size) // 18)
+            corner = min(x0, image.width - size * len(str(i))), max(0, y0 - size - 2)
+            pen.text(corner, str(i), "white", font_size=size, stroke_width=line, stroke_fill="black")
     return np.array(image)
 
 
@@ -71,7 +75,7 @@ def panels(model: Model, clip: Clip) -> list[np.ndarray]:
         row = {"input": rgb}
         if "truth" in clip.files:
             row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
-        ids = inference.harden(out["masks"], size).numpy()
+        ids = inference.id_map(out, size).numpy()
         row["the slots' masks"] = overlay(rgb, ids, interface.options(model).background)
         if interface.draws(model):
             row["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
@@ -133,7 +137,7 @@ def forming(model: Model, clips: list[Clip], path: Path, step: int) -> None:
     for clip in clips[:5]:
         size, clip = (TILE, TILE * model.config.width // model.config.height), replace(clip, frames=clip.frames[:1])
         (out,), rgb = inference.run(model, clip), pixels(data.read(clip, "video", size)[0])
-        column = {"input": rgb, f"masks at step {step}": overlay(rgb, inference.harden(out["masks"], size).numpy())}
+        column = {"input": rgb, f"masks at step {step}": overlay(rgb, inference.id_map(out, size).numpy())}
         if interface.draws(model):
             column["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
         columns.append(np.vstack([titled({title: panel}) for title, panel in column.items()]))

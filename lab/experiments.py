@@ -141,5 +141,5 @@ def occlusion(model: Any, clips: int = 200, kind: str = "shapes") -> Image.Image
         title, rgb = f"frame {t}", visualize.pixels(data.read(clip, "video", None, [t])[0])
         frames[title] = media.resized(rgb, (192, 192))
         held = inference.harden(out["masks"], (192, 192)).numpy() == slot
-        masks[title] = np.where(held[..., None], frames[title], frames[title] // 4)
+        masks[title] = np.where(held[..., None], frames[title], 192 + frames[title] // 4)
     return sheet({"An object passes behind another": frames, f"What slot {slot} holds": masks})

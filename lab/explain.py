@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+import common_fate
 import dinosaur
 import inference
 import media
@@ -58,11 +60,18 @@ def main_directions(features: Tensor) -> Callable[[Tensor], np.ndarray]:
     return colours
 
 
-def alone(model: Any, out: Frame, slot: int, ground: int) -> Tensor:
-    """A slot's drawing over the ground's. With no second slot to share it with, it would fill the whole frame."""
+def over_ground(model: Any, out: Frame, slot: int, ground: int) -> np.ndarray:
+    """MoTok's slot with only the ground's beside it. With nobody to share the frame with, it would fill all of it."""
     kept = [slot, ground] if slot != ground else [ground]
-    masks = torch.stack([out["masks"][slot], 1 - out["masks"][slot]])[: len(kept)]
-    return model.draw(out["slots"][None, kept], masks[None])[0]
+    masks = torch.stack([out["coarse"][slot], 1 - out["coarse"][slot]])[: len(kept)]
+    return visualize.pixels(model.draw(out["slots"][None, kept], masks[None])[0])
+
+
+def under_mask(model: Any, out: Frame, slot: int) -> np.ndarray:
+    """What a slot paints by itself, as far as it wins the right to."""
+    mask = out["coarse"][None, [slot]]
+    painted = model.draw(out["slots"][None, [slot]], mask)
+    return visualize.pixels((painted * F.interpolate(mask, painted.shape[2:]))[0])
 
 
 def drawings(model: Any, out: Frame, shown: list[int], left_out: int) -> tuple[Row, dict[str, Row]]:
@@ -70,13 +79,15 @@ def drawings(model: Any, out: Frame, shown: list[int], left_out: int) -> tuple[R
     first = {"all slots draw": visualize.pixels(inference.drawing(model, out))}
     if len(out["slots"]) > 1:
         first[f"all but slot {left_out}"] = visualize.pixels(inference.drawing(model, out, left_out))
-    if isinstance(model, motok.MoTok) and "tokens" in out:
-        _, drawn = model.vqvae.quantizer(model.decoder(out["slots"][None], out["masks"][None]))
+    if not isinstance(model, motok.MoTok):
+        each = {f"slot {k}": under_mask(model, out, k) for k in shown}
+        return first, {"What each slot draws alone, times its mask": each}
+    if "tokens" in out:
+        _, drawn = model.vqvae.quantizer(model.decoder(out["slots"][None], out["coarse"][None]))
         first["the slots' tokens"] = visualize.PALETTE[drawn[0].cpu().numpy() % 256]
         first["the true tokens"] = visualize.PALETTE[out["tokens"].cpu().numpy() % 256]
-    ground = shown[0]
-    each = {f"slot {k}": visualize.pixels(alone(model, out, k, ground)) for k in shown}
-    return first, {f"What each slot draws, with no other but the ground's, slot {ground}": each}
+    each = {f"slot {k}": over_ground(model, out, k, ground=shown[0]) for k in shown}
+    return first, {f"What each slot draws, with only the largest, slot {shown[0]}, beside it": each}
 
 
 def redrawn_features(
@@ -111,36 +122,40 @@ def redrawn_features(
 
 
 @torch.no_grad()
-def explain(model: Any, frames: list[np.ndarray]) -> Image.Image:
-    """The figure for the last of these RGB frames. A video model first reads those before it."""
-    size = inference.input_size(model, frames[-1].shape[:2])
-    taken = frames[:: -interface.options(model).vit_every][::-1] if model.temporal else frames[-1:]
-    videos = [torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1)[None] / 255 for frame in taken]
-    *_, out = inference.stream(model, ({"video": video} for video in videos))
-    out["coarse"] = out["masks"]
-
+def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
+    """The figure for an RGB frame and its output, as `inference.watch` gives them."""
     # Small frames are enlarged, or the white outlines would hide them.
-    scale = 240 / max(frames[-1].shape[:2])
-    height, width = (max(1, round(side * scale)) for side in frames[-1].shape[:2])
-    rgb = media.resized(frames[-1], (height, width))
+    scale = 240 / max(frame.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in frame.shape[:2])
+    rgb = media.resized(frame, (height, width))
     ids = inference.harden(out["masks"], (height, width)).numpy()
     areas = np.bincount(ids.ravel(), minlength=len(out["masks"]))
     shown = [int(k) for k in np.argsort(-areas, kind="stable")[:MOST] if areas[k]]  # the largest first
     left_out = shown[min(1, len(shown) - 1)]
 
-    first = {"input": rgb, "the slots' masks": visualize.overlay(rgb, ids, interface.options(model).background)}
-    soft = {}
-    for k in shown:  # in the slot's colour
-        soft[f"slot {k}"] = (out["masks"][k, ..., None].float().cpu().numpy() * visualize.PALETTE[k]).astype(np.uint8)
+    numbers = out["ids"].numpy() if "ids" in out else np.arange(len(areas))  # as in the other results
+    masks = visualize.overlay(rgb, numbers[ids], interface.options(model).background)
+    first, soft = {"input": rgb, "the slots' masks": masks}, {}
+    for k in shown:
+        coloured = out["coarse"][k, ..., None].float().cpu().numpy() * visualize.PALETTE[numbers[k] % 256]
+        soft[f"{'id' if 'ids' in out else 'slot'} {numbers[k]}"] = coloured.astype(np.uint8)
 
     more: Row = {}
     rows: dict[str, Row] = {}
     if interface.draws(model):
         more, rows = drawings(model, out, shown, left_out)
     elif isinstance(model, dinosaur.Model):
-        more, rows = redrawn_features(model, out, videos[-1].to(interface.device_of(model)), rgb, shown, left_out)
+        video = inference.as_tensor(frame, inference.input_size(model, frame.shape[:2]))[None]
+        more, rows = redrawn_features(model, out, video.to(interface.device_of(model)), rgb, shown, left_out)
+    elif isinstance(model, common_fate.Model):
+        more = {"the ViT's features": main_directions(out["features"])(out["features"])}
+        if model.config.regroup:  # it means nothing on the ground, which is dimmed
+            x = model.embed(out["features"][None]).view(*out["features"].shape[:2], -1)
+            foreground = 1 - out["coarse"][0, ..., None]
+            colours = main_directions((x - x.mean((0, 1))) * foreground)(x - x.mean((0, 1)))
+            more["the embedding"] = (colours * foreground.cpu().numpy()).astype(np.uint8)
     elif "reconstruction" in out:
         title = "the tokens, decoded" if "tokens" in out else "all slots draw"
         more = {title: visualize.pixels(out["reconstruction"], low=-1)}
-    in_use = f"{np.count_nonzero(areas)} of {len(areas)} slots win a pixel"
+    in_use = f"{np.count_nonzero(areas)} of {model.config.slots} slots win a pixel"
     return sheet({"The frame": first | more, f"Each slot's soft mask ({in_use}; the largest first)": soft} | rows)

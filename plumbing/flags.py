@@ -12,7 +12,7 @@ from plumbing.errors import InputError
 
 # On --resume these may be given anew, as files move. Any other change would make it a different run.
 MAY_CHANGE = {"steps", "data_dir", "data_url", "cache_dir", "encoder", *vars(Run())} - {"seed", "init_from", "partial"}
-MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
+MAY_CHANGE |= {"photos", "mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 
 
 def read_flags(
@@ -67,7 +67,7 @@ def read_flags(
     if given.get("partial") and not (given.get("init_from") or saved):
         raise InputError("--partial goes with --init_from")
 
-    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder", "mask_dir"}:
+    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder", "mask_dir", "photos"}:
         place = checkpoint.locate(given[name]) if name == "init_from" else path(given[name])
         is_path = {"encoder": place.is_file(), "mask_dir": len(place.parts) > 1}.get(name, True)  # or else a name
         if is_path:  # so that the run opens from anywhere

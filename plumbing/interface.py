@@ -49,6 +49,8 @@ class Options:
     zoom: float = 1.0  # this one and the next two are for Pretrained models
     smooth: int = 0
     vit_every: int = 1
+    regroup: bool = False  # slots come and go; the model also returns its "features", by which objects keep their ids
+    paste: int = 0  # train on so many pasted pictures; see paste.py
 
 
 class Model(Protocol):

@@ -140,6 +140,13 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def fine_encoder(tmp_path_factory):
+    torch.manual_seed(0)
+    save_file(vit_weights(patch=4, depth=1), path := tmp_path_factory.mktemp("vit") / "vit.safetensors")
+    return path
+
+
+@pytest.fixture(scope="session")
 def resnet50(tmp_path_factory):
     """A file of random weights for the three stages in use."""
     torch.manual_seed(0)

@@ -79,14 +79,30 @@ def test_help_explains_every_flag(model, capsys):
     assert len(entries) > 30 and all(len(entry.split("\n\n")[0].split()) > 3 for entry in entries[1:])
 
 
-def test_the_notebook_runs(monkeypatch, capsys):
-    monkeypatch.setenv("NANOSLOTS_STEPS", "2")
-    monkeypatch.chdir(ROOT / "docs")
-    names = {}
-    for cell in json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]:
+def copy_project(to):
+    for folder in ("checkpoints", "baselines", "lab", "plumbing"):
+        shutil.copytree(ROOT / folder, to / folder)
+    for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
+        shutil.copy(file, to)
+
+
+def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
+    needs_dinov2()
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text("utf-8"))["cells"]
+    script = []  # each solution stands after its exercise's check, which is then run again
+    for cell in cells:
+        text = "".join(cell["source"])
         if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert "blocks: FG-ARI" in capsys.readouterr().out
+            script.append(text)
+        elif "<summary>Solution" in text:
+            script += [text.split("```")[1].removeprefix("python"), script[-1]]
+    script.append("assert 'site' in Path(train.__file__).parts and motok.matched_loss is over_frames")
+    copy_project(tmp_path / "nanoslots")  # as after `git clone` on Colab
+    (tmp_path / "notebook.py").write_text("\n".join(script), "utf-8")
+    pip = {"PIP_TARGET": str(tmp_path / "site"), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    settings = os.environ | pip | {"PYTHONPATH": str(tmp_path / "site"), "NANOSLOTS_STEPS": "2"}
+    said = subprocess.check_output([sys.executable, "notebook.py"], cwd=tmp_path, env=settings, text=True)
+    assert re.findall("not yet|right!", said) == ["not yet", "right!"] * 3
 
 
 @pytest.mark.parametrize("model", checkpoint.MODELS)
@@ -116,6 +132,12 @@ def test_the_shipped_checkpoints_open_and_beat_the_block_pattern(name, margin, t
     assert report["mbo"] > report["block_pattern"]["mbo"] + margin and file.stat().st_size < 2.1e6
 
 
+def test_the_shipped_shapes_model_finds_and_draws_its_objects(tmp_path):
+    evaluate.main([str(ROOT / "checkpoints/shapes.pt"), "--val_samples", "6", "--json", str(tmp_path / "r")])
+    report = json.loads((tmp_path / "r").read_text())["discovery"]
+    assert report["mbo"] > 85 and report["drawing"]["error"] < 0.35 and report["drawing"]["removal"] > 10
+
+
 USER = """
 import importlib, multiprocessing, pkgutil
 import nanoslots
@@ -133,10 +155,7 @@ if __name__ == "__main__":
 
 
 def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
-    for folder in ("checkpoints", "baselines", "lab", "plumbing"):
-        shutil.copytree(ROOT / folder, tmp_path / "source" / folder)
-    for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
-        shutil.copy(file, tmp_path / "source")
+    copy_project(tmp_path / "source")
     (tmp_path / "source/my_notes.py").touch()
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", tmp_path / "source"], check=True)  # it builds a wheel

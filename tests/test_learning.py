@@ -31,13 +31,6 @@ def squares(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="module")
-def fine_encoder(tmp_path_factory):
-    torch.manual_seed(0)
-    save_file(vit_weights(patch=4, depth=1), path := tmp_path_factory.mktemp("vit") / "vit.safetensors")
-    return path
-
-
 def learns(flags, folder):
     """The scores after training, having checked that they are well above the untrained model's and the blocks'."""
     flags = dict(data="npy", warmup=10, eval_every=999, save_every=999, device="cpu") | flags

@@ -1,0 +1,91 @@
+"""The checks of the notebook's three exercises. Each tries a student's function, says what it finds, and returns
+whether it is right. They work from the definitions, on small cases, and not from the models' code."""
+
+from collections.abc import Callable
+from functools import wraps
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Check = Callable[[Any], str | None]  # gives a hint, or None if all is well
+
+
+def verdict(check: Check) -> Callable[[Any], bool]:
+    @wraps(check)
+    def run(function: Any) -> bool:
+        try:
+            hint = check(function)
+        except NotImplementedError:
+            hint = "it is not written. Until it is, the lab goes on with the project's own"
+        print(f"not yet: {hint}" if hint else "right!")
+        return not hint
+
+    return run
+
+
+def random(*shape: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def close(a: Any, b: Tensor) -> bool:
+    return isinstance(a, Tensor) and a.shape == b.shape and torch.allclose(a, b, atol=1e-4)
+
+
+@verdict
+def compete(function: Any) -> str | None:
+    """function(logits (B, K, N), values (B, N, D)) gives masks (B, K, N), and what each slot reads (B, K, D)."""
+    logits, values = 4 * random(2, 3, 5), random(2, 5, 4)
+    result = function(logits, values)
+    if not isinstance(result, tuple) or [tuple(x.shape) for x in result] != [(2, 3, 5), (2, 3, 4)]:
+        return "return two tensors: the masks (B, K, N), and then what each slot reads (B, K, D)"
+    masks, read = result
+    if close(masks.sum(2), torch.ones(2, 3)):
+        return "your softmax runs over positions, as a Transformer's does. Then no slot takes anything from another"
+    if not close(masks, logits.exp() / logits.exp().sum(1, keepdim=True)):
+        return "at each position, the slots' shares must go as exp(logit), and sum to 1"
+    if close(read, masks @ values):
+        return "the masks are right, but a slot reads a sum, so a large object would shout. Make it a mean"
+    if not close(read, masks @ values / masks.sum(2, keepdim=True)):
+        return "the masks are right. Each slot must now read the mean of the values, weighted by its mask"
+    return None
+
+
+@verdict
+def matched_loss(function: Any) -> str | None:
+    """function(cost (C, K)) gives the least total cost of giving each segment a slot of its own."""
+    crafted = torch.tensor([[1.0, 2.0, 9.0], [1.5, 8.0, 7.0]])  # here each shortcut gives a total of its own
+    hints = {
+        2.5: "both segments took the slot that they like best, but no two may have the same one",
+        8.0: "the first segment chose first, and left the second a dear slot. Choose for all at once",
+        9.0: "segment i got slot i, but slots have no order",
+        1.75: "the pairs are right, but Eq. 2 is their sum, not their mean",
+    }
+    for cost in crafted, random(3, 5), random(4, 4):
+        rows = range(len(cost))
+        totals = (cost[rows, list(slots)].sum() for slots in permutations(range(cost.shape[1]), len(cost)))
+        least, loss = min(totals), function(cost.requires_grad_())
+        if not isinstance(loss, Tensor) or loss.ndim:
+            return "return one number, as a tensor"
+        if not close(loss, least):
+            return hints.get(loss.item(), f"the cheapest matching costs {least:.2f}, and you gave {loss:.2f}")
+        if not loss.requires_grad:
+            return "the value is right, but has no gradient. Choose the pairs on a copy, and then index `cost` itself"
+    return None
+
+
+@verdict
+def straight_through(function: Any) -> str | None:
+    """function(z_e, z_q) gives the value of z_q, and passes any gradient to z_e alone."""
+    z_e, z_q, gradient = random(2, 3).requires_grad_(), random(3, 2).T.flip(0).requires_grad_(), 1 + random(2, 3)
+    passed = function(z_e, z_q)
+    if not close(passed, z_q):
+        return "its value must be z_q's, since the decoder is to see tokens"
+    if passed.requires_grad:
+        passed.backward(gradient)
+    if not close(z_e.grad, gradient):
+        return "the value is right, but the decoder's gradient must reach z_e unchanged, or the encoder learns nothing"
+    if z_q.grad is not None and z_q.grad.any():
+        return "z_q must get no gradient from here: the codebook has a term of its own in Eq. 7"
+    return None
