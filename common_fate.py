@@ -25,6 +25,7 @@ the motion that taught it is RCF's (Lian et al. 2023). Learning from one's own p
 (Wang et al. 2023), and objects as clusters of an embedding are Neven et al.'s (2019).
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -90,8 +91,6 @@ class Config:
     def __post_init__(self) -> None:
         if self.dim % 8 or self.slots < 2 or self.block < 1 or self.sample < 1:
             raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
-        if self.early_block >= self.block:
-            raise ValueError("--early_block must come before --block")
 
 
 INHERITED = "regroup", "early_block"  # --init_from takes these from its checkpoint, whose weights depend on them
@@ -100,8 +99,8 @@ INHERITED = "regroup", "early_block"  # --init_from takes these from its checkpo
 def preset(name: str, data: str) -> Config:
     """`quick` takes minutes on a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
     config = Config(
-        wholes=False, regroup=True, paste=3000, early_block=6, photo_bias=1.5, slots=16, decay=0.003, zoom=1.5,
-        frames=1, steps=1500,
+        wholes=False, regroup=True, paste=3000, early_block=6, photo_bias=2.5, slots=16, decay=0.003, frames=1,
+        steps=1500,
     )  # fmt: skip
     if data in ("toy", "shapes", "scenes", "npy", "tri_pd", "kitti") or data.startswith("movi"):
         # In crowded scenes the motion masks themselves show several objects, so nothing need be pasted.
@@ -115,7 +114,7 @@ def preset(name: str, data: str) -> Config:
         return config
     height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
     config = replace(config, height=height, width=width, dim=128, hidden=512, batch_size=16, steps=20_000)
-    return replace(config, paste=10_000, zoom=1.0) if config.paste else replace(config, frames=4)
+    return replace(config, paste=10_000) if config.paste else replace(config, frames=4)
 
 
 # ---- What is an object? ------------------------------------------------------------------------
@@ -231,6 +230,8 @@ class Model(nn.Module):
         self.frozen = ViT(c.encoder)
         del self.frozen.blocks[c.block :]
         width, patch = self.frozen.dim * (2 if c.early_block else 1), self.frozen.patch
+        if c.early_block >= len(self.frozen.blocks):
+            raise ValueError(f"--early_block must come before the last block in use, {len(self.frozen.blocks)}")
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
         self.foreground = Foreground(width)
@@ -249,13 +250,14 @@ class Model(nn.Module):
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
         """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
-        if early := self.config.early_block:
-            outputs = self.frozen.outputs(video.flatten(0, 1))
-            blocks = [outputs[min(early, len(outputs)) - 1], outputs[-1]]
-        else:
-            blocks = [self.frozen(video.flatten(0, 1))]
-        features = torch.cat([F.layer_norm(x, x.shape[-1:]) for x in blocks], dim=-1)
-        return features.unflatten(0, video.shape[:2])
+        B, T, _, H, _ = video.shape
+        x, kept = self.frozen.embed(video.flatten(0, 1)), []
+        for n, block in enumerate(self.frozen.blocks, 1):
+            x = block(x)
+            if n in (self.config.early_block, len(self.frozen.blocks)):
+                kept.append(F.layer_norm(x[:, 1:], x.shape[-1:]))  # without the class token
+        features = torch.cat(kept, dim=-1)  # (BT, N, E)
+        return features.view(B, T, H // self.frozen.patch, -1, features.shape[-1])
 
     def embed(self, features: Tensor) -> Tensor:
         """Features (B, h, w, E) give the embedding (B, N, 16). Like the foreground it is linear: a deeper one
@@ -269,6 +271,8 @@ class Model(nn.Module):
         B, h, w, _ = features.shape
         slots = self.first_slots.expand(B, -1, -1)
         centres = state[1] if state else features.new_full((B, slots.shape[1] - 1, 16), FAR)
+        if self.config.paste:  # these masks miss nothing, so we undo the loss's doubling of the odds
+            bias -= math.log(2)
         # Detached: the foreground and the embedding have losses of their own, which no other must bend.
         foreground = self.foreground(features.flatten(1, 2), bias).detach()[:, None]  # (B, 1, N)
         x = self.embed(features).detach()

@@ -343,22 +343,20 @@ class ViT(nn.Module):
 
     def forward(self, photos: Tensor, depth: int | None = None) -> Tensor:
         """Photos (B, 3, H, W) in 0..1 give the output (B, h, w, E) of the last block, or of block `depth`."""
-        return self.outputs(photos, depth)[-1]
+        x = self.embed(photos)
+        for block in self.blocks[:depth]:
+            x = block(x)
+        return x[:, 1:].unflatten(1, (photos.shape[2] // self.patch, -1))  # the class token has no place in the photo
 
-    def outputs(self, photos: Tensor, depth: int | None = None) -> list[Tensor]:
-        """The output of every block down to that one."""
+    def embed(self, photos: Tensor) -> Tensor:
+        """What the first block reads: the class token, and then each patch with its position. (B, 1 + N, E)."""
         x = self.patchify((photos - self.mean) / self.std)  # (B, E, h, w)
         grid, side = x.shape[2:], round((self.positions.shape[1] - 1) ** 0.5)
         positions = self.positions[:, 1:].mT.unflatten(2, (side, side))  # learned for one size of photo
         x = x + F.interpolate(positions, grid, mode="bicubic")
         patches = x.flatten(2).mT  # (B, N, E)
         class_token = self.cls_token + self.positions[:, :1]
-        x = torch.cat([class_token.expand(len(x), -1, -1), patches], dim=1)
-        outputs = []
-        for block in self.blocks[:depth]:
-            x = block(x)
-            outputs.append(x[:, 1:].unflatten(1, grid))  # the class token has no place in the photo
-        return outputs
+        return torch.cat([class_token.expand(len(x), -1, -1), patches], dim=1)
 
 
 def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:

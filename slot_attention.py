@@ -66,7 +66,8 @@ def preset(name: str, data: str) -> Config:
         )  # fmt: skip
     return Config(
         slots=7, dim=48, channels=16, stages=1, doublings=2, height=32, width=32, flip=True,
-        steps=2000, batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
+        steps=2800 if data == "shapes" else 2000,  # there, objects take a thousand steps to begin to appear
+        batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
 
 

@@ -41,7 +41,7 @@ TRANSFORMER = f"{COCO} {PLAIN} {SMALL} --decoder transformer --layers 1 --optimi
 FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 UNTRAINED = "--steps 1 --lr 1e-9"
 SCENES = "train --data movi_e --data_dir {scenes_e} --preset quick --eval_every 9999"
-VIDEO = "train --model common_fate --data davis --data_dir {davis16} --eval_every 9999"
+VIDEO = "train --model common_fate --data davis --data_dir {davis16} --photos {coco}/train2017 --eval_every 9999"
 SHAPES = "train --data shapes"
 SHORT = f"{SHAPES} --steps 400 --val_samples 32 --eval_every 9999"
 STILL = f"{SHORT} --motion none"
@@ -54,6 +54,7 @@ PAPER = (
 )
 HEADLINES = {  # these have three seeds
     "shapes": SHAPES,
+    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
     "coco": COCO,
     "scenes": SCENES,
     "video": VIDEO,
@@ -65,6 +66,9 @@ SHAPES_CHANGES = {
     "committed": "--commitment 1",
     "no_link": "--no-link",
     "two_way": "--token_weight 1",
+    "no_head_start": "--no-head_start",
+    "plain": "--token_weight 1 --no-head_start",
+    "plain_committed": "--token_weight 1 --no-head_start --commitment 1",
     "gt": "--motion gt",
     "all": "--motion all",
     "no_contrast": "--contrast_weight 0",
@@ -127,22 +131,24 @@ ROWS = {
     "shapes_none": STILL,
     **{f"shapes_{decoder}": f"{STILL} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
     **{f"shapes_{x}": f"{STILL} --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
+    **{f"shapes_moving_{decoder}": f"{SHORT} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
+    **{f"shapes_moving_{x}": f"{SHORT} --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
     "paper_small": PAPER,
     "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
     "purity": PURITY,
     "purity_plain": f"{PURITY} --token_weight 0",
     **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},
+    "scenes_long_no_context": f"{SCENES} --context 0",
+    "shapes_no_swap": f"{SHAPES} --no-swap_idle --seed 1",
     "scenes_no_tidy": "evaluate {runs}/scenes_brief --no-tidy",
     "scenes_no_refine": "evaluate {runs}/scenes_brief --refine 0",
     "footage": "train --data davis --data_dir {davis16} --eval_every 9999",
     "scenes_fate": f"{SCENES} --model common_fate --train_samples 64 --steps 400",
     "video_no_refine": "evaluate {runs}/video --refine 0",
-    "video_dogs": "evaluate {runs}/video --data folder --data_dir {davis}/JPEGImages/240p",
-    "video_car": "evaluate {runs}/video --data folder --data_dir {davis}/JPEGImages/480p",
-    "video_tuned": "train --model common_fate --data folder --data_dir {davis}/JPEGImages/240p "
-    "--init_from {runs}/video --steps 30 --lr 1e-4 --eval_every 30",
+    "video_several": "evaluate {runs}/video --data folder --data_dir {davis17}",
+    "video_several_random": "evaluate {runs}/video_random.pt --data folder --data_dir {davis17}",
+    "video_coco": "evaluate {runs}/video --data coco --data_dir {coco}",
     "coco_refine": "evaluate {runs}/coco --refine 160",
-    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
     "toy_pixels": "train --model slot_attention",
     "toy_features": "train --model dinosaur",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
@@ -182,6 +188,15 @@ def still_and_moving(run: Path) -> dict[str, float]:
     return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
 
 
+def knock_out_slots(run: Path, to: Path) -> None:
+    """A copy of a common_fate run with all weights drawn anew, but for the foreground's."""
+    saved = checkpoint.load(run)
+    torch.manual_seed(1)
+    fresh = checkpoint.weights(checkpoint.build(saved["settings"]))
+    foreground = {name: x for name, x in saved["weights"].items() if name.startswith("foreground.")}
+    checkpoint.save(to, saved | {"weights": fresh | foreground})
+
+
 def trial(flags: list[str], steps: int = 30) -> dict[str, float]:
     """A row's weights, the time of a step with its loading, and the memory that training takes."""
     settings, _ = train.parse(flags)
@@ -206,6 +221,8 @@ def measure(name: str, places: dict[str, Any]) -> None:
     out = Path(places["runs"]) / name
     resumed = script == "train" and (out / "checkpoint.pt").exists()
     costs = {}
+    if name == "video_several_random":
+        knock_out_slots(out.with_name("video"), out.with_name("video_random.pt"))
     if name in RIVALS:
         trial([*flags, "--cache_dir", places["cache_dir"]], 1)  # fills the caches, which is outside the budget
         costs = alone(trial, [*flags, "--cache_dir", places["cache_dir"]])
@@ -269,7 +286,7 @@ if __name__ == "__main__":
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
     parser.add_argument("--cache_dir", default=prepare.Source.cache_dir, help="as for train.py")
     parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
-    for folder in ("scenes_e", "coco", "coco_stuff", "voc", "davis", "davis16"):
+    for folder in ("scenes_e", "coco", "coco_stuff", "voc", "davis16", "davis17"):
         parser.add_argument(f"--{folder}", default=argparse.SUPPRESS, metavar="DIR")
     args = parser.parse_args()
     for row in [] if args.tables_only else args.rows or ROWS:
@@ -278,7 +295,9 @@ if __name__ == "__main__":
         if (RAW / f"{row}.json").exists():
             continue
         needs = set(re.findall(r"{(\w+)}", ROWS[row]))
-        for earlier in re.findall(r"{runs}/(\S+)", ROWS[row]):  # a row that rescores a run needs that run's data
+        for earlier in re.findall(
+            r"{runs}/(\S+)", ROWS[row].replace("_random.pt", "")
+        ):  # a row that rescores a run needs that run's data
             needs |= set(re.findall(r"{(\w+)}", ROWS[earlier]))
         if lacking := needs - set(vars(args)):
             print(f"{row} is left out: it needs --{lacking.pop()}")

@@ -14,8 +14,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 Frame = dict[str, Tensor]
-SAME = 0.85  # the least `likeness` of two views of one object
-CUT = 0.6  # two frames whose patches are less alike than this belong to different shots
+SAME = 0.78  # the least `likeness` of two views of one object
+CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
 MEMORY = 30  # for so many of the frames that the model sees, an absent object is waited for
 
 

@@ -86,7 +86,7 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
     torch.nn.init.normal_(model.foreground.linear.weight)
     np.save(tmp_path / "rgb.npy", RGB[:8])
     clip = data.Clip({"video": tmp_path / "rgb.npy"}, range(8))
-    with model.frozen.register_forward_hook(lambda _, inputs, out: calls.append(len(out))):
+    with model.frozen.patchify.register_forward_hook(lambda _, inputs, out: calls.append(len(out))):
         streamed = np.stack([maps["masks"] for _, maps in predict.track(model, RGB[:8])])
     assert sum(calls) == 3 and len(np.unique(streamed)) > 1
     for _ in range(2):
