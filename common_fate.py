@@ -63,7 +63,7 @@ class Config:
     hidden: int = 128  # width of the decoder
     sample: int = 32  # patches that the slots must redraw in each frame
     motion: Literal["flow", "parallax", "salient", "files", "gt", "all"] = "salient"  # its masks; see motion.py
-    motion_weight: float = 4.0  # of the matching loss, against redrawing
+    motion_weight: float = 4.0  # of the loss that the masks teach, against redrawing
     decay: float = 0.15  # keeps the foreground's weights small; less for many videos, or many kinds of object
     locality: float = 2.0  # how much nearness counts at first; more for small objects
     wholes: bool = True  # outside training, each connected piece of foreground goes to one slot; no preset has it
@@ -93,11 +93,11 @@ class Config:
             raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
 
 
-INHERITED = "regroup", "early_block"  # --init_from takes these from its checkpoint, whose weights depend on them
+INHERITED = "regroup", "early_block", "paste", "wholes"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
-    """`quick` takes minutes on a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
+    """`quick` is for a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
     config = Config(
         wholes=False, regroup=True, paste=3000, early_block=6, photo_bias=2.5, slots=16, decay=0.003, frames=1,
         steps=1500,
@@ -153,6 +153,7 @@ class Foreground(nn.Module):
 # ---- Where does one end and the next begin? ----------------------------------------------------
 
 REACH = 3.0  # the squared distance, in the embedding, at which a patch is as likely a slot's as not
+TWIN = 3.3  # and below which two slots hold one object
 LEAST = 0.004  # the share of a frame that an object must cover
 
 
@@ -208,9 +209,9 @@ def regroup(x: Tensor, foreground: Tensor, centres: Tensor) -> Tensor:
             break
         centres, areas = settle(x, solid, torch.where(starts, x.take_along_dim(where, 1), centres))
 
-    # Two slots within reach of each other hold one object. The smaller gives it up.
+    # Of two slots on one object, the smaller gives it up.
     for _ in range(2):
-        is_twin = (distances(centres, centres) < REACH) & (areas < areas.mT)  # (B, K, K)
+        is_twin = (distances(centres, centres) < TWIN) & (areas < areas.mT)  # (B, K, K)
         centres, areas = settle(x, solid, centres.masked_fill(is_twin.any(2, keepdim=True), FAR))
     return centres
 
@@ -230,8 +231,6 @@ class Model(nn.Module):
         self.frozen = ViT(c.encoder)
         del self.frozen.blocks[c.block :]
         width, patch = self.frozen.dim * (2 if c.early_block else 1), self.frozen.patch
-        if c.early_block >= len(self.frozen.blocks):
-            raise ValueError(f"--early_block must come before the last block in use, {len(self.frozen.blocks)}")
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
         self.foreground = Foreground(width)
@@ -251,12 +250,12 @@ class Model(nn.Module):
     def encode(self, video: Tensor) -> Tensor:
         """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
         B, T, _, H, _ = video.shape
-        x, kept = self.frozen.embed(video.flatten(0, 1)), []
-        for n, block in enumerate(self.frozen.blocks, 1):
-            x = block(x)
-            if n in (self.config.early_block, len(self.frozen.blocks)):
-                kept.append(F.layer_norm(x[:, 1:], x.shape[-1:]))  # without the class token
-        features = torch.cat(kept, dim=-1)  # (BT, N, E)
+        outputs = [self.frozen.embed(video.flatten(0, 1))]
+        for block in self.frozen.blocks:
+            outputs.append(block(outputs[-1]))
+        early = min(self.config.early_block, len(self.frozen.blocks))
+        kept = [outputs[early], outputs[-1]] if early else [outputs[-1]]
+        features = torch.cat([F.layer_norm(x[:, 1:], x.shape[-1:]) for x in kept], dim=-1)  # without the class token
         return features.view(B, T, H // self.frozen.patch, -1, features.shape[-1])
 
     def embed(self, features: Tensor) -> Tensor:
@@ -321,7 +320,7 @@ class Model(nn.Module):
 
         all_slots, all_masks, bias = [], [], c.photo_bias if "photo" in batch else 0.0
         for frame in features.unbind(1):
-            masks, state = self.group(frame, state, bias) if c.regroup else self.step(frame, state)
+            masks, state = self.group(frame, state, bias) if c.regroup and not c.wholes else self.step(frame, state)
             all_slots.append(state[0])
             all_masks.append(masks)
         slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)

@@ -103,7 +103,7 @@ def follow(model: Model, seen: Iterable[dict[str, Tensor]], guides: Iterable[Ten
         if t % every == 0:
             before, after, seen_guide = after, next(outputs, after), guide
         elif before.get("cut", False):  # two shots do not blend: this frame is of the first if it looks like it
-            share = float(guide is not None and (guide - seen_guide).abs().mean() > 0.06)
+            share = float(guide is not None and seen_guide is not None and (guide - seen_guide).abs().mean() > 0.06)
         if options.regroup:
             out = tracks.blended(before, after, share)
         else:

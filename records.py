@@ -348,7 +348,7 @@ class Record:
 
 def logged(runs: list[Path]) -> dict[str, checkpoint.Saved]:
     """The runs' checkpoints by name. A folder of --seeds stands for the runs in it."""
-    saved = {}
+    saved: dict[str, checkpoint.Saved] = {}
     for run in runs:
         seeds = [] if (run / "checkpoint.pt").exists() else sorted(run.glob("seed*/checkpoint.pt"))
         saved |= {str(one): checkpoint.load(one) for one in [file.parent for file in seeds] or [run]}

@@ -148,13 +148,14 @@ def make_batches(model: Model, source: prepare.Source, batch_size: int, seed: in
 
     # The first time, this downloads the data, converts it, and finds its motion masks.
     clips = prepare.clips(source, "train", model)
-    if options.paste:
-        clips = paste.pictures(model, clips, source.photos, source.cache)
 
     # A video model takes a few frames in a row. An image model takes frames one by one, as photos.
     frames = c.frames
     if not model.temporal:
         clips = data.as_photos(clips, c.frames)
+        frames = 1
+    if options.paste:  # common_fate trains on pictures that are made from the clips
+        clips = paste.pictures(model, clips, source.photos, source.cache)
         frames = 1
 
     # A frozen encoder gives a frame the same features in every epoch, and is most of the work.

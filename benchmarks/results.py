@@ -1,10 +1,10 @@
-"""Remake the tables of docs/results.md. Stop it at any time: it goes on where it was.
+"""Measure the rows of docs/results.md. Stop it at any time: it goes on where it was.
 
-    python benchmarks/results.py --coco DIR --voc DIR ...     every row whose data is given
-    python benchmarks/results.py toy shapes                   only these rows
+    python benchmarks/results.py shapes_short shapes_none     measure these, and print their figures beside ours
+    python benchmarks/results.py --coco DIR --voc DIR ...     every row that has no figures yet, and whose data is given
     python benchmarks/results.py --tables_only
 
-A row's figures are kept in benchmarks/raw/ROW.json. Delete that and its run folder to measure it again.
+Our figures are kept in benchmarks/raw/ROW.json. To replace them, delete that file and the row's run folder.
 """
 
 import argparse
@@ -66,7 +66,6 @@ SHAPES_CHANGES = {
     "committed": "--commitment 1",
     "no_link": "--no-link",
     "two_way": "--token_weight 1",
-    "no_head_start": "--no-head_start",
     "plain": "--token_weight 1 --no-head_start",
     "plain_committed": "--token_weight 1 --no-head_start --commitment 1",
     "gt": "--motion gt",
@@ -90,9 +89,10 @@ KNOCK_OUTS = {
 }
 # The comparison. Each of these rows trains for as many steps as fit in the budget on this machine.
 BUDGET = 180  # seconds
+NO_DRAWING = "--no-colour --commitment 1 --no-guide --no-head_start --token_weight 1 --token_dim 16 --redraw_clips 0"
 VIDEO_MODELS = {
-    "motok": "motok",
-    "motok_none": "motok --motion none",
+    "motok": f"motok {NO_DRAWING}",
+    "motok_none": f"motok {NO_DRAWING} --motion none",
     "fate": "common_fate --train_samples 64",
     "savi": "savi",
     "savi_depth": "savi --space flow_depth --frames 2",
@@ -125,14 +125,14 @@ ROWS = {
     **RIVALS,
     **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
     "toy": "train",
-    "toy_none": "train --motion none",  # for a picture
+    "toy_none": f"train {NO_DRAWING} --motion none",  # for a picture
     "shapes_no_refine": "evaluate {runs}/shapes --refine 0",
     **{f"shapes_{name}": f"{SHORT} {flags}" for name, flags in SHAPES_CHANGES.items()},
     "shapes_none": STILL,
     **{f"shapes_{decoder}": f"{STILL} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
     **{f"shapes_{x}": f"{STILL} --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
     **{f"shapes_moving_{decoder}": f"{SHORT} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
-    **{f"shapes_moving_{x}": f"{SHORT} --space {x}" for x in ("rgb", "flow", "depth", "flow_depth", "vq_flow")},
+    **{f"shapes_moving_{x}": f"{SHORT} --space {x}" for x in ("rgb", "flow", "depth")},
     "paper_small": PAPER,
     "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
     "purity": PURITY,
@@ -246,7 +246,12 @@ def measure(name: str, places: dict[str, Any]) -> None:
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else places["hardware"]
     facts = {"command": ROWS[name], "seconds": seconds, "hardware": hardware, "threads": torch.get_num_threads()}
     facts["scores"] = scores
-    (RAW / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
+    if (file := RAW / f"{name}.json").exists():
+        ours = json.loads(file.read_text())["scores"]
+        for key in [key for key in scores if key in ours and isinstance(scores[key], float)]:
+            print(f"{name} {key}: {scores[key]}, ours {ours[key]}")
+    else:
+        file.write_text(json.dumps(facts, indent=1) + "\n")
 
 
 def cell(row: str, path: str) -> str:
@@ -292,7 +297,7 @@ if __name__ == "__main__":
     for row in [] if args.tables_only else args.rows or ROWS:
         if row not in ROWS:
             parser.error(f"there is no row {row}")
-        if (RAW / f"{row}.json").exists():
+        if (RAW / f"{row}.json").exists() and not args.rows:
             continue
         needs = set(re.findall(r"{(\w+)}", ROWS[row]))
         for earlier in re.findall(

@@ -91,10 +91,11 @@ def drawings(model: Any, out: Frame, shown: list[int], left_out: int) -> tuple[R
 
 
 def redrawn_features(
-    model: Any, out: Frame, video: Tensor, rgb: np.ndarray, shown: list[int], left_out: int
+    model: Any, out: Frame, frame: np.ndarray, rgb: np.ndarray, shown: list[int], left_out: int
 ) -> tuple[Row, dict[str, Row]]:
     """The same for DINOSAUR, which paints features. They are all seen along the same three directions."""
-    features = model.encode(video[None])[0, 0].float()  # (h, w, E)
+    video = inference.as_tensor(frame, inference.input_size(model, frame.shape[:2])).to(interface.device_of(model))
+    features = model.encode(video[None, None])[0, 0].float()  # (h, w, E)
     h, w, _ = features.shape
     target, colours = features.flatten(0, 1)[None], main_directions(features)
 
@@ -145,8 +146,7 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     if interface.draws(model):
         more, rows = drawings(model, out, shown, left_out)
     elif isinstance(model, dinosaur.Model):
-        video = inference.as_tensor(frame, inference.input_size(model, frame.shape[:2]))[None]
-        more, rows = redrawn_features(model, out, video.to(interface.device_of(model)), rgb, shown, left_out)
+        more, rows = redrawn_features(model, out, frame, rgb, shown, left_out)
     elif isinstance(model, common_fate.Model):
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}
         if model.config.regroup:  # it means nothing on the ground, which is dimmed

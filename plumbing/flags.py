@@ -74,6 +74,9 @@ def read_flags(
             given[name] = str(place.absolute())
     if saved:
         check_resume(given, settings, saved["step"], out)
+    elif settings.get("paste") and "paste" not in given:  # a short run need not wait for pictures that it never sees
+        run_length = (settings | given)["steps"] * (settings | given)["batch_size"]
+        settings["paste"] = min(settings["paste"], run_length)
     return settings | given | {"out": out}, saved
 
 
@@ -90,7 +93,7 @@ def each_seed(argv: list[str] | None, exits: bool = True) -> dict[int, list[str]
     if "seed" in args or len(set(args.seeds)) < len(args.seeds):
         raise InputError("--seeds takes each seed once, and stands in place of --seed")
     out = path(vars(args).get("resume") or vars(args).get("out") or read_flags(rest, exits=exits)[0]["out"])
-    runs = {}
+    runs: dict[int, list[str]] = {}
     for seed in args.seeds:
         folder = out / f"seed{seed}"
         begun = "resume" in args and (folder / "checkpoint.pt").exists()

@@ -126,7 +126,7 @@ def bare_ground(rng: np.random.Generator, scene: Scene) -> tuple[Image.Image, Im
     """The quarter of a scene that has least on it, of a few tried. Without these, a model would see things anywhere."""
     half = np.array(scene.ids.size) // 2
     boxes = [(*corner, *(corner + half)) for corner in rng.integers(half + 1, size=(8, 2))]
-    box = min(boxes, key=lambda box: np.count_nonzero(scene.ids.crop(box)))
+    box = min(boxes, key=lambda box: np.count_nonzero(np.array(scene.ids.crop(box))))
     return scene.rgb.crop(box), scene.ids.crop(box)
 
 
@@ -145,9 +145,12 @@ def pasted(rng: np.random.Generator, kinds: list[list[Scene]], size: Size) -> tu
         place = rng.choice(taken)[::-1]
     span = min(size) * np.exp(rng.uniform(np.log(0.19), np.log(0.63)))
     stocked = [[scene for scene in kind if scene.things] for kind in kinds]
+    if not any(stocked):
+        return rgb, ids
     # Copies of the scene's own thing are the hardest lesson: they differ in neither colour nor light.
     source = base if base.things and rng.random() < 0.5 else pick(rng, stocked)
-    for new in range(ids.getextrema()[1] + 1, ids.getextrema()[1] + 1 + count):  # type: ignore[operator]
+    first = int(np.array(ids).max()) + 1
+    for new in range(first, first + count):
         thing = source.things[rng.integers(len(source.things))]
         if rng.random() < 0.5:
             thing = ImageOps.mirror(thing)
@@ -180,7 +183,7 @@ def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path)
     def made() -> Iterator[tuple[Image.Image, Image.Image]]:
         kinds = scenes(model, clips, photos)
         if not any(scene.things for kind in kinds for scene in kind):
-            raise InputError("--paste found no whole thing to cut out; give more clips, or --paste 0")
+            print("warning: no whole thing stands out in these clips, so nothing is pasted; see motion.png")
         for n in progress(range(c.paste), "pasting"):
             yield pasted(np.random.default_rng(n), kinds, (c.height, c.width))
 

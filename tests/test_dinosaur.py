@@ -94,6 +94,16 @@ def test_the_plain_form_of_eq_2_equals_the_fast_one():
     assert_close(decoder.plain(slots, decoder.positions(2, 3)), decoder(slots, decoder.positions(2, 3)))
 
 
+@torch.no_grad()
+def test_the_real_dino_equals_timms(timm):
+    file = from_hub(dinosaur.ENCODERS["dino_vits16"])
+    theirs = timm.create_model("vit_small_patch16_224.dino", checkpoint_path=file).eval()
+    ours, photo = dinosaur.ViT("dino_vits16"), torch.rand(1, 3, 224, 224)
+    mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = theirs.forward_features((photo - mean) / std)[:, 1:]
+    assert_close(ours.norm(ours(photo)).flatten(1, 2), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_transformers_mask_is_its_last_attention_to_that_slot():
     decoder, slots, target = dinosaur.TransformerDecoder(8, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
     asked, layer = [], decoder.blocks[-1].slots

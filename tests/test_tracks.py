@@ -144,6 +144,15 @@ def test_pasting_teaches_what_lone_objects_cannot(lone_squares, fine_encoder, tm
         train.fit(**flags, paste=9, photos=tmp_path / "none", out=tmp_path / "x")
 
 
+def test_a_short_run_on_footage_pastes_few_pictures_and_goes_on(run, encoder, tmp_path):
+    write_video(tmp_path / "c.mp4", toy.make_clip(0)["rgb"][:4])
+    flags = "--model common_fate --data folder --height 64 --width 64 --frames 3".split()
+    folder = run(*flags, "--data_dir", tmp_path / "c.mp4", "--encoder", encoder)
+    train.main(["--resume", str(folder), "--steps", "3"])
+    assert checkpoint.load(folder)["frames"] == 4
+    assert predict.find(tmp_path / "c.mp4", folder, wholes=True).ids.shape == (4, 64, 64)
+
+
 # ---- What predict.py writes --------------------------------------------------------------------
 
 
