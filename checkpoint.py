@@ -46,6 +46,7 @@ AFTER_TRAINING = (
     "refine",
     "vit_every",
     "wholes",
+    "photo_bias",
     "tidy",
     "encoder",
 )
@@ -162,7 +163,8 @@ def add_changes(parser: cli.Parser) -> None:
     title = "changes to the trained model (default: as trained; each applies to the models that have it)"
     parser.add_settings(title, dinosaur.Config(), AFTER_TRAINING.__contains__, defaults=False)
     parser.add_settings("MoTok only", motok.Config(), "tidy".__eq__, defaults=False)
-    parser.add_settings("common_fate only", common_fate.Config(), ("vit_every", "wholes").__contains__, defaults=False)
+    own = "vit_every", "wholes", "photo_bias"
+    parser.add_settings("common_fate only", common_fate.Config(), own.__contains__, defaults=False)
 
 
 def changes(args: object) -> dict[str, Any]:

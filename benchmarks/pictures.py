@@ -1,12 +1,10 @@
 """Remake the pictures in docs/images, from the runs of results.py.
 
-    python benchmarks/pictures.py runs/results PHOTO...
+    python benchmarks/pictures.py runs/results ASTRONAUT COFFEE CHELSEA
     python benchmarks/pictures.py runs/results              only those of `shapes` and of the rivals
 
-The photos in the docs are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and
-`chelsea` (Stefan van der Walt, CC0), from scikit-image's `data` folder.
-video.gif is not made here: it is the overlay that predict.py draws with checkpoints/video.pt, made smaller, of
-seconds 15 to 18 of car-detection.mp4 (intel-iot-devkit/sample-videos, CC BY 4.0).
+The photos are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and `chelsea` (Stefan van der
+Walt, CC0), from scikit-image's `data` folder, and Matplotlib's of Grace Hopper (US Navy, public domain).
 """
 
 import shutil
@@ -16,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,9 +25,11 @@ import checkpoint
 import data
 import inference
 import media
+import predict
 import prepare
 import toy
 import visualize
+from lab import experiments
 
 SIZE = 160, 160
 
@@ -84,6 +85,11 @@ def shapes(runs: Path) -> None:
     rows = zip(*(visualize.panels(model, clip) for clip in clips), strict=True)
     animate("motok.gif", rows)
     shutil.copy(runs / "shapes" / "curves.png", IMAGES)
+    film = media.frames(runs / "shapes_pixels" / "forming.gif")
+    animate("forming.gif", ((picture[:, : 3 * (visualize.TILE + 2)],) for picture in film))
+    predict.find(toy.make_shapes(10**6 + 2)["rgb"], "checkpoints/shapes.pt").explain(3).save(IMAGES / "explained.png")
+    experiments.edits(model).save(IMAGES / "edits.png")
+    experiments.occlusion(model).save(IMAGES / "occlusion.png")
 
     def panels(clip: data.Clip) -> Iterator[np.ndarray]:
         outs = list(inference.run(model, clip))
@@ -97,6 +103,28 @@ def shapes(runs: Path) -> None:
             yield visualize.titled(row)
 
     animate("slots.gif", zip(*map(panels, clips), strict=True))
+
+
+def crossing(astronaut: Path, coffee: Path) -> None:
+    """A made-up clip, in which things from three photos slide into each other, and what video.pt makes of it."""
+    things = []
+    for path, height in (get_sample_data("grace_hopper.jpg", asfileobj=False), 170), (astronaut, 180), (coffee, 105):
+        rgb = media.read_photo(Path(path))
+        inside = predict.find(rgb, "checkpoints/video.pt", photo_bias=0).ids[0] > 0
+        thing = Image.fromarray(np.dstack([rgb, inside * np.uint8(255)]))
+        things.append(thing.resize((height * thing.width // thing.height, height)))
+    sky = np.linspace([110, 150, 210], [215, 225, 235], 240).astype(np.uint8)[:, None].repeat(424, axis=1)
+
+    frames = []
+    for share in np.linspace(0, 1, 31):
+        canvas = Image.fromarray(sky)
+        for thing, x in zip(things, (95 + 50 * share, 270 - 50 * share, -45 + 85 * share), strict=True):
+            canvas.paste(thing, (round(x), 240 - thing.height), thing)
+        frames.append(np.array(canvas))
+    found = predict.find(np.stack(frames))
+    drawn = (predict.draw(rgb, ids, 640, background=True) for rgb, ids in zip(frames, found.ids, strict=True))
+    visualize.write_gif(IMAGES / "video.gif", map(np.hstack, zip(frames, drawn, strict=True)), rate=8)
+    predict.find(astronaut).explain().save(IMAGES / "explained_photo.jpg", quality=88)
 
 
 def tutorial(runs: Path, photos: list[data.Clip]) -> None:
@@ -127,5 +155,6 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     shapes(Path(sys.argv[1]))
     rivals(Path(sys.argv[1]))
-    if sys.argv[2:]:
+    if sys.argv[3:]:
+        crossing(Path(sys.argv[2]), Path(sys.argv[3]))
         tutorial(Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]])

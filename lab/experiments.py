@@ -131,7 +131,7 @@ def deepest_dip(clip: Clip) -> tuple[float, int]:
     return float(left.min()), 1 + int(left.argmin())
 
 
-def occlusion(model: Any, clips: int = 200, kind: str = "shapes") -> Image.Image:
+def occlusion(model: Any, clips: int = 64, kind: str = "shapes") -> Image.Image:
     """The deepest occlusion in these clips, and the one slot that had the object in the first frame."""
     clip = min(clips_for(model, clips, kind), key=deepest_dip)
     outs, (_, hidden) = list(inference.run(model, clip)), deepest_dip(clip)

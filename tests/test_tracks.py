@@ -121,7 +121,7 @@ def test_pasted_ids_say_whose_each_pixel_is():
 def lone_squares(tmp_path):
     """Each clip to train on has one moving square. Those to score have two, which touch."""
     colours, rng = np.uint8([[255, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 0]]), np.random.default_rng(0)
-    for n in range(20):
+    for n in range(32):
         rgb, ids = np.zeros((2, 32, 32, 3), np.uint8), np.zeros((2, 32, 32), np.uint8)
         y, x = 4 * rng.integers(1, 5), 4 * rng.integers(1, 5) if n < 16 else 4
         for i in range(1 if n < 16 else 2):
@@ -136,8 +136,8 @@ def lone_squares(tmp_path):
 def test_pasting_teaches_what_lone_objects_cannot(lone_squares, fine_encoder, tmp_path):
     flags = dict(model="common_fate", data="npy", data_dir=lone_squares, encoder=fine_encoder, motion="files")
     flags |= dict(height=32, width=32, dim=32, regroup=True, frames=1, vit_every=1, refine=0, locality=1, device="cpu")
-    flags |= dict(steps=100, lr=5e-3, eval_every=999, save_every=999)
-    plain, pasted = (train.fit(**flags, paste=n, out=tmp_path / str(n)) for n in (0, 100))
+    flags |= dict(steps=150, lr=5e-3, eval_every=999, save_every=999)
+    plain, pasted = (train.fit(**flags, paste=n, out=tmp_path / str(n)) for n in (0, 200))
     assert pasted["mbo"] > max(75, plain["mbo"] + 15)
     (tmp_path / "none").mkdir()
     with pytest.raises(ValueError, match="holds no photo"):
