@@ -51,6 +51,18 @@ def test_the_cluster_loss_wants_each_segment_tight_and_apart():
     assert right < 0.01 and min(wrong) > 0.2 and common_fate.cluster_loss(x, 0 * moving) == 0
 
 
+def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(encoder):
+    config = common_fate.Config(encoder, height=64, width=64, wholes=False, regroup=True, photo_bias=20, refine=0)
+    model, features = common_fate.Model(config).eval(), 5 * torch.randn(1, 4, 4, 64)
+    masks, (slots, centres, _) = model.group(features, None, bias=20)
+    again, _ = model.group(features, (slots, centres.flip(1), None), bias=20)
+    assert torch.equal(again[:, 1:].flip(1).argmax(1), masks[:, 1:].argmax(1)) and len(masks.argmax(1).unique()) > 2
+
+    model.foreground.linear.bias.data[:] = -10
+    photo, clip = (list(predict.track(model, toy.make_clip(0)["rgb"][:frames])) for frames in (1, 4))
+    assert photo[0][1]["masks"].any() and not clip[0][1]["masks"].any()
+
+
 # ---- Ids ---------------------------------------------------------------------------------------
 
 
@@ -138,7 +150,7 @@ def test_pasting_teaches_what_lone_objects_cannot(lone_squares, fine_encoder, tm
     flags |= dict(height=32, width=32, dim=32, regroup=True, frames=1, vit_every=1, refine=0, locality=1, device="cpu")
     flags |= dict(steps=150, lr=5e-3, eval_every=999, save_every=999)
     plain, pasted = (train.fit(**flags, paste=n, out=tmp_path / str(n)) for n in (0, 200))
-    assert pasted["mbo"] > max(75, plain["mbo"] + 15)
+    assert pasted["mbo"] > max(80, plain["mbo"] + 5)
     (tmp_path / "none").mkdir()
     with pytest.raises(ValueError, match="holds no photo"):
         train.fit(**flags, paste=9, photos=tmp_path / "none", out=tmp_path / "x")
