@@ -270,11 +270,13 @@ class Model(nn.Module):
         B, h, w, _ = features.shape
         slots = self.first_slots.expand(B, -1, -1)
         centres = state[1] if state else features.new_full((B, slots.shape[1] - 1, 16), FAR)
-        if self.config.paste:  # these masks miss nothing, so we undo the loss's doubling of the odds
-            bias -= math.log(2)
         # Detached: the foreground and the embedding have losses of their own, which no other must bend.
-        foreground = self.foreground(features.flatten(1, 2), bias).detach()[:, None]  # (B, 1, N)
-        x = self.embed(features).detach()
+        x, patches = self.embed(features).detach(), features.flatten(1, 2)
+        odds = -math.log(2) if self.config.paste else 0.0  # pasted masks miss nothing, so undo the loss's doubling
+        foreground = self.foreground(patches, odds).detach()[:, None]  # (B, 1, N)
+        if bias:  # a photo's wider foreground, unless the photo is empty
+            is_empty = foreground.amax(2, keepdim=True) < 0.5
+            foreground = torch.where(is_empty, foreground, self.foreground(patches, odds + bias)[:, None])
         centres = regroup(x, foreground, centres)
 
         gaps = distances(centres, x)  # (B, K - 1, N)
@@ -282,7 +284,7 @@ class Model(nn.Module):
         masks = torch.cat([1 - foreground, foreground * (-2 * gaps).softmax(dim=1)], dim=1)
 
         # A centre says where its object is. For a vector that says what it is, each slot reads its patches.
-        read = self.mlp(self.project(features.flatten(1, 2)).detach() + self.position(coordinates(h, w, x.device)))
+        read = self.mlp(self.project(patches).detach() + self.position(coordinates(h, w, x.device)))
         slots, _ = self.slot_attention(slots, read, bias=masks.clamp(min=1e-20).log())
         return masks, (slots, centres, None)
 

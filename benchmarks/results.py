@@ -135,6 +135,7 @@ ROWS = {
     **{f"shapes_moving_{x}": f"{SHORT} --space {x}" for x in ("rgb", "flow", "depth")},
     "paper_small": PAPER,
     "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
+    "paper_small_committed": f"{PAPER} --commitment 1",
     "purity": PURITY,
     "purity_plain": f"{PURITY} --token_weight 0",
     **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},

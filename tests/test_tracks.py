@@ -58,9 +58,11 @@ def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(
     again, _ = model.group(features, (slots, centres.flip(1), None), bias=20)
     assert torch.equal(again[:, 1:].flip(1).argmax(1), masks[:, 1:].argmax(1)) and len(masks.argmax(1).unique()) > 2
 
-    model.foreground.linear.bias.data[:] = -10
+    model.foreground.linear.weight.data.normal_(std=0.3)
     photo, clip = (list(predict.track(model, toy.make_clip(0)["rgb"][:frames])) for frames in (1, 4))
-    assert photo[0][1]["masks"].any() and not clip[0][1]["masks"].any()
+    assert (photo[0][1]["masks"] > 0).mean() > (clip[0][1]["masks"] > 0).mean() + 0.1
+    model.foreground.linear.bias.data[:] = -15  # an empty photo stays empty
+    assert not next(predict.track(model, toy.make_clip(0)["rgb"][:1]))[1]["masks"].any()
 
 
 # ---- Ids ---------------------------------------------------------------------------------------
