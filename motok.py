@@ -20,9 +20,9 @@ Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each 
 D numbers in a slot, M tokens of E numbers, C motion segments. Formulas write m for a segment, S for
 the slots and A for their attention masks, which the paper calls W; its map F is `decoded`.
 
-Departures from the paper. The first two are ours: without either, the slots do not draw in a short run.
-  - `with_colour` tells each slot its mean colour and place.
-  - The last term of Eq. 7 has a weight of 0.1, not 1.
+Departures from the paper. The first two are ours, for short runs.
+  - `with_colour` tells each slot its mean colour and place. Without it the slots draw nothing.
+  - The last term of Eq. 7 has a weight of 0.1, not 1. With 1 they hardly beat one flat colour.
   - As in the authors' code, each |a - b| of Eq. 7-9 is a mean square, a slot is updated by a GRU, the
     slots attend to each other between frames, and the first frame is read twice. Details end the file.
 """
@@ -787,7 +787,7 @@ class Config:
     redraw_clips: int = 0  # only so many clips of a batch are redrawn, which saves time; 0 is all
     # Every preset sets these two. The defaults are for checkpoints that were made without them.
     colour: bool = False  # slots are told their mean colour and place; see with_colour
-    commitment: float = 1.0  # weight of the last term of Eq. 7; at 1 the slots do not learn to draw
+    commitment: float = 1.0  # weight of the last term of Eq. 7; at 1 the slots learn to draw more slowly
 
     def __post_init__(self) -> None:
         if self.height % 4 or self.width % 4 or self.dim % 8:

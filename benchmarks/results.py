@@ -54,12 +54,9 @@ PAPER = (
 )
 HEADLINES = {  # these have three seeds
     "shapes": SHAPES,
-    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
     "coco": COCO,
     "scenes": SCENES,
-    "video": VIDEO,
     "shapes_short": SHORT,
-    "scenes_brief": BRIEF,
 }
 SHAPES_CHANGES = {
     "no_colour": "--no-colour",
@@ -141,15 +138,17 @@ ROWS = {
     **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},
     "scenes_long_no_context": f"{SCENES} --context 0",
     "shapes_no_swap": f"{SHAPES} --no-swap_idle --seed 1",
+    "scenes_brief": BRIEF,
     "scenes_no_tidy": "evaluate {runs}/scenes_brief --no-tidy",
     "scenes_no_refine": "evaluate {runs}/scenes_brief --refine 0",
     "footage": "train --data davis --data_dir {davis16} --eval_every 9999",
     "scenes_fate": f"{SCENES} --model common_fate --train_samples 64 --steps 400",
-    "video_no_refine": "evaluate {runs}/video --refine 0",
+    "video": VIDEO,
     "video_several": "evaluate {runs}/video --data folder --data_dir {davis17}",
     "video_several_random": "evaluate {runs}/video_random.pt --data folder --data_dir {davis17}",
     "video_coco": "evaluate {runs}/video --data coco --data_dir {coco}",
     "coco_refine": "evaluate {runs}/coco --refine 160",
+    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
     "toy_pixels": "train --model slot_attention",
     "toy_features": "train --model dinosaur",
     "coco_pixels": "train --model slot_attention --data coco --data_dir {coco}",
