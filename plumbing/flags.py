@@ -64,6 +64,8 @@ def read_flags(
     check_data_dir(given, settings)
     if given.pop("seeds", None):
         raise InputError("--seeds makes several runs; read its flags with each_seed")
+    if "photos" in given and not (settings | given).get("paste"):
+        raise InputError("--photos goes with --model common_fate and a --paste above 0")
     if given.get("partial") and not (given.get("init_from") or saved):
         raise InputError("--partial goes with --init_from")
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from scipy import ndimage
 from torch import Tensor
+from tqdm import tqdm
 
 import cache
 import common_fate
@@ -100,7 +101,11 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
 
     of_photos = []
     for path in progress(photos, "cutting things out"):
-        rgb = media.read_photo(path)
+        try:
+            rgb = media.read_photo(path)
+        except InputError as error:  # one bad file does not stop the rest
+            tqdm.write(f"left out: {error}")
+            continue
         sides = (round(min(size) * min(side / min(rgb.shape[:2]), 2) / patch) * patch for side in rgb.shape[:2])
         rgb = media.resized(rgb, tuple(sides))
         of_photos.append(scene(rgb, last_block(model, rgb)))

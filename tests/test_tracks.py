@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, fails, from_hub
+from conftest import ROOT, fails, from_hub, picture
 from PIL import Image
 from test_own_files import write_video
 
@@ -158,10 +158,14 @@ def test_pasting_teaches_what_lone_objects_cannot(lone_squares, fine_encoder, tm
         train.fit(**flags, paste=9, photos=tmp_path / "none", out=tmp_path / "x")
 
 
-def test_a_short_run_on_footage_pastes_few_pictures_and_goes_on(run, encoder, tmp_path):
+def test_a_short_run_on_footage_pastes_few_pictures_and_goes_on(run, encoder, tmp_path, capsys):
+    picture(tmp_path / "photos/a.jpg")
+    (tmp_path / "photos/b.jpg").write_text("no photo")
+    assert "--photos goes with" in fails(train.main, ["--photos", str(tmp_path)])
     write_video(tmp_path / "c.mp4", toy.make_clip(0)["rgb"][:4])
     flags = "--model common_fate --data folder --height 64 --width 64 --frames 3".split()
-    folder = run(*flags, "--data_dir", tmp_path / "c.mp4", "--encoder", encoder)
+    folder = run(*flags, "--data_dir", tmp_path / "c.mp4", "--encoder", encoder, "--photos", tmp_path / "photos")
+    assert "b.jpg" in capsys.readouterr().out
     train.main(["--resume", str(folder), "--steps", "3"])
     assert checkpoint.load(folder)["frames"] == 4
     assert predict.find(tmp_path / "c.mp4", folder, wholes=True).ids.shape == (4, 64, 64)
