@@ -17,7 +17,7 @@ and the model learns an embedding in which each thing is one tight cluster. A sl
 it follows its object from frame to frame, and starts and ends with it.
 
 Shapes: B clips, T frames, h x w = N patches, E numbers in a feature, K slots of D numbers, C segments.
-Slot 0 is the background. Every piece but Foreground and `regroup` comes from the two papers' files.
+Slot 0 is the background. The ViT, slot attention and the decoder come from the two papers' files.
 
 The ideas have sources. Slots over frozen features through time are VideoSAUR's (Zadaianchuk et al.
 2023). A background slot taught by motion masks is DIOD's (Kara et al. 2024). That appearance corrects
@@ -194,6 +194,7 @@ def regroup(x: Tensor, foreground: Tensor, centres: Tensor) -> Tensor:
     """Bring the last frame's centres (B, K, 16) up to date, so that each cluster in the foreground (B, 1, N) has one.
 
     Slot attention shares a frame out among all its slots, however few the objects. Here the number follows the scene.
+    In this section K counts the objects' slots only, without slot 0.
     """
     solid = foreground.square() * (foreground > 0.5)
     centres, areas = settle(x, solid, centres)  # the slots follow their objects
@@ -314,7 +315,7 @@ class Model(nn.Module):
         return masks, (slots, centres, past)
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
-        """Slots (B, T, K, D), masks (B, T, K, h, w) and the state; with "motion", also the losses."""
+        """Slots (B, T, K, D), masks (B, T, K, h, w), the features and the state; with "motion", also the losses."""
         c = self.config
         features = batch["features"] if "features" in batch else self.encode(batch["video"])
         features = features.float()
