@@ -97,8 +97,15 @@ def fetch(url: str, path: Path, announce: bool = False) -> None:
         part.replace(path)
 
 
-def unzip(url: str, folder: Path, prefix: str, limit: int | None = None, index: Path | None = None) -> None:
-    """Unpack the first `limit` files whose names start with `prefix`. The rest is never downloaded.
+def unzip(
+    url: str,
+    folder: Path,
+    prefix: str,
+    limit: int | None = None,
+    index: Path | None = None,
+    only: set[str] | None = None,
+) -> None:
+    """Unpack the first `limit` files whose names start with `prefix`, or `only` some. The rest is never downloaded.
 
     The names of them all are first written to `index`, in the zip's order.
     """
@@ -108,6 +115,7 @@ def unzip(url: str, folder: Path, prefix: str, limit: int | None = None, index: 
             if index:
                 with cache.atomic(index) as draft:
                     draft.write_text("\n".join(Path(m.filename).name for m in members), "utf-8")
+            members = [m for m in members if only is None or Path(m.filename).name in only]
             # Only the last part of a name is used, so that no archive can write outside `folder`.
             missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
             cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")

@@ -88,6 +88,8 @@ def protocol(model: Model, **facts: Any) -> Report:
     facts |= {name: x for name, x in vars(model.config).items() if name in checkpoint.AFTER_TRAINING}
     facts = {name: x for name, x in facts.items() if name not in ("masks", "encoder")}
     source = options.masks or getattr(model, "mask_source", "attention" if model.temporal else "decoder")
+    if "truth" in model.needs:
+        facts["uses_labels"] = "it is given the true boxes of each clip's first frame"
     return facts | {"mask_source": source, "motion": options.motion}
 
 
@@ -244,6 +246,8 @@ def whole(clips: list[Clip]) -> bool:
 
 
 def split_name(source: prepare.Source) -> str:
+    if source.subset != "none":
+        return f"validation, of --subset {source.subset}"
     if source.data == "folder":
         return "held out" if footage.held_out(source.root) else "all of the folder, as for training"
     if source.protocol == "motok" or source.data == "tri_pd":
@@ -493,23 +497,28 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
     flags.check_data_dir(given, settings)
     if given.get("data", settings["data"]).removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
+    if "data" in given or args.list:
+        settings["subset"] = "none"
     if "data_dir" in given or given.get("data", settings["data"]) != settings["data"]:  # other masks, too
         settings = {name: value for name, value in settings.items() if not name.startswith("mask_")}
-    if "data" in given or "data_dir" in given or args.list:
+    if given.keys() & {"data", "data_dir", "subset"} or args.list:
         settings["val_samples"] = None
     source = cli.fill(prepare.Source, settings | given)
     if args.task != "discovery" and source.data not in ("coco", "voc", "coco_stuff" * (args.task == "segmentation")):
         raise InputError(f"--task {args.task} needs --data coco or voc; {source.data} has no such labels")
 
     if args.task == "localization":
-        if args.list and source.data != "coco":
-            raise InputError("--list goes with --data coco")
+        if args.list and (source.data, source.subset) != ("coco", "none"):
+            raise InputError("--list goes with --data coco, and no --subset")
         where = source.root, source.data_url, source.val_samples
         if source.data == "voc":
             return {args.task: localization(model, photos.voc_boxes(*where), source)}
-        return {args.task: localization(model, photos.coco_boxes(*where, args.list, source.left_out), source)}
+        boxed = photos.coco_boxes(*where, args.list, source.left_out, source.chosen("val", source.val_samples))
+        unseen = source.unseen([path for path, _ in boxed])
+        return {args.task: localization(model, [pair for pair in boxed if pair[0] in unseen], source)}
 
-    if args.task == "segmentation" and source.data == "coco" and (source.root / "stuffthingmaps/val2017").is_dir():
+    whole_coco = (source.data, source.subset) == ("coco", "none")
+    if args.task == "segmentation" and whole_coco and (source.root / "stuffthingmaps/val2017").is_dir():
         source = replace(source, data="coco_stuff")
     elif args.task == "discovery" and source.data == "coco_stuff":
         raise InputError("coco_stuff has no instances; use it with --task segmentation")

@@ -60,10 +60,14 @@ def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[
     return listed()
 
 
-def coco_images(root: Path, url: str | None, split: str, limit: int | None) -> list[Path]:
+def coco_place(root: Path, split: str) -> Path:
     if (root / "images" / split).is_dir() and not (root / split).exists():  # the layout of COCO's own README
         root = root / "images"
-    return coco_folder(root / split, f"{url or COCO_URL}/zips/{split}.zip", split, limit)
+    return root / split
+
+
+def coco_images(root: Path, url: str | None, split: str, limit: int | None) -> list[Path]:
+    return coco_folder(coco_place(root, split), f"{url or COCO_URL}/zips/{split}.zip", split, limit)
 
 
 def coco_objects(root: Path, url: str | None, split: str) -> tuple[Path, dict[str, dict[str, Any]]]:
@@ -175,10 +179,17 @@ def each(paths: list[Path], read: Callable[[Path], Any], left_out: list[str] | N
 
 
 def coco(
-    split: str, root: Path, url: str | None, cache_dir: Path, limit: int | None, left_out: list[str] | None = None
+    split: str,
+    root: Path,
+    url: str | None,
+    cache_dir: Path,
+    limit: int | None,
+    left_out: list[str] | None = None,
+    chosen: list[Path] | None = None,
 ) -> list[Clip]:
+    """The first `limit` photos of "train" or "val", or else the `chosen` ones."""
     if split == "train":
-        return [Clip({"video": path}, name=path.stem) for path in coco_images(root, url, "train2017", limit)]
+        return [Clip({"video": path}, name=path.stem) for path in chosen or coco_images(root, url, "train2017", limit)]
     file, images = coco_objects(root, url, "val2017")
 
     @lru_cache(maxsize=1)  # both maps of a photo come from one drawing
@@ -193,7 +204,7 @@ def coco(
         files = {n: footage.photo_labels(cache_dir, [file, path, n], maps(path, n)) for n in ("truth", "classes")}
         return Clip({"video": path} | files, name=path.stem)
 
-    return each(coco_images(root, url, "val2017", limit), read, left_out)
+    return each(chosen or coco_images(root, url, "val2017", limit), read, left_out)
 
 
 def coco_stuff(root: Path, url: str | None, limit: int | None, cache_dir: Path | None = None) -> list[Clip]:
@@ -208,9 +219,14 @@ def coco_stuff(root: Path, url: str | None, limit: int | None, cache_dir: Path |
 
 
 def coco_boxes(
-    root: Path, url: str | None, limit: int | None, listed: Path | None, left_out: list[str] | None = None
+    root: Path,
+    url: str | None,
+    limit: int | None,
+    listed: Path | None,
+    left_out: list[str] | None = None,
+    chosen: list[Path] | None = None,
 ) -> list[tuple[Path, np.ndarray]]:
-    """Photos with their boxes (x0, y0, x1, y1): those of val2017, or those on a list such as COCO-20k."""
+    """Photos with their boxes (x0, y0, x1, y1): those of val2017, the `chosen` of them, or a list such as COCO-20k."""
     lines = media.read_text(listed).splitlines() if listed else []
     names = [PureWindowsPath(line.strip().strip('"')).stem + ".jpg" for line in lines if line.strip()]
     names = list(dict.fromkeys(names))
@@ -220,7 +236,7 @@ def coco_boxes(
     file, images = coco_objects(root, url, split)
     if unknown := [name for name in names if name not in images]:
         raise InputError(f"{listed} names {unknown[0]}, which is not in {file}")
-    paths = coco_images(root, url, split, None if listed else limit)
+    paths = chosen or coco_images(root, url, split, None if listed else limit)
     if listed:
         paths = [(paths[0].parent if paths else root / split) / name for name in names][:limit]
 

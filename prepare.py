@@ -17,7 +17,7 @@ import movi
 import photos
 import toy
 from data import Clip, Size
-from plumbing import interface
+from plumbing import interface, subsets
 from plumbing.errors import InputError, progress
 from plumbing.interface import Model, Pretrained
 from plumbing.labels import GUESS, KNOWN, Rule
@@ -44,12 +44,34 @@ class Source:
     mask_ignore: str | None = None  # folder, npy: the value that no score counts, or none
     mask_exact: bool = False  # folder, npy: every value in a mask is an object, even if it looks like a blend
     photos: str | None = None  # common_fate with --paste: a folder of photos to cut more things from
+    subset: Literal["none", "coco", "davis16", "davis17"] = "none"  # take just the samples behind docs/results.md
+    skip_seen: bool = False  # coco: score no photo that --subset coco trains on; on for a model that saw them
 
     def __post_init__(self) -> None:
         if self.protocol == "motok" and self.data not in MOVI:
             raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
+        if self.subset != "none" and not self.subset.startswith(self.data):
+            raise InputError(f"--subset {self.subset} is not a part of --data {self.data}")
+        if self.subset != "none" and self.mask_dir:
+            raise InputError("--subset has masks of its own, and takes no --mask_dir")
         if self.mask_dir and self.data not in ("folder", "davis"):
             raise InputError(f"--mask_dir is for --data folder or davis, not for {self.data}")
+
+    def chosen(self, split: str, limit: int | None) -> list[Path] | None:
+        """The photos, or folders of frames, of --subset."""
+        if self.subset == "none":
+            return None
+        if self.subset == "coco":
+            return subsets.coco(split, self.root, self.data_url, limit)
+        return subsets.davis(self.subset, split, self.root, self.data_url, self.cache, limit)
+
+    def unseen(self, paths: list[Path]) -> set[Path]:
+        """Those of these photos that may be scored. The number of the others is noted."""
+        if not (self.skip_seen and self.data.startswith("coco")):
+            return set(paths)
+        if seen := set(filter(subsets.was_seen, paths)):
+            self.left_out.append(f"{len(seen)} photos that the model may have trained on; --no-skip_seen scores them")
+        return set(paths) - seen
 
     @property
     def rule(self) -> Rule:
@@ -192,7 +214,8 @@ def from_driving(source: Source, wanted: Wanted) -> list[Clip]:
 
 
 def from_coco(source: Source, wanted: Wanted) -> list[Clip]:
-    return photos.coco(wanted.split, source.root, source.data_url, source.cache, wanted.limit, source.left_out)
+    chosen = source.chosen(wanted.split, wanted.limit)
+    return photos.coco(wanted.split, source.root, source.data_url, source.cache, wanted.limit, source.left_out, chosen)
 
 
 def from_coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
@@ -213,7 +236,8 @@ def from_footage(source: Source, wanted: Wanted) -> list[Clip]:
         return footage.folder(
             split, source.root, cache_dir, wanted.limit, size, names, wanted.temporal, masks, left_out, labels
         )
-    paths = footage.davis(split, source.root, source.data_url)[: wanted.limit]
+    if (paths := source.chosen(split, wanted.limit)) is None:
+        paths = footage.davis(split, source.root, source.data_url)[: wanted.limit]
     if not source.mask_dir and any(
         twin.name == "Annotations_unsupervised" for p in paths[:1] for twin in footage.twins(p)
     ):
@@ -285,12 +309,17 @@ def clips(source: Source, split: str, model: Model) -> list[Clip]:
     """The clips of "train" or "val", for this model."""
     wanted = wanted_by(model, source, split)
     found = load(source, wanted)
+    if split == "val":
+        unseen = source.unseen([clip.files["video"] for clip in found])
+        found = [clip for clip in found if clip.files["video"] in unseen]
     if split == "train":
+        if source.subset != "none" and not found:
+            raise InputError(f"--subset {source.subset} is for scoring only")
         if not found:
             where = f"; get the files from {driving.WHERE[source.data]}" if source.data in driving.WHERE else ""
             place = source.data_dir or f"--data {source.data}"
             raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{where}")
         for lacking in set(wanted.names) - set(found[0].files):
-            flag = f"--motion {wanted.motion}" if lacking == "motion" else "this model's target"
+            flag = {"motion": f"--motion {wanted.motion}", "truth": "--boxes"}.get(lacking, "this model's target")
             raise InputError(f"--data {source.data} has no {lacking} for {flag}")
     return found

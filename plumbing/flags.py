@@ -79,6 +79,8 @@ def read_flags(
     elif settings.get("paste") and "paste" not in given:  # a short run need not wait for pictures that it never sees
         run_length = (settings | given)["steps"] * (settings | given)["batch_size"]
         settings["paste"] = min(settings["paste"], run_length)
+    if given.get("subset") == "coco":
+        settings["skip_seen"] = True
     return settings | given | {"out": out}, saved
 
 
@@ -113,14 +115,13 @@ def alike(argv: list[str], other: list[str], exits: bool) -> bool:
 
 
 def inherited(model: str, run: str) -> Settings:
-    """The settings that a model's file says must follow the weights, so that a newer preset fits an older run."""
-    module = checkpoint.MODELS[model]
-    if not (hasattr(module, "INHERITED") and checkpoint.locate(run).exists()):
+    """The settings that follow the weights: what they have seen, and what their model's file says depends on them."""
+    if not checkpoint.locate(run).exists():
         return {}
-    earlier = checkpoint.load(run)["settings"]
-    if earlier["model"] != model:
-        return {}
-    return {name: getattr(fill(module.Config, earlier), name) for name in module.INHERITED}
+    module, earlier = checkpoint.MODELS[model], checkpoint.load(run)["settings"]
+    names = getattr(module, "INHERITED", []) if earlier["model"] == model else []
+    settings = {name: getattr(fill(module.Config, earlier), name) for name in names}
+    return settings | {"skip_seen": earlier.get("skip_seen", False)}
 
 
 def check_data_dir(given: Settings, settings: Settings) -> None:
