@@ -150,6 +150,7 @@ def run(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
     options, size = interface.options(model), clip_size(model, clip)
     names = ["features"] if "features" in clip.files else [n for n in ("video", "flow", "depth") if n in clip.files]
     names += ["video"] if getattr(model, "reads_pixels", False) else []
+    names += ["truth"] if "truth" in model.needs and "truth" in clip.files else []  # SAVi's --boxes
     thin = data.thinned(clip, options.vit_every)
     step = 6 if model.temporal else 1  # a few frames at once are faster, with the same result
     pieces = (thin.frames[t : t + step] for t in range(0, len(thin.frames), step))

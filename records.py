@@ -125,6 +125,8 @@ def summary(scores: Scores) -> list[str]:
     if "protocol" not in scores:
         return [*lines, NO_SCORE]
     facts = scores["protocol"]
+    if "uses_labels" in facts:
+        lines.append(f"this model uses labels: {facts['uses_labels']}")
     if causes := facts["left_out"]:
         lines.append(f"left out: {causes[0]}" + f"; metrics.json names {len(causes) - 1} more" * (len(causes) > 1))
     titles = {"fg_ari": "FG-ARI", "mbo": "mBO"} if "mbo" in scores else {"mbo_class": "class mBO"}

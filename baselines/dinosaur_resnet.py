@@ -13,7 +13,7 @@ place. In the second, the slots read a network that starts out knowing nothing, 
 is the ViT's. After 300,000 steps that matches DINOSAUR with the same decoder: the target is what counts.
 
     python train.py --model dinosaur_resnet --data coco
-    python train.py --model dinosaur_resnet --data coco --scratch --encoder dinov2_small
+    python train.py --model dinosaur_resnet --data coco --scratch
     python -m baselines.dinosaur_resnet        # one step on random input; it imports dinosaur.py
 
 Shapes: B photos of H x W pixels, K slots of D numbers, a target of h x w = N features of E numbers.
@@ -22,7 +22,8 @@ Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in
   - The paper ran them on COCO alone. On other data, `paper` changes only the number of slots.
   - The position code has two coordinates, not four: the other two are their negatives.
   - `quick` and `gpu` use Muon and slot attention's masks, and the options that Config marks as
-    not in the paper. Their ResNet-34 is narrower and shallower.
+    not in the paper. Their ResNet-34 is narrower and shallower. Without the additions below, a short
+    run of it gives all the objects to one slot, and spends the others on the ground.
 """
 
 from dataclasses import dataclass, replace
@@ -71,12 +72,19 @@ class Config:
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a fraction of the cost
     sample: int = 0  # train on this many random patches of the target in a step; 0 is all
     head_start: bool = False  # slot attention starts out as k-means
+    waves: bool = False  # with --scratch: slots read centred features, and a fixed code of colour and place
+    spotlight: bool = False  # with --scratch: a slot draws mostly around where it attended; see `spotlights`
+    stages: Literal[1, 2, 3, 4] = 4  # with --scratch: it keeps so many of them; each after the first halves the grid
+    teacher: str = "dino_vitb16"  # with --scratch: the ViT that stands in if --encoder names none
 
     def __post_init__(self) -> None:
         if self.layers < 2 or self.channels % 8:
             raise ValueError("--layers must be 2 or more, and --channels a multiple of 8")
         if self.scratch and self.encoder == RESNET50:
-            raise ValueError("--scratch needs a ViT to redraw: add --encoder dinov2_small, or the paper's dino_vitb16")
+            self.encoder = self.teacher
+
+
+INHERITED = "stages", "stride", "waves", "spotlight"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -86,14 +94,16 @@ def preset(name: str, data: str) -> Config:
     if name == "paper":
         return Config(slots=slots)
     quick = Config(
-        slots=slots, channels=16, blocks=1, stride=2, dim=128, layers=3, hidden=256, masks="attention",
+        slots=slots, channels=16, blocks=1, stages=3, stride=4, dim=128, layers=3, hidden=256, masks="attention",
         frames=32 if data in ("folder", "davis", "kitti", "tri_pd") else 1, flip=False,
         final_norm=True, input_mlp=False, sample=32, head_start=True,
-        steps=2000, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
+        teacher="dinov2_small", waves=True, spotlight=True,
+        steps=1000 if data == "shapes" else 2000, batch_size=16,
+        optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
     if name == "gpu":
         return replace(
-            quick, channels=32, blocks=2, dim=256, hidden=1024, sample=64, flip=True,
+            quick, channels=32, blocks=2, stages=4, stride=2, dim=256, hidden=1024, sample=64, flip=True,
             frames=6 if data.startswith("movi") else quick.frames, steps=40_000, batch_size=64, lr=4e-4, warmup=1000,
         )  # fmt: skip
     return quick
@@ -174,17 +184,20 @@ class Residual(nn.Module):
         super().__init__()
         stride = outputs // inputs
         self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
-        self.skip = conv(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        self.skip = conv(inputs, outputs, 1) if stride > 1 else nn.Identity()
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.skip(x) + self.body(x))
+        # Thinned by hand: with few channels, a strided 1x1 convolution crashes PyTorch on some CPUs.
+        thinned = x[:, :, :: self.stride, :: self.stride]
+        return F.relu(self.skip(thinned) + self.body(x))
 
 
-def resnet34(channels: int, most_blocks: int, stride: int) -> nn.Sequential:
-    """Photos (B, 3, H, W) give 8 * channels numbers for each square of 8 * stride pixels."""
+def resnet34(channels: int, most_blocks: int, stride: int, stages: int = 4) -> nn.Sequential:
+    """With all four stages, photos (B, 3, H, W) give 8 * channels numbers for each square of 8 * stride pixels."""
     layers = nn.Sequential(conv(3, channels, 7, stride), nn.ReLU())
     inputs = channels
-    for doublings, blocks in enumerate((3, 4, 6, 3)):
+    for doublings, blocks in enumerate((3, 4, 6, 3)[:stages]):
         width = channels * 2**doublings
         for _ in range(min(blocks, most_blocks)):
             layers.append(Residual(inputs, width))
@@ -192,12 +205,12 @@ def resnet34(channels: int, most_blocks: int, stride: int) -> nn.Sequential:
     return layers
 
 
-# ---- The model ---------------------------------------------------------------------------------
+# ---- Additions, which make minutes of training enough. `paper` has none ------------------------
 
 
 @torch.no_grad()
 def start_as_k_means(layer: SlotAttention) -> None:
-    """Not in the paper. Random weights need thousands of steps to learn that a slot should keep
+    """Random weights need thousands of steps to learn that a slot should keep
     what it reads, and look for the same again. With identity matrices it does so from the first."""
     dim = layer.gru.hidden_size
     layer.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
@@ -205,6 +218,60 @@ def start_as_k_means(layer: SlotAttention) -> None:
     layer.value.weight.copy_(torch.eye(dim))
     layer.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
     layer.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
+
+
+def coordinates(h: int, w: int, device: torch.device) -> Tensor:
+    """The (y, x) of every position, from -1 to 1: (N, 2)."""
+    rows, columns = torch.linspace(-1, 1, h, device=device), torch.linspace(-1, 1, w, device=device)
+    return torch.cartesian_prod(rows, columns)
+
+
+def centred(x: Tensor) -> Tensor:
+    """A new encoder gives all positions (B, N, D) nearly one vector, so all slots read the same, and
+    grow alike. Less their mean, and rescaled, only what sets the positions apart is left."""
+    x = x - x.mean(1, keepdim=True)
+    return x / (x.square().mean((1, 2), keepdim=True) + 1e-6).sqrt()
+
+
+class Waves(nn.Module):
+    """A fixed code of each position's colour and place. A new encoder first learns to tell things from the ground,
+    and meanwhile makes all things look alike. This code cannot be unlearned, so it keeps them apart."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.rates, self.phases = nn.Buffer(torch.randn(5, dim)), nn.Buffer(torch.rand(dim) * 6.28)
+
+    def forward(self, photos: Tensor, cell: int) -> Tensor:
+        """Photos (B, 3, H, W) in -1..1 give (B, N, D), for squares of `cell` pixels."""
+        colours = F.avg_pool2d(photos, cell, ceil_mode=True)  # (B, 3, h, w)
+        places = coordinates(colours.shape[2], colours.shape[3], photos.device).expand(len(photos), -1, -1)
+        cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
+        return torch.sin(cells @ self.rates + self.phases)
+
+
+def spotlights(attention: Tensor, grid: Tensor, places: Tensor) -> Tensor:
+    """Fit a round Gaussian to each slot's attention (B, K, N) on a grid (N, 2): its log at `places` (n, 2), (B, K, n).
+
+    Added to the decoder's alpha, this lets a slot draw one spot far more easily than several.
+    """
+    weights = F.normalize(attention + 1e-8, p=1, dim=2)
+    centres = (weights @ grid).float()[:, :, None]  # (B, K, 1, 2)
+    spread = (weights * (grid - centres).square().sum(3)).sum(2, keepdim=True)
+    variance = spread / 2 + 0.003  # (B, K, 1), along each axis
+    return -(places - centres).square().sum(3) / (2 * variance) - variance.log()
+
+
+def draw_near(decoder: MLPDecoder, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """DINOSAUR's MLP decoder, with a bias (B, K, N) added to its alpha."""
+    x = decoder.first(slots)[:, :, None] + F.linear(positions, decoder.first.weight)  # (B, K, N, hidden)
+    x = x.relu()
+    for layer in decoder.middle:
+        x = layer(x).relu()
+    masks = (decoder.alpha(x)[..., 0].float() + bias).softmax(dim=1)
+    return decoder.feature((x * masks[..., None]).sum(dim=1)), masks
+
+
+# ---- The model ---------------------------------------------------------------------------------
 
 
 class Model(nn.Module):
@@ -222,13 +289,14 @@ class Model(nn.Module):
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
 
-        self.resnet = resnet34(c.channels, c.blocks, c.stride) if c.scratch else None
-        width = 8 * c.channels if c.scratch else features  # of what the slots read
+        self.resnet = resnet34(c.channels, c.blocks, c.stride, c.stages) if c.scratch else None
+        width = c.channels * 2 ** (c.stages - 1) if c.scratch else features  # of what the slots read
         self.position = nn.Linear(2, width)
         self.project = nn.Sequential(nn.LayerNorm(width))
         if c.input_mlp:
             self.project.extend([nn.Linear(width, width), nn.ReLU()])
         self.project.append(nn.Linear(width, c.dim))
+        self.waves = Waves(c.dim) if c.scratch and c.waves else None
         self.slot_attention = SlotAttention(c.dim)
         if c.head_start:
             start_as_k_means(self.slot_attention)
@@ -260,12 +328,17 @@ class Model(nn.Module):
 
         seen = target
         if self.resnet is not None:  # the slots never see the target, and the two grids need not agree
-            seen = self.resnet(batch["video"].flatten(0, 1) * 2 - 1).movedim(1, -1)
+            photos = batch["video"].flatten(0, 1) * 2 - 1
+            seen = self.resnet(photos).movedim(1, -1)
+        _, rows, columns, _ = seen.shape
+        grid = coordinates(rows, columns, seen.device)
 
         # A ViT's features know their place. A convolution's do not, so x = MLP(features + Linear(row, column)).
-        rows, columns = (torch.linspace(-1, 1, n, device=seen.device) for n in seen.shape[1:3])
-        places = self.position(torch.cartesian_prod(rows, columns))
-        x = self.project(seen.flatten(1, 2) + places)  # (BT, rows * columns, D)
+        if self.waves is None:
+            x = self.project(seen.flatten(1, 2) + self.position(grid))  # (BT, rows * columns, D)
+        else:
+            x = self.project(centred(seen.flatten(1, 2)) + self.position(grid))
+            x = centred(x) + centred(self.waves(photos, cell=c.stride * 2 ** (c.stages - 1)))
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, attention = self.slot_attention(first, x, c.iterations)
 
@@ -273,7 +346,12 @@ class Model(nn.Module):
         some: Tensor | slice = slice(None)
         if c.sample and self.training:
             some = torch.randperm(h * w, device=target.device)[: c.sample]
-        y, alphas = self.decoder(slots, self.decoder.positions(h, w)[some])
+        positions = self.decoder.positions(h, w)[some]
+        if c.scratch and c.spotlight:
+            bias = spotlights(attention, grid, coordinates(h, w, grid.device)[some])
+            y, alphas = draw_near(self.decoder, slots, positions, bias)
+        else:
+            y, alphas = self.decoder(slots, positions)
 
         # Eq. 1: L_rec = |y - target|^2
         loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, some])
@@ -281,7 +359,7 @@ class Model(nn.Module):
         if c.masks == "decoder" and isinstance(some, slice):  # a sample has no whole masks
             masks = alphas.reshape(B, T, -1, h, w)
         else:
-            masks = attention.reshape(B, T, -1, len(rows), len(columns))
+            masks = attention.reshape(B, T, -1, rows, columns)
         return {"loss": loss, "losses": {"features": loss}, "slots": slots.unflatten(0, (B, T)), "masks": masks}
 
 

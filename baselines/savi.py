@@ -17,20 +17,20 @@ D numbers, C channels in the target.
 
 This is the model as the MoTok paper runs it (its Appendix D.2), with MoTok's encoder and schedule.
 That departs from the two original papers in these:
-  - The first slots are learned. The originals make them from each object's true box in the first
-    frame. With boxes and their own recipes they score 53.4 and 84.1 on MOVi-E, not 28.1 and 31.7.
+  - The first slots are learned. The originals make them from each object's true box in the first frame,
+    as --boxes does. With boxes and their own recipes they score 53.4 and 84.1 on MOVi-E, not 28.1 and 31.7.
   - SAVi++ is only a target. Its ResNet-34, Transformer encoder and random crops are left out.
 This file departs further in these:
   - The encoder and the slots depart from MoTok's paper as motok.py's do. For KITTI, MoTok's
     authors start from a run on TRI-PD, which here takes --init_from.
   - The originals paint flow as a colour wheel. Here it is two numbers, cut off at the wheel's rim.
   - The position code has two coordinates, not four: the other two are their negatives.
-  - `quick` and `gpu` use Muon and --head_start, mirror clips, and paint with a smaller decoder at a
-    lower resolution.
+  - With --boxes the first frame is scored like any other; the originals leave it out.
+  - `quick` and `gpu` use Muon, mirror clips, paint with a smaller decoder, and have the additions below.
 
-Do not expect objects from `quick`. The encoder must learn to measure flow, and the decoder to draw
-a shape where a slot says, and both take far longer than minutes. Until then the slots have nothing
-to compete for, and they grow alike.
+Plain SAVi finds nothing in minutes. Its encoder must learn to measure flow, and its decoder to draw a
+shape where a slot says. Until both have, the slots have nothing to compete for, and they grow alike.
+So --measure does the first for it, and --guide the second. What is left to learn is the grouping.
 """
 
 import math
@@ -76,7 +76,14 @@ class Config:
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
-    head_start: bool = False  # not in the papers: slot attention starts out as k-means
+    # Options that the papers lack:
+    head_start: bool = False  # slot attention starts out as k-means, and the predictor at rest
+    centre: bool = False  # slots read each frame's features less their mean; see `centred`
+    measure: bool = False  # each slot is told how what it holds has moved; see `with_flow`
+    guide: bool = False  # a slot paints where it attended, and answers for its own error there
+    forget: bool = False  # clear the ConvGRU's memory after each frame, so that slots group by looks alone
+    # SAVi's own paper, but not MoTok's comparison:
+    boxes: bool = False  # USES LABELS, to train and to score: slots start from the first frame's true boxes
 
     def __post_init__(self) -> None:
         if self.height % 16 or self.width % 16 or self.dim % 8 or self.channels % 8:
@@ -87,14 +94,18 @@ class Config:
             raise ValueError("--strided needs --kernel 3 or 5, or it would leave gaps")
 
 
+INHERITED = "memory", "centre", "measure", "guide", "forget", "boxes"  # --init_from takes these from its checkpoint
+
+
 def preset(name: str, data: str) -> Config:
     """`paper` is MoTok's Appendix D. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
     c = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if name != "paper":
         c = replace(
-            c, slots=c.slots if data.startswith(("movi", "scenes")) else 8, channels=16, blocks=1, memory=32, dim=32,
+            c, slots=c.slots if data.startswith(("movi", "scenes")) else 8, channels=16, blocks=1, memory=16, dim=32,
             hidden=32, layers=3, kernel=1, cell=4, strided=0, height=64, width=64, frames=3, flip=True, head_start=True,
-            steps=1500, batch_size=3, optimizer="muon", lr=1e-4, warmup=50, schedule="linear",
+            centre=True, measure=True, guide=True, forget=True,
+            steps=2400, batch_size=3, optimizer="muon", lr=5e-4, warmup=50, schedule="linear",
         )  # fmt: skip
     if name == "gpu":
         c = replace(
@@ -104,7 +115,9 @@ def preset(name: str, data: str) -> Config:
     if name == "paper" and data in ("tri_pd", "kitti"):  # about a quarter of each side, or the decoders would not fit
         height, width, steps = (128, 240, 58_000) if data == "tri_pd" else (96, 304, 19_000)
         return replace(c, slots=45, height=height, width=width, frames=5, steps=steps, batch_size=8, clip=0.05)
-    return replace(c, space="rgb", frames=1) if data in ("coco", "voc") else c  # a photo has no flow
+    if data in ("coco", "voc"):  # a photo has no flow
+        return replace(c, space="rgb", frames=1, measure=False)
+    return c
 
 
 # ---- Encoder: MoTok's --------------------------------------------------------------------------
@@ -148,8 +161,9 @@ class Position(nn.Module):
 class Encoder(nn.Module):
     """A ResNet for each frame, then a GRU at every position: a memory that can see motion."""
 
-    def __init__(self, channels: int, blocks: int, memory: int, dim: int) -> None:
+    def __init__(self, channels: int, blocks: int, memory: int, dim: int, forget: bool = False) -> None:
         super().__init__()
+        self.forget = forget
         self.resnet = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(), Residual(channels, channels, stride=2))
         widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
         for inputs, outputs in pairwise(widths):
@@ -165,15 +179,16 @@ class Encoder(nn.Module):
         """Frames (B, T, 3, H, W) and the memory of earlier ones give features (B, T, N, D), and the new memory."""
         B, T = video.shape[:2]
         encoded = self.resnet(video.flatten(0, 1) * 2 - 1).unflatten(0, (B, T))  # (B, T, 2 * channels, h, w)
-        if memory is None:
-            memory = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
+        empty = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
         features = []
         for x in encoded.unbind(1):
+            memory = empty if memory is None or self.forget else memory
             gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
             reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
             candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
             memory = memory + update * (candidate - memory)
             features.append(self.project(memory).flatten(2).mT)  # (B, N, D)
+        assert memory is not None
         return self.mlp(torch.stack(features, 1)), memory
 
 
@@ -203,6 +218,10 @@ class Corrector(nn.Module):
 
     def forward(self, slots: Tensor, features: Tensor) -> Tensor:
         """Predicted slots (B, K, D) and a frame's features (B, N, D) give corrected slots."""
+        return self.attend(slots, features)[0]
+
+    def attend(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, and the attention (B, K, N) of the last round."""
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         for _ in range(self.iterations):
             # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
@@ -214,7 +233,7 @@ class Corrector(nn.Module):
             rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
             slots = rows.view_as(slots)
             slots = slots.float() + self.mlp(slots)
-        return slots
+        return slots, attention
 
 
 class BroadcastDecoder(nn.Module):
@@ -233,13 +252,34 @@ class BroadcastDecoder(nn.Module):
 
     def forward(self, slots: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """Slots (B, K, D), copied to a grid of this size, give the target (B, C, H, W) and masks (B, K, H, W)."""
+        painted, alpha = self.each(slots, rows, columns)
+        return blended(painted, alpha)
+
+    def each(self, slots: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """What each slot paints (B, K, C, H, W), and its alpha (B, K, H, W)."""
         grid = slots.flatten(0, 1)[:, :, None, None].expand(-1, -1, rows, columns)  # (BK, D, rows, columns)
         painted = self.paint(grid).unflatten(0, slots.shape[:2])  # (B, K, C + 1, H, W)
+        return painted[:, :, :-1], painted[:, :, -1].float()
 
-        # y = sum_k m_k y_k, with m_k = softmax_K(alpha_k): the slots compete for the right to paint.
-        masks = painted[:, :, -1].float().softmax(dim=1)
-        blend = (painted[:, :, :-1] * masks[:, :, None]).sum(dim=1)
-        return blend, masks
+
+def blended(painted: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    # y = sum_k m_k y_k, with m_k = softmax_K(alpha_k): the slots compete for the right to paint.
+    masks = alpha.softmax(dim=1)
+    return (painted * masks[:, :, None]).sum(dim=1), masks
+
+
+def true_boxes(ids: Tensor, count: int) -> Tensor:
+    """Id maps (B, H, W) give (top, left, bottom, right), in 0..1, for each id below `count`: (B, count, 4).
+
+    The background's box is all 0, as is that of an id that is absent.
+    """
+    wanted = torch.arange(count, device=ids.device)[:, None, None]
+    inside = (ids[:, None] == wanted) & (wanted > 0)  # (B, count, H, W)
+    starts, ends = [], []
+    for covered in (inside.any(3).float(), inside.any(2).float()):  # the rows, then the columns
+        starts.append(covered.argmax(2) / covered.shape[2])
+        ends.append(1 - covered.flip(2).argmax(2) / covered.shape[2])
+    return torch.stack(starts + ends, dim=2) * inside.flatten(2).any(2, keepdim=True)
 
 
 def as_target(name: str, x: Tensor) -> Tensor:
@@ -252,11 +292,46 @@ def as_target(name: str, x: Tensor) -> Tensor:
     return flow / flow.norm(dim=2, keepdim=True).clamp(min=1)
 
 
+# ---- Additions, which make minutes of training enough. `paper` has none ------------------------
+
+
+def centred(x: Tensor) -> Tensor:
+    """A new encoder gives all positions (..., N, D) nearly one vector, so all slots read the same, and
+    grow alike. Less their mean, and rescaled, only what sets the positions apart is left."""
+    x = x - x.mean(-2, keepdim=True)
+    return x / (x.square().mean((-2, -1), keepdim=True) + 1e-6).sqrt()
+
+
+def start_at_rest(predictor: nn.TransformerEncoderLayer) -> None:
+    """Its first guess is that nothing has changed. A random guess would hand objects from slot to slot."""
+    for last in (predictor.self_attn.out_proj, predictor.linear2):
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+
+
+def with_flow(slots: Tensor, attention: Tensor, before: Tensor, frame: Tensor) -> Tensor:
+    """Write into two of each slot's numbers how the part under its attention (B, K, N) has moved between two frames.
+
+    This is Lucas and Kanade's method, with the slot as its window. It reads only the frames. A slot that
+    holds half of one object and half of another gets a speed that suits neither, and so paints both wrongly.
+    """
+    before, frame = (F.avg_pool2d(x, 4, 2, 1, count_include_pad=False) for x in (before, frame))  # wider, softer edges
+    slopes = torch.stack(torch.gradient((before + frame) / 2, dim=(2, 3)), dim=1)  # (B, 2, 3, H / 2, W / 2)
+    change = (before - frame)[:, None]
+
+    # To move by v changes a pixel by slope * v. By least squares, v = sum(slope * change) / sum(slope^2), on each axis.
+    products = torch.cat([slopes * change, slopes.square()], dim=1).sum(2)  # (B, 4, H / 2, W / 2)
+    cells = F.avg_pool2d(products, 2).flatten(2).mT  # (B, N, 4)
+    sums = (F.normalize(attention + 1e-8, p=1, dim=2) @ cells).float()  # (B, K, 4)
+    speed = sums[..., :2] / (sums[..., 2:] + 1e-3)
+    return torch.cat([4 * (1.5 * speed).tanh(), slots[..., 2:]], dim=2)  # cut off like the target, and loud
+
+
 # ---- The model ---------------------------------------------------------------------------------
 
 
 class Model(nn.Module):
-    """SAVi. A batch holds "video" (B, T, 3, H, W) in 0..1, and for training its "flow" and "depth"."""
+    """A batch holds "video" (B, T, 3, H, W) in 0..1, for training its "flow" and "depth", and with --boxes "truth"."""
 
     temporal = True  # it trains on clips, and is scored on whole clips
     mask_source = "decoder"  # for the record of its scores
@@ -264,47 +339,70 @@ class Model(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
-        self.needs = sorted({"video", *SPACES[c.space]})
-        self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim)
-        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.needs = sorted({"video", *SPACES[c.space]}) + ["truth"] * c.boxes
+        self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim, c.forget)
+        if c.boxes:
+            self.from_box = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, c.dim))
+        else:
+            self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
         self.predictor = nn.TransformerEncoderLayer(c.dim, 8, 4 * c.dim, 0.0, batch_first=True, norm_first=True)
         self.corrector = Corrector(c.dim, c.iterations)
         if c.head_start:
             self.corrector.start_as_k_means()
+            start_at_rest(self.predictor)
         outputs = sum(CHANNELS[name] for name in SPACES[c.space])
         self.decoder = BroadcastDecoder(c.dim, outputs, c.hidden, c.layers, c.kernel, c.strided)
 
+    def start(self, batch: dict[str, Tensor]) -> Tensor:
+        """The first slots, (B, K, D)."""
+        if not self.config.boxes:
+            return self.first_slots.expand(len(batch["video"]), -1, -1)
+        if "truth" not in batch:
+            raise ValueError("--boxes trained this model, so it runs only on clips whose first frame has true masks")
+        return self.from_box(true_boxes(batch["truth"][:, 0], self.config.slots)).float()
+
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         """Slots (B, T, K, D), masks (B, T, K, H, W), the state to go on from; with a target, also the loss."""
-        B, T, _, H, W = batch["video"].shape
-        memory, slots = state or (None, self.first_slots.expand(B, -1, -1))
-        features, memory = self.encoder(batch["video"], memory)
+        c, video = self.config, batch["video"]
+        B, T, _, H, W = video.shape
+        memory, slots, before = state or (None, self.start(batch), video[:, 0])
+        features, memory = self.encoder(video, memory)
+        features = centred(features) if c.centre else features
 
-        corrected = []
-        for t, frame in enumerate(features.unbind(1)):
+        corrected, attended = [], []
+        for t, frame in enumerate(video.unbind(1)):
             for _ in range(2 if t == 0 and state is None else 1):  # the first slots know nothing of this clip
                 # The predictor: slots attend to each other, and guess where their objects go next. Its
                 # norm keeps them from growing over a clip that is longer than those of training.
                 slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-                slots = self.corrector(slots, frame)
-            corrected.append(slots)
+                slots, attention = self.corrector.attend(slots, features[:, t])
+            corrected.append(with_flow(slots, attention, before, frame) if c.measure else slots)
+            attended.append(attention.unflatten(2, (H // 4, W // 4)))
+            before = frame
         tracked = torch.stack(corrected, 1)  # (B, T, K, D)
 
-        blend, masks = self.decoder(tracked.flatten(0, 1), H // self.config.cell, W // self.config.cell)
-        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": (memory, slots)}
+        painted, alpha = self.decoder.each(tracked.flatten(0, 1), H // c.cell, W // c.cell)
+        if c.guide:
+            hint = (torch.stack(attended, 1).flatten(0, 1) + 1e-6).log()  # (BT, K, h, w)
+            alpha = alpha + F.interpolate(hint, alpha.shape[2:], mode="bilinear")
+        blend, masks = blended(painted, alpha)
+        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": (memory, slots, before)}
         out["reconstruction"] = blend.unflatten(0, (B, T))
 
         # Flow and depth are targets, never inputs. So a trained model needs frames alone.
-        names = SPACES[self.config.space]
+        names = SPACES[c.space]
         if any(name not in batch for name in names):
             return out
         target = torch.cat([as_target(name, batch[name]) for name in names], dim=2)  # (B, T, C, H, W)
         shrink = H // blend.shape[2]  # 1, unless the decoder paints smaller than the frame
         target = F.avg_pool2d(target.flatten(0, 1), shrink)
 
-        # L = |y - target|^2
-        loss = F.mse_loss(blend, target)
-        return out | {"loss": loss, "losses": {self.config.space: loss}}
+        if c.guide:  # L = sum_k m_k |y_k - target|^2. Else the attention would mix any flow from a few fixed slots.
+            errors = (painted - target[:, None]).square().mean(2)  # (BT, K, H, W)
+            loss = (masks * errors).sum(1).mean()
+        else:  # L = |y - target|^2
+            loss = F.mse_loss(blend, target)
+        return out | {"loss": loss, "losses": {c.space: loss}}
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ A batch has a time axis T like any other; its frames are taken as separate image
   - The Transformer is PyTorch's own, with its initialisation. The code also normalises the first
     block's residual path. The position code starts as random waves, not as white noise.
   - Pixels run from -1 to 1, not from 0. A clip's frames are taken evenly spread, not at random.
-  - `quick` and `gpu` use Muon and --head_start, and mirror images.
+  - `quick` and `gpu` use Muon, mirror images, and have the additions below. Without those, a short run
+    cuts each image into tiles.
 """
 
 import math
@@ -67,13 +68,21 @@ class Config:
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 250_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
-    head_start: bool = False  # not in the papers: slot attention starts out as k-means
+    # Options that the papers lack:
+    head_start: bool = False  # slot attention starts out as k-means
+    centre: bool = False  # slots read each image's features less their mean; see `centred`
+    colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour`
+    palette: bool = False  # tokens start out as colours, and are predicted without their noise; see `palette_encoder`
+    hide: float = 0.0  # share of the earlier tokens that training hides from the decoder, so that it must ask the slots
 
     def __post_init__(self) -> None:
         if self.height % self.patch or self.width % self.patch or self.dim % self.heads:
             raise ValueError("--height and --width must be multiples of --patch, and --dim of --heads")
-        if self.dropout >= 1 or self.vae_width < 1:
-            raise ValueError("--dropout must be below 1, and --vae_width above 0")
+        if self.dropout >= 1 or self.hide > 1 or self.vae_width < 1:
+            raise ValueError("--dropout must be below 1, --hide at most 1, and --vae_width above 0")
+
+
+INHERITED = "patch", "centre", "colour", "palette"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -83,13 +92,14 @@ def preset(name: str, data: str) -> Config:
         return Config(slots=7, heads=8) if data in ("coco", "voc") else Config(slots=slots)
     quick = Config(
         slots=slots if data.startswith(("movi", "scenes")) else 7, dim=48, iterations=3, layers=1, heads=2, dropout=0.0,
-        tokens=64, vae_width=16, vae_depth=0, cooling=300, height=64, width=64, flip=True, head_start=True,
-        steps=2000, batch_size=8, optimizer="muon", lr=5e-4, warmup=50, schedule="linear",
+        tokens=64, vae_width=16, vae_depth=0, cooling=300, height=64, width=64, flip=True,
+        head_start=True, centre=True, colour=True, palette=True, hide=0.9,
+        steps=3000, batch_size=8, optimizer="muon", lr=1e-3, warmup=50, schedule="linear",
     )  # fmt: skip
     if name == "gpu":
         return replace(
             quick, dim=128, layers=4, heads=4, dropout=0.1, tokens=512, vae_width=32, vae_depth=1, cooling=4000,
-            steps=40_000, batch_size=32, warmup=1000,
+            steps=40_000, batch_size=32, lr=5e-4, warmup=1000,
         )  # fmt: skip
     return quick
 
@@ -117,11 +127,14 @@ def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
 class DVAE(nn.Module):
     """A discrete VAE: each square of pixels becomes one of M tokens, and the tokens must give the image back."""
 
-    def __init__(self, tokens: int, width: int, depth: int, patch: int, cooling: int) -> None:
+    def __init__(self, tokens: int, width: int, depth: int, patch: int, cooling: int, palette: bool = False) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.PixelUnshuffle(patch), layer(3 * patch**2, width))
         self.encoder.extend(layer(width, width) for _ in range(2 * depth + 2))
         self.encoder.append(nn.Conv2d(width, tokens, 1))
+        self.palette = palette
+        if palette:
+            self.encoder = palette_encoder(tokens, patch)
         self.decoder = layer(tokens, width)
         for _ in range(int(math.log2(patch))):  # each round doubles the rows and columns
             self.decoder.append(layer(width, width, 3))
@@ -145,7 +158,8 @@ class DVAE(nn.Module):
             self.seen.add_(len(images) * processes)
         else:  # no noise, so that scores repeat
             z = (logits.float() / self.temperature()).softmax(dim=1)
-        return z.argmax(dim=1), self.decoder(z)
+        ids = (logits if self.palette else z).argmax(dim=1)
+        return ids, self.decoder(z)
 
 
 # ---- From tokens to slots, and back ------------------------------------------------------------
@@ -166,10 +180,13 @@ class Embedding(nn.Module):
         waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
         self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """Ids (B, h, w) give (B, N, D), row by row."""
+    def forward(self, ids: Tensor, hide: float = 0.0) -> Tensor:
+        """Ids (B, h, w) give (B, N, D), row by row. Of a token that is hidden, only its place is left."""
+        words = self.dictionary(ids.flatten(1))
+        if hide:
+            words = words * (torch.rand_like(words[..., :1]) >= hide)
         places = F.interpolate(self.table, ids.shape[1:], mode="bilinear")  # for images of another size
-        return self.dictionary(ids.flatten(1)) + places.flatten(2).mT
+        return words + places.flatten(2).mT
 
 
 class SlotAttention(nn.Module):
@@ -245,6 +262,38 @@ class Decoder(nn.Module):
         return self.head(x)
 
 
+# ---- Additions, which make minutes of training enough. `paper` has none ------------------------
+
+
+def centred(x: Tensor) -> Tensor:
+    """Features (B, N, D) less their mean, and rescaled. What sets a token apart from the ground then counts most.
+    Without this, in some runs all slots share the ground equally, and their masks have no outlines."""
+    x = x - x.mean(-2, keepdim=True)
+    return x / (x.square().mean((-2, -1), keepdim=True) + 1e-6).sqrt()
+
+
+def with_colour(slots: Tensor, masks: Tensor, images: Tensor) -> Tensor:
+    """Write into five of each slot's numbers the mean colour and place under its mask (B, K, h, w), as motok.py does.
+
+    Else the slots learn at once to tell things from the ground, and only far later to tell one thing from another.
+    """
+    h, w = masks.shape[2:]
+    colours = F.avg_pool2d(images, images.shape[2] // h).flatten(2).mT  # (B, N, 3)
+    rows, columns = (torch.linspace(-1, 1, n, device=masks.device) for n in (h, w))
+    places = torch.cartesian_prod(rows, columns).expand(len(masks), -1, -1)
+    means = F.normalize(masks.flatten(2) + 1e-8, p=1, dim=2) @ torch.cat([colours, places], dim=2)  # (B, K, 5)
+    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)[..., : slots.shape[2]]
+
+
+def palette_encoder(tokens: int, patch: int) -> nn.Sequential:
+    """A dVAE encoder that starts out naming the nearest of M random colours. The paper's ends a short run with
+    five or six tokens in use, too few to tell a red thing from a pink one."""
+    colours, layer = torch.rand(tokens, 3) * 2 - 1, nn.Conv2d(3, tokens, 1)
+    # logit = -10 |x - colour|^2, less the term |x|^2, which is the same for all tokens
+    layer.load_state_dict({"weight": 20 * colours[..., None, None], "bias": -10 * colours.square().sum(1)})
+    return nn.Sequential(nn.AvgPool2d(patch), layer)
+
+
 # ---- The model ---------------------------------------------------------------------------------
 
 
@@ -258,7 +307,7 @@ class Model(nn.Module):
         super().__init__()
         self.config = c = config
         self.needs = ["video"]
-        self.dvae = DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, cooling=c.cooling * c.batch_size)
+        self.dvae = DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, c.cooling * c.batch_size, c.palette)
         self.embedding = Embedding(c.tokens, c.dim, c.height // c.patch, c.width // c.patch)
         self.dropout = nn.Dropout(c.dropout)
         self.mlp = mlp(c.dim, c.dim)
@@ -269,6 +318,7 @@ class Model(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """Slots (B, T, K, D), masks (B, T, K, h, w) and tokens; in training, also the losses."""
+        c = self.config
         B, T = batch["video"].shape[:2]
         images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
         ids, redrawn = self.dvae(images)
@@ -276,8 +326,9 @@ class Model(nn.Module):
         # Ids have no gradient, so from here on nothing reaches the dVAE. The slots cannot ask for
         # tokens that suit them better. MoTok's can: that is its Eq. 8.
         embedded = self.dropout(self.embedding(ids))  # (BT, N, D)
-        first = self.slot_attention.first_slots(B * T, self.config.slots)
-        slots, masks = self.slot_attention(first, self.mlp(embedded))
+        first = self.slot_attention.first_slots(B * T, c.slots)
+        features = self.mlp(embedded)
+        slots, masks = self.slot_attention(first, centred(features) if c.centre else features)
 
         # This decoder paints no alpha, so the masks are slot attention's.
         masks = masks.unflatten(2, ids.shape[1:])  # (BT, K, h, w)
@@ -285,6 +336,11 @@ class Model(nn.Module):
         out: dict[str, Any] = {name: x.unflatten(0, (B, T)) for name, x in found.items()}
         if not self.training:
             return out
+
+        if c.colour:
+            slots = with_colour(slots, masks, images)
+        if c.hide:
+            embedded = self.dropout(self.embedding(ids, c.hide))
 
         # L = L_dVAE + L_ST = |image - redrawn|^2 + mean_i CrossEntropy(z_i, o_i)
         logits = self.decoder(embedded, slots)  # (BT, N, M)

@@ -21,7 +21,8 @@ with SLATE's dVAE and Transformer. It departs from those as motok.py and slate.p
   - The losses are means, not sums, which gives the motion loss more weight. One rate serves all weights.
   - One draw of the noise gives both the blend that the dVAE decodes and the token to predict.
   - The Transformer is PyTorch's own, and the position code starts as random waves.
-  - `quick` and `gpu` use Muon and --head_start, mirror clips, and weigh motion more.
+  - `quick` and `gpu` use Muon, mirror clips, weigh motion more, and have the additions below.
+    Without those, a short run cuts each frame into tiles.
 
 `paper` needs --grad_accum on one GPU: on MOVi-E, a batch's logits alone take 6 GB, several times over.
 """
@@ -74,13 +75,21 @@ class Config:
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # longest gradient allowed
-    head_start: bool = False  # not in the papers: slot attention starts out as k-means
+    # Options that the papers lack:
+    head_start: bool = False  # slot attention starts out as k-means, and the predictor at rest
+    centre: bool = False  # slots read each image's features less their mean; see `centred`
+    colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour`
+    palette: bool = False  # tokens start out as colours, and are predicted without their noise; see `palette_encoder`
+    hide: float = 0.0  # share of the earlier tokens that training hides from the decoder, so that it must ask the slots
 
     def __post_init__(self) -> None:
         if self.height % 8 or self.width % 8 or self.dim % 8 or self.channels % 8 or self.hidden % self.heads:
             raise ValueError("--height, --width, --dim and --channels must be multiples of 8, and --hidden of --heads")
-        if self.dropout >= 1 or self.vae_width < 1:
-            raise ValueError("--dropout must be below 1, and --vae_width above 0")
+        if self.dropout >= 1 or self.hide > 1 or self.vae_width < 1:
+            raise ValueError("--dropout must be below 1, --hide at most 1, and --vae_width above 0")
+
+
+INHERITED = "patch", "centre", "colour", "palette"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -91,13 +100,14 @@ def preset(name: str, data: str) -> Config:
             c, slots=c.slots if data.startswith(("movi", "scenes")) else 8,
             motion_weight=8.0, channels=16, blocks=1, memory=32,
             dim=48, hidden=48, layers=1, heads=2, dropout=0.0, tokens=64, vae_width=16, vae_depth=0,
-            patch=8, cooling=300, height=64, width=64, frames=2, flip=True, head_start=True,
+            patch=4, cooling=300, height=64, width=64, frames=2, flip=True,
+            head_start=True, centre=True, colour=True, palette=True, hide=0.9,
             steps=1500, batch_size=4, optimizer="muon", warmup=50, schedule="linear",
         )  # fmt: skip
     if name == "gpu":
         c = replace(
             c, channels=32, blocks=2, memory=64, dim=64, hidden=128, layers=4, heads=4, dropout=0.1, tokens=512,
-            vae_width=32, vae_depth=1, cooling=3000, height=128, width=128, frames=3,
+            vae_width=32, vae_depth=1, patch=8, cooling=3000, height=128, width=128, frames=3,
             steps=20_000, batch_size=16, warmup=500,
         )  # fmt: skip
     if name == "paper" and data in ("tri_pd", "kitti"):
@@ -244,11 +254,14 @@ def gumbel_softmax(logits: Tensor, temperature: Tensor | float) -> Tensor:
 class DVAE(nn.Module):
     """A discrete VAE: each square of pixels becomes one of M tokens, and the tokens must give the image back."""
 
-    def __init__(self, tokens: int, width: int, depth: int, patch: int, cooling: int) -> None:
+    def __init__(self, tokens: int, width: int, depth: int, patch: int, cooling: int, palette: bool = False) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.PixelUnshuffle(patch), layer(3 * patch**2, width))
         self.encoder.extend(layer(width, width) for _ in range(2 * depth + 2))
         self.encoder.append(nn.Conv2d(width, tokens, 1))
+        self.palette = palette
+        if palette:
+            self.encoder = palette_encoder(tokens, patch)
         self.decoder = layer(tokens, width)
         for _ in range(int(math.log2(patch))):  # each round doubles the rows and columns
             self.decoder.append(layer(width, width, 3))
@@ -272,7 +285,8 @@ class DVAE(nn.Module):
             self.seen.add_(len(images) * processes)
         else:  # no noise, so that scores repeat
             z = (logits.float() / self.temperature()).softmax(dim=1)
-        return z.argmax(dim=1), self.decoder(z)
+        ids = (logits if self.palette else z).argmax(dim=1)
+        return ids, self.decoder(z)
 
 
 class Decoder(nn.Module):
@@ -296,12 +310,14 @@ class Decoder(nn.Module):
             self.read = nn.MultiheadAttention(hidden, heads, batch_first=True)
         self.head = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, tokens, bias=False))
 
-    def forward(self, ids: Tensor, slots: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, slots: Tensor, hide: float = 0.0) -> Tensor:
         """The true tokens (B, h, w) and slots (B, K, D) give each token's logits (B, L, M)."""
         # Two things keep a token from seeing its own answer: the row is shifted by one, and
         # attention cannot look ahead. So all L predictions can be made, and learned from, at once.
         start = self.dictionary.num_embeddings - 1
         shifted = F.pad(ids.flatten(1)[:, :-1], (1, 0), value=start)
+        if hide:
+            shifted = shifted.masked_fill(torch.rand(shifted.shape, device=ids.device) < hide, start)
         places = F.interpolate(self.table, ids.shape[1:], mode="bilinear").flatten(2).mT
         x = self.dropout(self.dictionary(shifted) + places)  # (B, L, hidden)
         prompt = self.prompt(slots)
@@ -313,6 +329,45 @@ class Decoder(nn.Module):
         for block in self.blocks:  # read earlier tokens, read the slots, think
             x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
         return self.head(x)
+
+
+# ---- Additions, which make minutes of training enough. `paper` has none ------------------------
+
+
+def centred(x: Tensor) -> Tensor:
+    """A new encoder gives all positions (..., N, D) nearly one vector, so all slots read the same, and
+    grow alike. Less their mean, and rescaled, only what sets the positions apart is left."""
+    x = x - x.mean(-2, keepdim=True)
+    return x / (x.square().mean((-2, -1), keepdim=True) + 1e-6).sqrt()
+
+
+def start_at_rest(predictor: nn.TransformerEncoderLayer) -> None:
+    """Its first guess is that nothing has changed. A random guess would hand objects from slot to slot."""
+    for last in (predictor.self_attn.out_proj, predictor.linear2):
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+
+
+def with_colour(slots: Tensor, masks: Tensor, images: Tensor) -> Tensor:
+    """Write into five of each slot's numbers the mean colour and place under its mask (B, K, h, w), as motok.py does.
+
+    Else the slots learn at once to tell things from the ground, and only far later to tell one thing from another.
+    """
+    h, w = masks.shape[2:]
+    colours = F.avg_pool2d(images, images.shape[2] // h).flatten(2).mT  # (B, N, 3)
+    rows, columns = (torch.linspace(-1, 1, n, device=masks.device) for n in (h, w))
+    places = torch.cartesian_prod(rows, columns).expand(len(masks), -1, -1)
+    means = F.normalize(masks.flatten(2) + 1e-8, p=1, dim=2) @ torch.cat([colours, places], dim=2)  # (B, K, 5)
+    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)[..., : slots.shape[2]]
+
+
+def palette_encoder(tokens: int, patch: int) -> nn.Sequential:
+    """A dVAE encoder that starts out naming the nearest of M random colours. The paper's ends a short run with
+    five or six tokens in use, too few to tell a red thing from a pink one."""
+    colours, layer = torch.rand(tokens, 3) * 2 - 1, nn.Conv2d(3, tokens, 1)
+    # logit = -10 |x - colour|^2, less the term |x|^2, which is the same for all tokens
+    layer.load_state_dict({"weight": 20 * colours[..., None, None], "bias": -10 * colours.square().sum(1)})
+    return nn.Sequential(nn.AvgPool2d(patch), layer)
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -333,7 +388,8 @@ class Model(nn.Module):
         self.slot_attention = SlotAttention(c.dim, c.iterations)
         if c.head_start:
             self.slot_attention.start_as_k_means()
-        self.dvae = DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, cooling=c.cooling * c.batch_size * c.frames)
+            start_at_rest(self.predictor)
+        self.dvae = DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, c.cooling * c.batch_size * c.frames, c.palette)
         layers = c.layers if c.decoder == "transformer" else 0
         rows, columns = c.height // c.patch, c.width // c.patch
         self.decoder = Decoder(c.tokens, c.dim, c.hidden, c.heads, c.dropout, layers, rows, columns)
@@ -343,6 +399,7 @@ class Model(nn.Module):
         B, T, _, H, W = batch["video"].shape
         memory, slots = state or (None, self.first_slots.expand(B, -1, -1))
         features, memory = self.encoder(batch["video"], memory)
+        features = centred(features) if self.config.centre else features
 
         all_slots, all_masks = [], []
         for t, frame in enumerate(features.unbind(1)):  # a slot starts from where it ended, and so keeps its object
@@ -360,9 +417,13 @@ class Model(nn.Module):
         if not self.training:
             return out
 
+        prompt = tracked.flatten(0, 1)
+        if self.config.colour:
+            prompt = with_colour(prompt, out["masks"].flatten(0, 1), frames)
+
         # L = L_dVAE + L_CE = |frame - redrawn|^2 + mean_l CrossEntropy(z_l, o_l). Ids have no gradient,
         # so the slots cannot ask for tokens that suit them better. MoTok's can: that is its Eq. 8.
-        logits = self.decoder(ids, tracked.flatten(0, 1))  # (BT, L, M)
+        logits = self.decoder(ids, prompt, self.config.hide)  # (BT, L, M)
         losses = {"dvae": F.mse_loss(redrawn.float(), frames)}
         losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
         loss = losses["dvae"] + losses["tokens"]

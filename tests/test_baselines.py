@@ -4,11 +4,14 @@ import math
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
-from conftest import fails, from_hub, scores, vit_weights
+import torch.nn.functional as F
+from conftest import fails, from_hub, picture, scores, vit_weights
 from pytest import approx
 from safetensors.torch import load_file, save_file
+from scipy import ndimage, stats
 from torch.testing import assert_close
 
 import checkpoint
@@ -108,7 +111,7 @@ def test_it_trains_resumes_exactly_and_predicts(run, encoder, flags):
         ("savi --channels 4", "--channels"),
         ("steve --heads 5", "--heads"),
         ("slate --dropout 1", "--dropout"),
-        ("dinosaur_resnet --scratch", "--encoder dinov2_small"),
+        ("steve --hide 2", "--hide"),
     ],
 )
 def test_impossible_settings_get_one_line(run, flags, cause):
@@ -119,7 +122,7 @@ def test_impossible_settings_get_one_line(run, flags, cause):
 
 
 def test_savis_loss_against_a_loop():
-    model, batch = quick(savi, space="flow_depth", slots=3, cell=2), clip(1)
+    model, batch = quick(savi, space="flow_depth", slots=3, cell=2, guide=False), clip(1)
     batch["flow"] = batch["flow"] * 3 - 1.5  # a fiftieth of the diagonal is 0.9 pixels, so some is too fast
     painted = outputs_of(model.decoder.paint)
     out, total = model(batch), 0
@@ -134,7 +137,82 @@ def test_savis_loss_against_a_loop():
     assert_close(out["loss"], total)
 
 
+def test_guided_slots_paint_where_they_attend_and_answer_for_their_own_errors():
+    model, batch, read = quick(savi, slots=3), clip(1), []
+    attend, painted = model.corrector.attend, outputs_of(model.decoder.paint)
+    model.corrector.attend = lambda *inputs: read.append(attend(*inputs)) or read[-1]
+    out, target = model(batch), F.avg_pool2d(savi.as_target("flow", batch["flow"])[0], 4)
+    wishes = painted[0][:, 2].exp() * read[-1][1].view(3, 8, 8)
+    assert_close(out["masks"][0, 0], wishes / wishes.sum(0), atol=1e-4, rtol=0)
+    errors = [(out["masks"][0, 0, k] * (painted[0][k, :2] - target).square()).mean() for k in range(3)]
+    assert_close(out["loss"], sum(errors))
+
+
+def test_each_slot_measures_the_speed_of_what_it_holds():
+    y, x = torch.meshgrid(torch.arange(32.0), torch.arange(64.0), indexing="ij")
+
+    def spots(*centres):
+        return sum((-((y - cy) ** 2 + (x - cx) ** 2) / 50).exp() for cy, cx in centres).expand(1, 3, -1, -1)
+
+    left = (torch.arange(16) < 8).repeat(8).float()
+    before, after = spots((16, 16), (16, 48)), spots((17, 16), (16, 47.5))
+    slots = savi.with_flow(torch.ones(1, 2, 3), torch.stack([left, 1 - left])[None], before, after)[0]
+    pixels = 2 * (slots[:, :2] / 4).atanh() / 1.5
+    assert_close(pixels, torch.tensor([[1, 0], [0, -0.5]]), atol=0.1, rtol=0)
+    assert slots[:, 2].tolist() == [1, 1]
+
+
+def test_true_boxes_against_scipy():
+    ids = torch.zeros(1, 20, 40).long()
+    ids[0, 2:9, 30:], ids[0, 0, 3], ids[0, 15, 7], ids[0, 19] = 1, 3, 3, 255
+    expected = torch.zeros(5, 4)
+    for i, box in enumerate(ndimage.find_objects(ids[0].numpy(), max_label=4), 1):
+        if box:
+            expected[i] = torch.tensor([box[0].start / 20, box[1].start / 40, box[0].stop / 20, box[1].stop / 40])
+    assert_close(savi.true_boxes(ids, 5)[0], expected)
+
+
+def test_boxes_take_the_first_frames_labels_and_say_so(run, capsys, tmp_path):
+    model, batch = quick(savi, boxes=True).eval(), clip(2)
+    truth = torch.zeros(1, 2, 32, 32).long()
+    masks = model(batch | {"truth": truth})["masks"]
+    for t, same in (1, True), (0, False):
+        truth[0, t, 3:9, 3:9] = 1
+        assert model(batch | {"truth": truth})["masks"].equal(masks) == same
+    assert "truth" not in quick(savi).needs
+
+    out = run("--model", "savi", "--boxes")
+    assert "uses labels" in capsys.readouterr().out and "uses_labels" in scores(out)["protocol"]
+    picture(tmp_path / "a.png")
+    assert "--boxes" in fails(predict.main, [str(x) for x in (out, tmp_path / "a.png", "--out", tmp_path / "found")])
+    picture(tmp_path / "photos/b.png")
+    unlabelled = ["--data", "folder", "--data_dir", tmp_path / "photos", "--space", "rgb", "--out", tmp_path / "b"]
+    assert "--boxes" in fails(run, "--model", "savi", "--boxes", *unlabelled)
+
+
 # ---- STEVE and SLATE ----
+
+
+@pytest.mark.parametrize("module", [steve, slate])
+def test_with_colour_is_motoks(module):
+    slots, masks, frame = torch.randn(2, 3, 8), torch.rand(2, 3, 4, 6), torch.rand(2, 3, 16, 24)
+    assert_close(module.with_colour(slots, masks, 2 * frame - 1), motok.with_colour(slots, masks.flatten(2), frame))
+
+
+@pytest.mark.parametrize("module", [steve, slate])
+def test_a_palette_token_is_the_nearest_colour_even_in_training(module):
+    dvae, images = quick(module).dvae.train(), (torch.rand(1, 3, 8, 8) * 2 - 1).repeat_interleave(4, 2)
+    ids, _ = dvae(images.repeat_interleave(4, 3))
+    distances = torch.cdist(images[0, :, ::4].flatten(1).T, dvae.encoder[1].weight.flatten(1) / 20)
+    assert ids.flatten().tolist() == distances.argmin(1).tolist()
+
+
+def test_hidden_tokens_tell_the_decoder_nothing():
+    one, other = torch.randint(64, (2, 1, 8, 8))
+    embedding, decoder, slots = quick(slate).embedding, quick(steve).decoder, torch.randn(1, 3, 48)
+    for hide in (0.0, 1.0):
+        assert embedding(one, hide).equal(embedding(other, hide)) == hide
+        assert decoder(one, slots, hide).equal(decoder(other, slots, hide)) == hide
 
 
 @pytest.mark.parametrize("module", [steve, slate])
@@ -160,7 +238,7 @@ def test_the_temperature_follows_a_cosine_over_the_steps(module, frames):
 
 @pytest.mark.parametrize("module, changes", [(slate, {}), (steve, {}), (steve, {"decoder": "perceiver"})])
 def test_the_token_loss_against_predicting_one_token_at_a_time(module, changes):
-    model, video, total = quick(module, patch=8, layers=2, **changes), clip(1)["video"], 0
+    model, video, total = quick(module, patch=8, layers=2, hide=0, colour=False, **changes), clip(1)["video"], 0
     out = model({"video": video})
     ids, slots = out["tokens"][0], out["slots"][0]
     for n, answer in enumerate(ids.flatten()):
@@ -218,7 +296,7 @@ def test_a_resnet_with_a_tensor_less_or_more_is_refused(resnet50, encoder, run, 
 
 
 def test_from_scratch_the_slots_read_the_photo_and_redraw_the_vit(encoder):
-    model = quick(dinosaur_resnet, scratch=True, encoder=encoder, sample=0).eval()
+    model = quick(dinosaur_resnet, scratch=True, encoder=encoder, sample=0, spotlight=False).eval()
     video, features = clip(1)["video"], torch.randn(1, 1, 2, 2, 64)
     out, total = model({"video": video, "features": features}), 0
     for place, target in zip(model.decoder.positions(2, 2), features.view(4, 64), strict=True):
@@ -229,7 +307,33 @@ def test_from_scratch_the_slots_read_the_photo_and_redraw_the_vit(encoder):
     assert not torch.allclose(model({"video": 1 - video, "features": features})["slots"], out["slots"])
 
 
+def test_a_spotlight_is_the_gaussian_of_its_attention_and_biases_the_papers_decoder():
+    grid, attention = dinosaur_resnet.coordinates(5, 7, "cpu"), torch.rand(1, 2, 35) ** 8
+    bias = dinosaur_resnet.spotlights(attention, grid, grid)
+    for k, weights in enumerate(attention[0].numpy()):
+        variance = np.cov(grid.numpy().T, aweights=weights, bias=True).trace() / 2 + 0.003
+        gaussian = stats.multivariate_normal(np.average(grid, 0, weights), variance)
+        assert bias[0, k].numpy() == approx(gaussian.logpdf(grid) + math.log(2 * math.pi), abs=1e-4)
+
+    decoder, slots = dinosaur_resnet.MLPDecoder(8, 6, 16, 3, 5, 7), torch.randn(1, 2, 8)
+    y, masks = decoder.plain(slots, positions := decoder.positions(5, 7))
+    assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, 0 * bias), (y, masks))
+    assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, bias)[1], (masks.log() + bias).softmax(1))
+
+
+@pytest.mark.parametrize("name, teacher", [("quick", "dinov2_small"), ("paper", "dino_vitb16")])
+def test_scratch_has_a_vit_to_redraw(name, teacher):
+    assert replace(dinosaur_resnet.preset(name, "coco"), scratch=True).encoder == teacher
+
+
 # ---- The papers' sizes ----
+
+
+@pytest.mark.parametrize("module", [savi, steve, slate, dinosaur_resnet])
+def test_paper_has_no_addition_and_an_older_checkpoint_gets_none(module):
+    names = "head_start centre measure guide forget boxes colour palette hide waves spotlight".split()
+    for config in (module.Config(), *(module.preset("paper", data) for data in ("shapes", "movi_e", "coco"))):
+        assert not any(getattr(config, name, False) for name in names)
 
 
 @pytest.mark.parametrize(

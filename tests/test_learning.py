@@ -87,6 +87,7 @@ def placed_encoder(tmp_path_factory):
 
 FEATURES = dict(height=16, width=16, hidden=32, sample=0, masks="decoder", steps=200)
 TRANSFORMER = FEATURES | dict(model="dinosaur", decoder="transformer", layers=1, heads=1)
+PLAIN_TOKENS = dict(centre=False, colour=False, palette=False, hide=0)  # the rivals are here without their additions
 BY_REDRAWING = {  # under some seeds, STEVE's and SLATE's untrained slots split the stripes by luck; not under seed 1
     "slot_attention": dict(
         model="slot_attention", slots=4, dim=32, iterations=2, channels=8, doublings=1, width=4, steps=350
@@ -94,15 +95,17 @@ BY_REDRAWING = {  # under some seeds, STEVE's and SLATE's untrained slots split 
     "dinosaur, mlp": FEATURES | dict(model="dinosaur"),
     "dinosaur, transformer": TRANSFORMER,
     "dinosaur, hiding": TRANSFORMER | dict(narrow=32, hide=0.75),
-    "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8),
-    "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, head_start=False, lr=1e-3),
+    "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8)
+    | dict(stages=4, waves=False, spotlight=False),
+    "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, head_start=False, lr=1e-3)
+    | dict(centre=False, measure=False, guide=False, forget=False),
     "steve": dict(
         model="steve", channels=8, memory=8, tokens=16, hidden=32, heads=1, dropout=0.3, width=8, lr=1e-3,
-        cooling=1000, schedule="exponential", steps=400, seed=1,
+        cooling=1000, schedule="exponential", steps=400, seed=1, patch=8, head_start=False, **PLAIN_TOKENS,
     ),
     "slate": dict(
         model="slate", slots=4, dim=32, tokens=16, cooling=50, height=16, width=4, head_start=False, batch_size=32,
-        schedule="exponential", steps=400, seed=1,
+        schedule="exponential", steps=400, seed=1, **PLAIN_TOKENS,
     ),
 }  # fmt: skip
 
@@ -112,6 +115,10 @@ def test_it_learns_by_redrawing(name, stripes, placed_encoder, tmp_path):
     flags = dict(height=32, width=16, frames=1, slots=2, dim=16, batch_size=16, steps=300, lr=3e-3) | BY_REDRAWING[name]
     flags["data_dir"] = stripes / ("4" if flags["slots"] == 4 else "2")
     learns(flags | ({"encoder": placed_encoder} if name.startswith("dinosaur") else {}), tmp_path)
+
+
+def test_savi_learns_from_the_flow_that_its_slots_measure(squares, tmp_path):
+    learns(dict(model="savi", data_dir=squares, height=32, width=32, slots=4, lr=2e-3, steps=150), tmp_path)
 
 
 def test_motoks_slots_draw_their_objects_and_a_run_says_when_they_do_not(squares, tmp_path, capsys):
