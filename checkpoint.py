@@ -20,7 +20,7 @@ import common_fate
 import dinosaur
 import motok
 import slot_attention
-from baselines import dinosaur_resnet, savi, slate, steve
+from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
 from plumbing import moved
 from plumbing.errors import InputError, plain_errors
 from plumbing.interface import Model, Pretrained, Recipe
@@ -35,6 +35,7 @@ MODELS: dict[str, Any] = {
     "steve": steve,
     "slate": slate,
     "dinosaur_resnet": dinosaur_resnet,
+    "dinosaur_ablation": dinosaur_ablation,
 }
 FORMAT = 1
 AFTER_TRAINING = (

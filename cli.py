@@ -44,10 +44,11 @@ class Parser(argparse.ArgumentParser):
         self, title: str, settings: Any, only: Callable[[str], bool] = lambda name: True, defaults: bool = True
     ) -> None:
         """A group with one flag for each field of a dataclass instance. The field's comment is its help."""
-        group, comments = self.add_argument_group(title), {}
-        with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
-            source = inspect.getsource(type(settings))
-            comments = dict(re.findall(r"^    (\w+): .*  # (.*)$", source, re.MULTILINE))
+        group = self.add_argument_group(title)
+        comments: dict[str, str] = {}
+        for kind in reversed(type(settings).__mro__):
+            with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
+                comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
         kinds = get_type_hints(type(settings))  # field.type may be a mere string
         for field in dataclasses.fields(settings):
             if not only(field.name):

@@ -494,6 +494,7 @@ class Config:
     narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
     hide: float = 0.0  # Transformer decoder: share of the earlier patches that training hides from it
     supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is its last; see `encode`
+    vit_block: int = 0  # the same for any other ViT
 
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
@@ -539,7 +540,7 @@ class Model(Dinosaur):
             c.encoder, c.slots, c.dim, c.iterations, c.decoder, c.layers, c.hidden, c.heads, c.height, c.width
         )
         self.needs = ["video"]
-        self.block = c.supervised_block if self.frozen.supervised else 0
+        self.block = c.supervised_block if self.frozen.supervised else c.vit_block
 
     def make_projection(self, features: int, dim: int) -> nn.Module:
         layers: list[nn.Module] = [] if self.config.final_norm else [nn.LayerNorm(features)]

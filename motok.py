@@ -699,6 +699,26 @@ class Context(nn.Module):
         return F.relu(x + F.interpolate(self.up(coarse), x.shape[2:], mode="bilinear"))
 
 
+class ViT(nn.Module):
+    """The backbone of the paper's Table B: a vision transformer that learns from scratch, in place of the
+    ResNet. The paper gives no sizes. This one has the ResNet's grid, output width and number of blocks."""
+
+    def __init__(self, dim: int, layers: int, h: int, w: int) -> None:
+        super().__init__()
+        self.patchify = nn.Conv2d(3, dim, 4, stride=4)
+        self.places = Queries(dim, h, w)
+        heads = 1 if dim % 32 else dim // 32
+        self.blocks = nn.Sequential()
+        for _ in range(layers):
+            self.blocks.append(nn.TransformerEncoderLayer(dim, heads, 4 * dim, 0.0, batch_first=True, norm_first=True))
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        patches = self.patchify(frames)  # (B, dim, h, w)
+        x = patches.flatten(2).mT + 0.1 * self.places(patches)  # (B, N, dim); louder places would drown the picture
+        return self.norm(self.blocks(x)).mT.unflatten(2, patches.shape[2:])
+
+
 class Background(nn.Module):
     """Keeps slot 0 for the ground, which spare slots would otherwise cut up among them.
 
@@ -788,6 +808,8 @@ class Config:
     # Every preset sets these two. The defaults are for checkpoints that were made without them.
     colour: bool = False  # slots are told their mean colour and place; see with_colour
     commitment: float = 1.0  # weight of the last term of Eq. 7; at 1 the slots learn to draw more slowly
+    # The paper's Table B:
+    backbone: Literal["resnet", "vit"] = "resnet"  # a vit learns from scratch, and ignores --context; see ViT
 
     def __post_init__(self) -> None:
         if self.height % 4 or self.width % 4 or self.dim % 8:
@@ -872,6 +894,8 @@ class Model(MoTok):
         self.draws_frames = SPACES[c.space] == ["video"]
 
     def make_resnet(self, channels: int, blocks: int) -> nn.Module:
+        if self.config.backbone == "vit":
+            return ViT(2 * channels, 4 * blocks, self.config.height // 4, self.config.width // 4)
         layers = resnet(channels, blocks)
         if self.config.context:
             layers.insert(len(layers) - 1, Context(2 * channels, 4 * channels, self.config.context))

@@ -76,8 +76,12 @@ class Muon(torch.optim.Optimizer):
 def optimizers(model: Model, config: Recipe) -> list[torch.optim.Optimizer]:
     """Adam; or Muon for the layers' matrices and Adam for the rest. A group's "peak" is its top rate."""
     learned = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    apart = []  # a model may give a part, such as an encoder that it tunes, a share of the rate and always Adam
+    for prefix, share in getattr(model, "own_rates", {}).items():
+        part = [learned.pop(name) for name in list(learned) if name.startswith(prefix)]
+        apart.append({"params": part, "peak": share * config.lr})
     if config.optimizer == "adam":
-        return [torch.optim.Adam([{"params": list(learned.values()), "peak": config.lr}], fused=True)]
+        return [torch.optim.Adam([{"params": list(learned.values()), "peak": config.lr}, *apart], fused=True)]
     decay = getattr(config, "weight_decay", Options.weight_decay)
     matrices, rest = [], []
     for name, p in learned.items():
@@ -86,7 +90,7 @@ def optimizers(model: Model, config: Recipe) -> list[torch.optim.Optimizer]:
         else:
             rest.append(p)
     return [
-        torch.optim.Adam([{"params": rest, "peak": config.lr}], betas=(0.9, 0.95), fused=True),
+        torch.optim.Adam([{"params": rest, "peak": config.lr}, *apart], betas=(0.9, 0.95), fused=True),
         Muon([{"params": matrices}], {"peak": 10 * config.lr, "lr": 0.0, "decay": decay}),
     ]
 

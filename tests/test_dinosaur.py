@@ -95,10 +95,11 @@ def test_the_plain_form_of_eq_2_equals_the_fast_one():
 
 
 @torch.no_grad()
-def test_the_real_dino_equals_timms(timm):
-    file = from_hub(dinosaur.ENCODERS["dino_vits16"])
-    theirs = timm.create_model("vit_small_patch16_224.dino", checkpoint_path=file).eval()
-    ours, photo = dinosaur.ViT("dino_vits16"), torch.rand(1, 3, 224, 224)
+@pytest.mark.parametrize("name", ["dino_vits16", "dino_vitb16"])
+def test_the_real_dino_equals_timms(name, timm):
+    file = from_hub(dinosaur.ENCODERS[name])
+    theirs = timm.create_model(dinosaur.ENCODERS[name].removeprefix("timm/"), checkpoint_path=file).eval()
+    ours, photo = dinosaur.ViT(name), torch.rand(1, 3, 224, 224)
     mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     expected = theirs.forward_features((photo - mean) / std)[:, 1:]
     assert_close(ours.norm(ours(photo)).flatten(1, 2), expected, atol=1e-4, rtol=1e-4)

@@ -107,9 +107,12 @@ def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
 
 @pytest.mark.parametrize("model", checkpoint.MODELS)
 def test_a_model_file_runs_alone(model, tmp_path):
-    imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"]}
+    imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"], "dinosaur_ablation": ["dinosaur"]}
     if model in ("dinosaur", *imports):
-        from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
+        encoders = {"dinosaur_resnet": "timm/resnet50.a1_in1k", "dinosaur_ablation": "timm/vit_small_patch16_224.dino"}
+        from_hub(encoders.get(model, "facebook/dinov2-small"))
+    if model == "dinosaur_ablation":
+        shutil.copytree(ROOT / "baselines", tmp_path / "baselines")
     for name in [model, *imports.get(model, [])]:
         shutil.copy(checkpoint.MODELS[name].__file__, tmp_path)
     assert b"masks (2, " in subprocess.check_output([sys.executable, f"{model}.py"], cwd=tmp_path)

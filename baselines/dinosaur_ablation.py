@@ -1,0 +1,132 @@
+"""Why DINOSAUR redraws features, and why its encoder is frozen (Seitzer et al., ICLR 2023, Table 5).
+
+Two flags undo those two choices. Of the six models that they make, the paper finds that one works:
+
+                     --target pixels     --target features
+    --vit frozen     stripes             works: this is DINOSAUR
+    --vit tuned      stripes             collapses
+    --vit new        diverges            diverges
+
+To watch the collapse, run this, and open curves.png in its folder:
+
+    python train.py --model dinosaur_ablation --data shapes --vit tuned
+
+The loss falls far below the frozen encoder's, which looks like success. But so does `flat`, the loss
+of giving every patch its photo's mean. The encoder has made its features alike, and left nothing to explain.
+
+Shapes: B photos, h x w = N patches, E numbers in a feature, K slots of D numbers.
+
+It departs from the paper as dinosaur.py does. `quick` also has small photos, a ViT-S and a small pixel decoder,
+since a ViT that learns costs a hundred times what cached features do.
+"""
+
+import copy
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dinosaur
+from baselines.savi import BroadcastDecoder
+
+
+@dataclass
+class Config(dinosaur.Config):
+    """DINOSAUR's settings, and these."""
+
+    target: Literal["features", "pixels"] = "features"  # what the slots must redraw
+    vit: Literal["frozen", "tuned", "new"] = "frozen"  # the encoder stays fixed, learns on, or learns from nothing
+    tuning: float = 0.1  # with --vit tuned: its learning rate, as a share of --lr
+    doublings: int = 4  # with --target pixels: the picture has 8 pixels a side, doubled so many times
+    channels: int = 64  # with --target pixels: width of the decoder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decoder != "mlp" or self.top_k or self.crop:
+            raise ValueError("--decoder transformer, --top_k and --crop are not in Table 5; use --model dinosaur")
+
+
+def preset(name: str, data: str) -> Config:
+    """DINOSAUR's, with the MLP decoder as in Appendix C.1, and without what acts after training."""
+    c = Config(**asdict(replace(dinosaur.preset(name, data), decoder="mlp", crop=False)))
+    c = replace(c, zoom=1.0, smooth=0, refine=0, extra_iterations=0)
+    if name == "quick":  # it trains on 7 x 7 patches, and is scored on 14 x 14
+        small = replace(c, encoder="dino_vits16", height=112, width=112, zoom=2.0, doublings=2, channels=16)
+        return replace(small, sample=0, steps=600, batch_size=4, warmup=50)
+    return c
+
+
+def start_anew(vit: dinosaur.ViT) -> None:
+    """Forget all that pretraining taught."""
+    for name, p in vit.named_parameters():
+        if p.ndim > 1:
+            nn.init.normal_(p, std=0.02)
+        else:  # biases start at 0, and the scales of norms and branches at 1
+            nn.init.constant_(p, 0.0 if name.endswith("bias") else 1.0)
+
+
+class Model(dinosaur.Model):
+    """A batch holds "video" (B, T, 3, H, W) in 0..1, and may hold the frozen encoder's "features" too."""
+
+    config: Config
+    reads_pixels = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(c := config)
+        if c.target == "pixels":  # Slot Attention's own decoder (Appendix C.2)
+            self.decoder = BroadcastDecoder(c.dim, 3, c.channels, c.doublings + 1, kernel=5, strided=c.doublings)
+
+        # The copy learns. The original stays, as the target of a new encoder and for the k-means baseline.
+        self.learner = None if c.vit == "frozen" else copy.deepcopy(self.frozen).requires_grad_(True)
+        if self.learner is not None:
+            if c.vit == "new":
+                start_anew(self.learner)
+            self.learner.norm.requires_grad_(c.final_norm)
+            self.own_rates = {"learner.": c.tuning if c.vit == "tuned" else 1.0}  # see optimize.optimizers
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """The loss, slots (B, T, K, D) and masks (B, T, K, rows, columns)."""
+        c = self.config
+        B, T = batch["video"].shape[:2]
+        photos = batch["video"].flatten(0, 1)
+        pretrained = batch["features"] if "features" in batch else self.encode(batch["video"])
+        seen = pretrained = pretrained.flatten(0, 1).float()  # (BT, h, w, E)
+        if self.learner is not None:
+            seen = self.learner(photos, depth=self.block or None)
+            seen = self.learner.norm(seen) if c.final_norm else seen
+        _, h, w, _ = seen.shape
+
+        first = self.slot_attention.first_slots(B * T, c.slots)
+        rounds = c.iterations + (0 if self.training else c.extra_iterations)
+        slots, attention = self.slot_attention(first, self.project(seen.flatten(1, 2)), rounds)
+
+        if c.target == "pixels":
+            picture, masks = self.decoder(slots, 8, 8)  # (BT, 3, side, side), (BT, K, side, side)
+            shrunk = F.interpolate(photos * 2 - 1, picture.shape[2:], mode="bilinear")
+            y, target = picture.flatten(2).mT, shrunk.flatten(2).mT  # (BT, side * side, 3) each
+        else:
+            # A tuned encoder makes its own target, and the gradient reaches it from that side too. So it can
+            # lower the loss by making the target easy. A new encoder is given the pretrained one's.
+            target = (seen if c.vit == "tuned" else pretrained).flatten(1, 2).float()  # (BT, N, E)
+            y, masks, target = self.redraw_some(slots, target, attention, h, w)
+            masks = masks.unflatten(2, (h, w)) if masks.shape == attention.shape else None  # a sample has none
+
+        # Eq. 1: L_rec = |y - target|^2. `flat` is only logged.
+        loss = F.mse_loss(y.float(), target)
+        flat = target.detach().var(dim=1, correction=0).mean()
+
+        if c.masks == "attention" or masks is None:
+            if c.smooth and not self.training:
+                attention = dinosaur.spread(attention, seen.float(), c.smooth)
+            masks = attention.unflatten(2, (h, w))
+        found = {"slots": slots.unflatten(0, (B, T)), "masks": masks.unflatten(0, (B, T))}
+        return found | {"loss": loss, "losses": {c.target: loss, "flat": flat}}
+
+
+if __name__ == "__main__":
+    model = Model(replace(preset("quick", "coco"), vit="tuned"))  # downloads DINO ViT-S/16 once, 87 MB
+    out = model({"video": torch.rand(2, 1, 3, 112, 112)})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())
