@@ -302,16 +302,17 @@ def wanted_by(model: Model, source: Source, split: str) -> Wanted:
 def load(source: Source, wanted: Wanted) -> list[Clip]:
     _ = source.rule  # a flag that cannot apply is refused before any work
     read = from_coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
-    return read(source, wanted)
+    found = read(source, wanted)
+    if wanted.split == "train":
+        return found
+    unseen = source.unseen([clip.files["video"] for clip in found])
+    return [clip for clip in found if clip.files["video"] in unseen]
 
 
 def clips(source: Source, split: str, model: Model) -> list[Clip]:
     """The clips of "train" or "val", for this model."""
     wanted = wanted_by(model, source, split)
     found = load(source, wanted)
-    if split == "val":
-        unseen = source.unseen([clip.files["video"] for clip in found])
-        found = [clip for clip in found if clip.files["video"] in unseen]
     if split == "train":
         if source.subset != "none" and not found:
             raise InputError(f"--subset {source.subset} is for scoring only")

@@ -9,14 +9,14 @@ Two flags undo those two choices. Of the six models that they make, the paper fi
 
 To watch the collapse, run this, and open curves.png in its folder:
 
-    python train.py --model dinosaur_ablation --data shapes --vit tuned
+    python train.py --model dinosaur_ablation --data shapes --vit tuned --steps 150
 
 The loss falls far below the frozen encoder's, which looks like success. But so does `flat`, the loss
 of giving every patch its photo's mean. The encoder has made its features alike, and left nothing to explain.
 
 Shapes: B photos, h x w = N patches, E numbers in a feature, K slots of D numbers.
 
-It departs from the paper as dinosaur.py does. `quick` also has small photos, a ViT-S and a small pixel decoder,
+It departs from the paper as dinosaur.py does. `quick` also has small photos and a small pixel decoder,
 since a ViT that learns costs a hundred times what cached features do.
 """
 
@@ -52,9 +52,9 @@ def preset(name: str, data: str) -> Config:
     """DINOSAUR's, with the MLP decoder as in Appendix C.1, and without what acts after training."""
     c = Config(**asdict(replace(dinosaur.preset(name, data), decoder="mlp", crop=False)))
     c = replace(c, zoom=1.0, smooth=0, refine=0, extra_iterations=0)
-    if name == "quick":  # it trains on 7 x 7 patches, and is scored on 14 x 14
-        small = replace(c, encoder="dino_vits16", height=112, width=112, zoom=2.0, doublings=2, channels=16)
-        return replace(small, sample=0, steps=600, batch_size=4, warmup=50)
+    if name == "quick":  # it trains on 8 x 8 patches, and is scored on 16 x 16
+        small = replace(c, height=112, width=112, zoom=2.0, doublings=2, channels=16)
+        return replace(small, steps=800, batch_size=8, warmup=50)
     return c
 
 
@@ -102,8 +102,10 @@ class Model(dinosaur.Model):
         rounds = c.iterations + (0 if self.training else c.extra_iterations)
         slots, attention = self.slot_attention(first, self.project(seen.flatten(1, 2)), rounds)
 
+        out = {"slots": slots.unflatten(0, (B, T))}
         if c.target == "pixels":
             picture, masks = self.decoder(slots, 8, 8)  # (BT, 3, side, side), (BT, K, side, side)
+            out["reconstruction"] = picture.unflatten(0, (B, T))
             shrunk = F.interpolate(photos * 2 - 1, picture.shape[2:], mode="bilinear")
             y, target = picture.flatten(2).mT, shrunk.flatten(2).mT  # (BT, side * side, 3) each
         else:
@@ -121,12 +123,11 @@ class Model(dinosaur.Model):
             if c.smooth and not self.training:
                 attention = dinosaur.spread(attention, seen.float(), c.smooth)
             masks = attention.unflatten(2, (h, w))
-        found = {"slots": slots.unflatten(0, (B, T)), "masks": masks.unflatten(0, (B, T))}
-        return found | {"loss": loss, "losses": {c.target: loss, "flat": flat}}
+        return out | {"masks": masks.unflatten(0, (B, T)), "loss": loss, "losses": {c.target: loss, "flat": flat}}
 
 
 if __name__ == "__main__":
-    model = Model(replace(preset("quick", "coco"), vit="tuned"))  # downloads DINO ViT-S/16 once, 87 MB
+    model = Model(replace(preset("quick", "coco"), vit="tuned"))  # downloads DINOv2-small once, 88 MB
     out = model({"video": torch.rand(2, 1, 3, 112, 112)})
     out["loss"].backward()
     print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -34,9 +34,11 @@ from lab import experiments
 SIZE = 160, 160
 
 
-def slots(run: Path, clip: data.Clip, t: int = 0) -> np.ndarray:
+def slots(run: Path, clip: data.Clip, t: int = 0, refine: bool = True) -> np.ndarray:
     """A run's slots over frame t."""
-    model, _ = checkpoint.load_model(run)
+    model, settings = checkpoint.load_model(run)
+    if settings.get("refine") and not refine:
+        model.config.refine = 0
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
     *_, out = inference.run(model, clip)
     return visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
@@ -67,14 +69,15 @@ def animate(name: str, frames: Iterator[tuple[np.ndarray, ...]]) -> None:
 
 
 def rivals(runs: Path) -> None:
-    """All models on one frame of each of the first two toy clips."""
-    first = {"MoTok": "motok", "SAVi": "savi", "SAVi++": "savi_depth", "STEVE": "steve", "STEVE-m": "steve_m"}
-    rest = {"STEVE-p": "steve_p", "Slot Attention": "pixels", "SLATE": "slate", "DINOSAUR": "dinosaur"}
-    rest |= {"ResNet-50": "resnet50", "ResNet-34": "resnet34"}
-    model, _ = checkpoint.load_model(runs / "vs_toy_motok")
-    clips = prepare.clips(prepare.Source(val_samples=2), "val", model)
-    above = [{"input": frame(c, 6)} | {k: slots(runs / f"vs_toy_{v}", c, 6) for k, v in first.items()} for c in clips]
-    below = [{k: slots(runs / f"vs_toy_{v}", c, 6) for k, v in rest.items()} for c in clips]
+    """All models on one frame of each of the first two `shapes` clips."""
+    first = {"MoTok": "shapes", "STEVE-m": "vs_steve_m", "common_fate": "vs_fate", "SAVi": "vs_savi"}
+    first |= {"SAVi++": "vs_savi_depth"}
+    rest = {"STEVE": "vs_steve", "Slot Attention": "shapes_pixels", "SLATE": "vs_slate", "DINOSAUR": "vs_dinosaur"}
+    rest |= {"ResNet-50": "vs_resnet50", "ResNet-34": "vs_resnet34"}
+    model, _ = checkpoint.load_model(runs / "shapes")
+    clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
+    above = [{"input": frame(c, 4)} | {k: slots(runs / v, c, 4, refine=False) for k, v in first.items()} for c in clips]
+    below = [{k: slots(runs / v, c, 4) for k, v in rest.items()} for c in clips]
     save("rivals.jpg", above + below)
 
 

@@ -145,7 +145,7 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     rows: dict[str, Row] = {}
     if interface.draws(model):
         more, rows = drawings(model, out, shown, left_out)
-    elif isinstance(model, dinosaur.Model):
+    elif isinstance(model, dinosaur.Model) and not hasattr(model, "learner"):  # Table 5's may read another ViT
         more, rows = redrawn_features(model, out, frame, rgb, shown, left_out)
     elif isinstance(model, common_fate.Model):
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}
