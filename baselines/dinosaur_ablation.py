@@ -9,15 +9,15 @@ Two flags undo those two choices. Of the six models that they make, the paper fi
 
 To watch the collapse, run this, and open curves.png in its folder:
 
-    python train.py --model dinosaur_ablation --data shapes --vit tuned --steps 150
+    python train.py --model dinosaur_ablation --data shapes --vit tuned --batch_size 2 --steps 150
 
 The loss falls far below the frozen encoder's, which looks like success. But so does `flat`, the loss
 of giving every patch its photo's mean. The encoder has made its features alike, and left nothing to explain.
 
 Shapes: B photos, h x w = N patches, E numbers in a feature, K slots of D numbers.
 
-It departs from the paper as dinosaur.py does. `quick` also has small photos and a small pixel decoder,
-since a ViT that learns costs a hundred times what cached features do.
+It departs from the paper as dinosaur.py does. `quick` also has a small pixel decoder.
+A ViT that learns costs a hundred times what cached features do, so on a CPU give it few steps and a small batch.
 """
 
 import copy
@@ -52,10 +52,7 @@ def preset(name: str, data: str) -> Config:
     """DINOSAUR's, with the MLP decoder as in Appendix C.1, and without what acts after training."""
     c = Config(**asdict(replace(dinosaur.preset(name, data), decoder="mlp", crop=False)))
     c = replace(c, zoom=1.0, smooth=0, refine=0, extra_iterations=0)
-    if name == "quick":  # it trains on 8 x 8 patches, and is scored on 16 x 16
-        small = replace(c, height=112, width=112, zoom=2.0, doublings=2, channels=16)
-        return replace(small, steps=800, batch_size=8, warmup=50)
-    return c
+    return replace(c, doublings=2, channels=16) if name == "quick" else c
 
 
 def start_anew(vit: dinosaur.ViT) -> None:

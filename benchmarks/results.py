@@ -43,11 +43,11 @@ FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
 # The paper's Transformer at its full depth and width, on the smaller target of its Table 12.
 LONG = (
     f"{FEW} --encoder dino_vits16 --decoder transformer --layers 4 --heads 4 --target_scale 0.5 --masks decoder "
-    "--optimizer adam --lr 4e-4 --warmup 300 --batch_size 8 --steps 8000 --eval_every 2000 --precision bfloat16"
+    "--optimizer adam --lr 4e-4 --warmup 300 --batch_size 8 --steps 4000 --eval_every 1000"
 )
 TABLE_5 = (
     "train --model dinosaur_ablation --data coco --subset coco --train_samples 1000 --eval_every 9999 "
-    "--encoder dino_vits16 --sample 0 --steps 600 --batch_size 4 --precision bfloat16"
+    "--encoder dino_vits16 --sample 0 --height 112 --width 112 --zoom 2 --warmup 50 --steps 400 --batch_size 4"
 )
 TABLE_5_CELLS = list(product(("frozen", "tuned", "new"), ("features", "pixels")))
 UNTRAINED = "--steps 1 --lr 1e-9"
@@ -126,8 +126,7 @@ ROWS = {
     "shapes_vit": f"{SHAPES} --backbone vit --refine 0 --eval_every 9999",
     **{f"vs_{name}": f"{VERSUS} {flags}" for name, flags in (VIDEO_MODELS | IMAGE_MODELS).items()},
     **{f"vs_{name}_clips": f"evaluate {{runs}}/vs_{name} --protocol clips" for name in IMAGE_MODELS},
-    "vs_ablation": f"{VERSUS} dinosaur_ablation",
-    "vs_ablation_tuned": f"{VERSUS} dinosaur_ablation --vit tuned --steps 150",
+    "vs_ablation_tuned": f"{VERSUS} dinosaur_ablation --vit tuned --batch_size 2 --steps 150",
     "vs_pixels_clips": "evaluate {runs}/shapes_pixels --protocol clips",
     **{f"vs_{name}_bare": f"{VERSUS} {flags}" for name, flags in BARE.items()},
     **{f"vs_{name}_untrained": f"{VERSUS} {(VIDEO_MODELS | IMAGE_MODELS)[name]} {UNTRAINED}" for name in BARE},
@@ -153,7 +152,6 @@ ROWS = {
     "video_several_random": "evaluate {runs}/video_random.pt --subset davis17",
     "video_coco": "evaluate {runs}/video --data coco --subset coco",
     "coco_refine": "evaluate {runs}/coco --refine 160",
-    "coco_base": "train --model dinosaur --data coco --subset coco --encoder dinov2_base --eval_every 9999",
     "coco_pixels": "train --model slot_attention --data coco --subset coco",
     "coco_adam": f"{COCO} --eval_every 2400 --optimizer adam",
     "coco_untrained": f"{COCO} {UNTRAINED}",
