@@ -109,8 +109,7 @@ def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
 def test_a_model_file_runs_alone(model, tmp_path):
     imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"], "dinosaur_ablation": ["dinosaur"]}
     if model in ("dinosaur", *imports):
-        encoders = {"dinosaur_resnet": "timm/resnet50.a1_in1k", "dinosaur_ablation": "timm/vit_small_patch16_224.dino"}
-        from_hub(encoders.get(model, "facebook/dinov2-small"))
+        from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
     if model == "dinosaur_ablation":
         shutil.copytree(ROOT / "baselines", tmp_path / "baselines")
     for name in [model, *imports.get(model, [])]:
