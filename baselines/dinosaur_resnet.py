@@ -23,7 +23,7 @@ Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in
   - The position code has two coordinates, not four: the other two are their negatives.
   - `quick` and `gpu` use Muon and slot attention's masks, and the options that Config marks as
     not in the paper. Their ResNet-34 is narrower and shallower. Without the additions below, a short
-    run of it gives all the objects to one slot, and spends the others on the ground.
+    run of it gives loose masks, which take in the shadows and the ground nearby.
 """
 
 from dataclasses import dataclass, replace

@@ -45,10 +45,8 @@ LONG = (
     f"{FEW} --encoder dino_vits16 --decoder transformer --layers 4 --heads 4 --target_scale 0.5 --masks decoder "
     "--optimizer adam --lr 4e-4 --warmup 300 --batch_size 8 --steps 4000 --eval_every 1000"
 )
-TABLE_5 = (
-    "train --model dinosaur_ablation --data coco --subset coco --train_samples 1000 --eval_every 9999 "
-    "--encoder dino_vits16 --sample 0 --height 112 --width 112 --zoom 2 --warmup 50 --steps 400 --batch_size 4"
-)
+ABLATION = "train --model dinosaur_ablation --data coco --subset coco --train_samples 1000 --eval_every 9999"
+TABLE_5 = f"{ABLATION} --sample 0 --steps 600 --batch_size 2 --precision bfloat16"  # a ViT that learns is slow
 TABLE_5_CELLS = list(product(("frozen", "tuned", "new"), ("features", "pixels")))
 UNTRAINED = "--steps 1 --lr 1e-9"
 SCENES = "train --data scenes --eval_every 9999"
@@ -155,9 +153,9 @@ ROWS = {
     "coco_pixels": "train --model slot_attention --data coco --subset coco",
     "coco_adam": f"{COCO} --eval_every 2400 --optimizer adam",
     "coco_untrained": f"{COCO} {UNTRAINED}",
+    **{f"coco_redraw_{target}": f"{ABLATION} --target {target}" for target in ("features", "pixels")},
     **{f"coco_{vit}_{target}": f"{TABLE_5} --vit {vit} --target {target}" for vit, target in TABLE_5_CELLS},
     "coco_few": FEW,
-    "coco_few_9": f"{FEW} --vit_block 9",
     "coco_few_vits16": f"{FEW} --encoder dino_vits16",
     "coco_few_vitb16": f"{FEW} --encoder dino_vitb16",
     "coco_few_supervised": f"{FEW} --encoder supervised_vitb16 --supervised_block 0",
