@@ -88,7 +88,7 @@ def protocol(model: Model, **facts: Any) -> Report:
     facts |= {name: x for name, x in vars(model.config).items() if name in checkpoint.AFTER_TRAINING}
     facts = {name: x for name, x in facts.items() if name not in ("masks", "encoder")}
     source = options.masks or getattr(model, "mask_source", "attention" if model.temporal else "decoder")
-    if "truth" in model.needs:
+    if "truth" in getattr(model, "needs", []):
         facts["uses_labels"] = "it is given the true boxes of each clip's first frame"
     return facts | {"mask_source": source, "motion": options.motion}
 
