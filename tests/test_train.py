@@ -223,7 +223,7 @@ def test_a_bad_array_is_named(run, npy, damage):
 @pytest.mark.parametrize("model", checkpoint.MODELS)
 def test_half_precision_agrees_with_full(run, encoder, resnet50, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
-    frozen = {"dinosaur": encoder, "common_fate": encoder, "dinosaur_resnet": resnet50}
+    frozen = dict.fromkeys(["dinosaur", "dinosaur_ablation", "common_fate"], encoder) | {"dinosaur_resnet": resnet50}
     flags += ["--encoder", frozen[model]] if model in frozen else ["--no-centroids"] if model == "motok" else []
     losses, dtypes = [], set()
 
