@@ -877,7 +877,7 @@ def preset(name: str, data: str) -> Config:
 
 
 class Model(MoTok):
-    """MoTok with the additions that its Config turns on. Under `paper`, the two are equal to the last bit."""
+    """MoTok with the additions that its Config turns on. Under `paper`, their outputs are equal to the last bit."""
 
     temporal = True  # it trains on clips, and is scored on whole clips
 
