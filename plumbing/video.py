@@ -20,8 +20,10 @@ def stream(path: Path) -> Iterator[Any]:
     """A file's video stream. FFmpeg gets the open file, as it would take a name with a colon for an address."""
     import av
 
+    # Before version 19, which lacks this argument, PyAV fails on a tag that is not UTF-8.
+    lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+        with path.open("rb") as file, av.open(file, "r", **lenient) as container:
             video = container.streams.best("video")
             if video is None or video.codec_context is None:
                 raise InputError(f"cannot read {path}: it holds no video in a known codec")
@@ -78,7 +80,7 @@ def writer(path: Path, rate: float, name: Path | None = None) -> Iterator[Callab
         odd = [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)]  # the codec needs even sides
         frame = av.VideoFrame.from_ndarray(np.pad(picture, odd, mode="edge"), format="rgb24")
         if not video.codec_context.is_open:
-            video.width, video.height = frame.width, frame.height
+            video.codec_context.width, video.codec_context.height = frame.width, frame.height
         with cache.writing(name or path):
             container.mux(video.encode(frame))
 
@@ -86,7 +88,7 @@ def writer(path: Path, rate: float, name: Path | None = None) -> Iterator[Callab
     try:
         container.metadata["comment"] = MARK
         video = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), {"preset": "veryfast"})
-        video.pix_fmt = "yuv420p"
+        video.codec_context.pix_fmt = "yuv420p"
         yield append
         with cache.writing(name or path):
             container.mux(video.encode())  # the frames that the encoder has held back

@@ -15,14 +15,14 @@ from test_own_files import segment
 import footage
 import media
 import predict
-from plumbing import labels
+from plumbing import labels, video
 
 
 def encode(path, times, kind="mp4", aspect=1, **options):
     """Frame t is a flat grey of 20 (t + 1), shown at times[t] hundredths of a second."""
     with open(path, "wb") as file, av.open(file, "w", format=kind) as container:
         stream = container.add_stream("libx264", 25, options)
-        stream.width, stream.height = 48, 32
+        stream.codec_context.width, stream.codec_context.height = 48, 32
         stream.codec_context.sample_aspect_ratio, stream.codec_context.time_base = Fraction(aspect), Fraction(1, 100)
         for t, time in enumerate(times):
             frame = av.VideoFrame.from_ndarray(np.full((32, 48, 3), 20 * (t + 1), np.uint8), "rgb24")
@@ -39,6 +39,16 @@ def numbers(frames):
 def test_interlaced_and_anamorphic_video(tmp_path):
     frames = list(media.frames(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
     assert numbers(frames) == [0, 1, 2] and frames[0].shape == (32, 64, 3)
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_a_written_video_is_read_even_with_a_latin_1_tag(tmp_path):
+    with video.writer(path := tmp_path / "x.mp4", 10) as append:
+        for t in range(3):
+            append(np.full((32, 48, 3), 20 * (t + 1), np.uint8))
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert numbers(media.frames(path)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("ending", ["mp4", "ts", "gif"])
@@ -58,8 +68,8 @@ def test_odd_names_in_and_h264_out(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     segment(encode(name, [0, 4]), "--out", ".")
     with open(name.replace(".mp4", "_overlay.mp4"), "rb") as file, av.open(file) as container:
-        video = container.streams.video[0]
-        assert (video.codec_context.name, video.codec_context.pix_fmt, video.frames) == ("h264", "yuv420p", 2)
+        stream = container.streams.video[0]
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt, stream.frames) == ("h264", "yuv420p", 2)
 
 
 @pytest.mark.parametrize("names", ["0 0.25 0.5 1.0 1.25 10.5", "t_0.05 t_0.10 t_0.50", "take1.2 take1.9 take1.10"])
