@@ -38,7 +38,7 @@ import prepare
 import visualize
 from data import Clip, Size
 from metrics import VOID, Tally
-from plumbing import flags, interface, marks
+from plumbing import flags, interface, marks, results
 from plumbing import labels as rules
 from plumbing.errors import InputError, plain_errors, progress
 from plumbing.interface import Model, Pretrained
@@ -397,7 +397,7 @@ def predictions(
     def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
         files = predicted_masks(folder, clip)
         first = next(filter(None, files))
-        rule = Rule(background or "0", "none", exact=True) if marks.is_ours(first) else theirs
+        rule = Rule(background or "0", "none", exact=True) if results.is_id_map(first) else theirs
         maps = rules.ids(lambda: (rules.read(file) if file else None for file in files), first, rule)
         frame = media.upright_size(clip.files["video"]) if clip.is_photo else size
         for mask, ids in zip(files, maps, strict=True):

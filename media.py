@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from plumbing import marks, moved, video
+from plumbing import moved, video
 from plumbing.errors import InputError
+from plumbing.results import is_result
 from plumbing.video import MAX_PIXELS
 
 PHOTOS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".heic", ".heif"}
@@ -58,8 +59,10 @@ def find(folder: Path, as_clips: bool) -> Iterator[Path]:
     for path in filter(Path.is_dir, listing(folder)):
         if not os.access(path, os.R_OK | os.X_OK):
             print(f"warning: {path} is left out: there is no permission to read it", file=sys.stderr)
-        elif not re.fullmatch(MASK_FOLDERS, path.name.casefold()) and not (path / "checkpoint.pt").exists():
-            yield from find(path, as_clips)  # neither masks nor a run's pictures are footage
+        elif re.fullmatch(MASK_FOLDERS, path.name.casefold()) or (path / "checkpoint.pt").exists() or is_result(path):
+            continue  # masks, a run's pictures and our own results are no footage
+        else:
+            yield from find(path, as_clips)
 
 
 def is_photo(path: Path) -> bool:
@@ -67,15 +70,6 @@ def is_photo(path: Path) -> bool:
         with suppress(InputError), opened(path) as image:  # a damaged file is named when it is read
             return not getattr(image, "is_animated", False)
     return not os.path.isdir(path) and path.suffix.lower() not in VIDEOS
-
-
-def is_result(path: Path) -> bool:
-    """Is this a result of predict.py, and so no input? Old videos and slots have no mark, but the overlay tells."""
-    if path.name.endswith(("_overlay.mp4", "_slots.npz")):
-        stem = path.name.rpartition("_")[0]
-        if any(marks.is_ours(path.with_name(f"{stem}_overlay{ending}")) for ending in (".gif", ".jpg")):
-            return True
-    return marks.is_ours(path)
 
 
 @contextmanager

@@ -9,18 +9,16 @@ c_overlay.gif and, with the video extra, c_overlay.mp4. A model with a backgroun
 with a row for each object in each frame. From Python, call predict.find.
 """
 
+import argparse
 import csv
 import os
 import sys
-import unicodedata
-import zipfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain, count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +33,7 @@ import inference
 import media
 import visualize
 from lab.explain import explain as explain_frame
-from plumbing import interface, marks, video
+from plumbing import interface, results, video
 from plumbing.errors import InputError, explain, is_input_error, plain_errors, progress
 from plumbing.interface import Model
 
@@ -179,15 +177,6 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
 # ---- Files -------------------------------------------------------------------------------------
 
 
-def save_ids(ids: np.ndarray, path: Path) -> None:
-    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey."""
-    image = Image.fromarray(ids.astype(np.uint8 if ids.max() < 256 else np.uint16))
-    if image.mode == "L":
-        image.putpalette(visualize.PALETTE.tobytes())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, pnginfo=visualize.png_mark(), compress_level=3)
-
-
 def save_cutouts(frame: np.ndarray, maps: Maps, background: bool, folder: Path, name: str) -> None:
     """Each object's box, transparent where it is not the object."""
     folder.mkdir(exist_ok=True)
@@ -196,15 +185,7 @@ def save_cutouts(frame: np.ndarray, maps: Maps, background: bool, folder: Path, 
         if i or not background:
             inside = maps["masks"][y0:y1, x0:x1, None] == i
             rgba = np.dstack([frame[y0:y1, x0:x1], np.full(inside.shape, 255, np.uint8)]) * inside
-            Image.fromarray(rgba).save(folder / f"id{i}_{name}.png", pnginfo=visualize.png_mark(), compress_level=3)
-
-
-def outputs(path: Path, stem: Path) -> dict[str, Path]:
-    ids, overlay = (".png", ".jpg") if media.is_photo(path) else ("", ".gif")
-    endings = {"masks": ids, "tokens": f"_tokens{ids}", "overlay": f"_overlay{overlay}", "slots": "_slots.npz"}
-    endings |= {"tracks": "_tracks.csv", "cutouts": "_cutouts", "explained": "_explained.png"}
-    endings |= {} if ids else {"video": "_overlay.mp4"}
-    return {kind: stem.with_name(stem.name + ending) for kind, ending in endings.items()}
+            Image.fromarray(rgba).save(folder / f"id{i}_{name}.png", compress_level=3)
 
 
 def shrunk(array: np.ndarray, longest: int) -> np.ndarray:
@@ -226,119 +207,72 @@ def mp4(path: Path, size: tuple[int, ...], rate: float) -> Any:
     return video.writer(path, rate)
 
 
-def save_slots(kept: dict[str, list[np.ndarray]], path: Path) -> None:
-    np.savez(path, slots=stacked(kept["slots"]), boxes=stacked(kept["boxes"]))
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = marks.MARK.encode()
-
-
-def write(
-    model: Model,
-    path: Path,
-    to: dict[str, Path],
-    tokens: bool,
-    slots: bool = False,
-    part: Part | None = None,
-    keep_names: bool = False,
-    cutouts: bool = False,
-    explained: bool = False,
-) -> str:
-    """Write all results under other names, and put them in place once they are whole. Returns what was found."""
-    part, is_photo = part or Part(), media.is_photo(path)
+def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespace) -> str:
+    """Write an input's results to the places in `to`, frame by frame. Returns what was found."""
+    part, is_photo = cli.fill(Part, vars(args)), media.is_photo(path)
     background = interface.options(model).background
-    taken: list[tuple[int, float]] = []
-    results = iter(progress(track(model, part.frames(path, taken)), path.name, unit="frame"))
-    first = next(results)  # an unreadable input fails here, before anything is written
-    stems = [photo.stem for photo in media.photos_in(path)] if keep_names and path.is_dir() else []
+    stems = []
+    if args.keep_names and path.is_dir():
+        stems = [photo.stem for photo in media.photos_in(path)]
     if len({stem.casefold() for stem in stems}) < len(stems):
         raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
-    id_maps = ["masks", "tokens"] if tokens else ["masks"]
-    kinds = [*id_maps, "overlay", *["slots"] * slots, *["video"] * bool("video" in to and find_spec("av"))]
-    asked = {"tracks": background and "tracks" in to, "cutouts": cutouts, "explained": explained}
-    kinds += [kind for kind in asked if asked[kind]]
+
+    taken: list[tuple[int, float]] = []
     seen: set[int] = set()
-    rate = media.frame_rate(path) / part.stride
-    longest = 2048 if is_photo else 640  # of the overlay: a large GIF is huge
-    kept: dict[str, list[np.ndarray]] = {"slots": [], "boxes": []}
-
+    slots, corners = [], []
     with ExitStack() as files:
-        drafts = {kind: files.enter_context(marks.replacing(to[kind])) for kind in kinds}
-        append = files.enter_context(video.writer(drafts["video"], rate, to["video"])) if "video" in drafts else None
-
-        if "tracks" in drafts:
-            table = csv.DictWriter(text := files.enter_context(drafts["tracks"].open("w", newline="")), COLUMNS)
+        if not is_photo:
+            rate = media.frame_rate(path) / part.stride
+            to_gif = files.enter_context(visualize.gif_writer(to["overlay"], rate))
+            to_mp4 = files.enter_context(video.writer(to["video"], rate)) if find_spec("av") else None
+        if background:
+            table = csv.DictWriter(files.enter_context(to["tracks"].open("w", newline="")), COLUMNS)
             table.writeheader()
 
-        def overlays() -> Iterator[np.ndarray]:
-            for t, (frame, maps) in enumerate(chain([first], results)):
-                number, time = taken[t] if keep_names else (t, taken[t][1])
-                name = stems[number] if stems else f"{number:05d}"
-                for kind in id_maps:
-                    with cache.writing(to[kind]):
-                        save_ids(maps[kind], drafts[kind] if is_photo else drafts[kind] / f"{name}.png")
-                seen.update(np.flatnonzero(maps["boxes"][:, 2]))
-                if "tracks" in drafts:
-                    with cache.writing(to["tracks"]):
-                        table.writerows(objects(maps, number, time))
-                if cutouts:
-                    with cache.writing(to["cutouts"]):
-                        save_cutouts(frame, maps, background, drafts["cutouts"], name)
-                for name in kept if slots else []:
-                    kept[name].append(maps[name])
-                picture = draw(frame, maps["masks"], 4096 if append else longest, background)  # players go no larger
-                if append:
-                    append(picture)
-                yield shrunk(picture, longest)
-
-        with cache.writing(to["overlay"]):
+        for t, (frame, maps) in enumerate(progress(track(model, part.frames(path, taken)), path.name, unit="frame")):
+            number = taken[t][0] if args.keep_names else t
+            name = stems[number] if stems else f"{number:05d}"
+            seen.update(np.flatnonzero(maps["boxes"][:, 2]))
+            for kind in ["masks", "tokens"] if args.tokens else ["masks"]:
+                results.save_ids(maps[kind], to[kind] if is_photo else to[kind] / f"{name}.png")
             if is_photo:
-                Image.fromarray(next(overlays())).save(drafts["overlay"], quality=90, comment=marks.MARK)
+                Image.fromarray(draw(frame, maps["masks"], 2048, background)).save(to["overlay"], quality=90)
+            elif to_mp4:
+                overlay = draw(frame, maps["masks"], 4096, background)  # players go no larger
+                to_mp4(overlay)
+                to_gif(shrunk(overlay, 640))  # a large GIF is huge
             else:
-                visualize.write_gif(drafts["overlay"], overlays(), rate)
-        if "tracks" in drafts:
-            with cache.writing(to["tracks"]):
-                text.close()
-                marks.vouch(drafts["overlay"], drafts["tracks"])
-        if slots:
-            with cache.writing(to["slots"]):
-                save_slots(kept, drafts["slots"])
-        if explained:
-            figure = explain_frame(model, *next(inference.watch(model, part.frames(path))))
-            with cache.writing(to["explained"]):
-                figure.save(drafts["explained"], pnginfo=visualize.png_mark())
-        if "tracks" in to.keys() - kinds:  # now, while the old overlay still vouches for it
-            marks.remove(to["tracks"])
-    if cutouts and not any(to["cutouts"].iterdir()):  # an empty folder could bear no mark
-        to["cutouts"].rmdir()
-    for kind in to.keys() - kinds:  # what an earlier run wrote besides would not match the new masks
-        marks.remove(to[kind])
+                to_gif(draw(frame, maps["masks"], 640, background))
+            if background:
+                table.writerows(objects(maps, number, taken[t][1]))
+            if args.cutouts:
+                save_cutouts(frame, maps, background, to["cutouts"], name)
+            if args.save_slots:
+                slots.append(maps["slots"])
+                corners.append(maps["boxes"])
+
+    if args.save_slots:
+        np.savez(to["slots"], slots=stacked(slots), boxes=stacked(corners))
+    if args.explain:
+        explain_frame(model, *next(inference.watch(model, part.frames(path)))).save(to["explained"])
     found = counted(len(seen - {0}), "object") if background else f"{counted(len(seen), 'slot')} in use"
     return found if is_photo else f"{found} in {counted(len(taken), 'frame')}"
 
 
+def segment_file(model: Model, path: Path, out: results.Folder, args: argparse.Namespace) -> None:
+    name = path.resolve().name if os.path.isdir(path) else path.stem
+    while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
+        name = name[:-1]
+    endings = results.OF_PHOTO if media.is_photo(path) else results.OF_CLIP
+    with cache.writing(out.path / name), out.drafts(endings) as drafts:
+        found = write(model, path, drafts, args)
+        given = out.publish(drafts, name)
+    note = "" if given == name else f", as the name {name} is taken"
+    print(f"{path} -> {out.path / (given + endings['overlay'])}{note}\n{found}")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def plan(paths: list[Path], out: Path) -> dict[Path, dict[str, Path]]:
-    """Where each input's results go: x, or else x_2 and so on. Only earlier results are ever replaced."""
-
-    def plain(path: Path) -> str:  # as file systems that ignore case and accents' encoding see it
-        return unicodedata.normalize("NFC", str(path.resolve())).casefold()
-
-    taken, planned = {plain(p) for path in paths for p in (path, path.parent)}, {}
-    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))  # each name goes on where it was
-    for path in dict.fromkeys(paths):
-        name = path.resolve().name if os.path.isdir(path) else path.stem
-        while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
-            name = name[:-1]
-        for n in numbers[name.casefold()]:
-            to = outputs(path, out / (name if n == 1 else f"{name}_{n}"))
-            if all(map(marks.is_free, to.values())) and taken.isdisjoint(map(plain, to.values())):
-                break
-        taken.update(map(plain, to.values()))
-        planned[path] = to
-    return planned
 
 
 @plain_errors()
@@ -347,6 +281,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
     parser.add_argument("inputs", nargs="+", type=cli.path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=cli.path, default=Path("predictions"), help="the folder for the results")
+    parser.add_argument("--overwrite", action="store_true", default=False, help="replace results of the same name")
     checkpoint.add_changes(parser)
     parser.add_settings("clips", Part())
     parser.add_argument("--clips", action="store_true", default=False, help="any model: a folder of photos is a clip")
@@ -369,11 +304,10 @@ def main(argv: list[str] | None = None) -> None:
         paths += found
         if not found:
             problems.append(f"{given} holds no photo or video")
-    for path, to in plan(paths, args.out).items():
+    out = results.Folder(args.out, paths, args.overwrite)
+    for path in dict.fromkeys(paths):
         try:
-            part, extras = cli.fill(Part, vars(args)), (args.keep_names, args.cutouts, args.explain)
-            outcome = write(model, path, to, args.tokens, args.save_slots, part, *extras)
-            print(f"{path} -> {to['overlay']}\n{outcome}")
+            segment_file(model, path, out, args)
         except Exception as error:  # one bad file must not lose the others
             if not is_input_error(error):
                 raise

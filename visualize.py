@@ -1,7 +1,7 @@
 """Pictures: masks over frames, token maps, and training curves."""
 
-import colorsys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,11 +18,8 @@ from data import Clip
 from metrics import VOID
 from plumbing import interface, marks
 from plumbing.interface import Model
+from plumbing.results import PALETTE
 
-# Steps of the golden ratio around the colour wheel keep near ids far apart.
-PALETTE = np.array(
-    [colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)], np.uint8
-)
 TILE = 160  # the height of one panel
 
 
@@ -104,21 +101,33 @@ def write_png(path: Path, picture: np.ndarray) -> None:
         Image.fromarray(picture).save(draft, "PNG", pnginfo=png_mark())
 
 
-def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
-    """At `rate` frames a second. One frame at a time: Image.save would hold the whole clip in memory."""
-    shown = 0  # hundredths of a second, the unit of a GIF
+@contextmanager
+def gif_writer(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that appends an RGB frame to a GIF. Image.save would hold the whole clip in memory."""
+    frames = shown = 0  # `shown` counts hundredths of a second, the unit of a GIF
+
+    def append(frame: np.ndarray) -> None:
+        nonlocal frames, shown
+        frames += 1
+        delay = round(100 * frames / rate) - shown
+        if delay < 2 and shown:  # viewers slow down anything shorter, so this frame is dropped
+            return
+        image = Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
+        if not shown:
+            file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": marks.MARK})[0])
+        delay = min(max(delay, 2), 65535)
+        shown += delay
+        file.writelines(GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True))
+
     with path.open("wb") as file:
-        for t, frame in enumerate(frames):
-            delay = round(100 * (t + 1) / rate) - shown
-            if delay < 2 and t:  # viewers slow down anything shorter, so this frame is dropped
-                continue
-            delay = min(max(delay, 2), 65535)
-            shown += delay
-            image = Image.fromarray(frame).quantize(method=Image.Quantize.FASTOCTREE)
-            if t == 0:
-                file.writelines(GifImagePlugin.getheader(image, info={"loop": 0, "comment": marks.MARK})[0])
-            file.writelines(GifImagePlugin.getdata(image, duration=10 * delay, include_color_table=True))
+        yield append
         file.write(b";")
+
+
+def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
+    with gif_writer(path, rate) as append:
+        for frame in frames:
+            append(frame)
 
 
 def masks(model: Model, clips: list[Clip], out: Path) -> None:

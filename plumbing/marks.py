@@ -1,10 +1,8 @@
 """The one rule for a user's folders: we replace or delete only what bears our mark, once the new result is whole.
 
 The mark is a comment in the file. A run's folder is marked by its checkpoint instead; see records.holds_a_run.
-A CSV has no comment, so x_tracks.csv is marked by its checksum, at the end of x's overlay.
 """
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -23,10 +21,6 @@ def is_ours(path: Path) -> bool:
         if path.is_dir() and not path.is_symlink():
             entries = list(path.iterdir())
             return bool(entries) and all(p.suffix == ".png" and p.is_file() and is_ours(p) for p in entries)
-        if path.is_file() and not path.is_symlink() and path.name.endswith("_tracks.csv"):
-            stem = path.name.removesuffix("_tracks.csv")
-            overlays = (path.with_name(f"{stem}_overlay{ending}") for ending in (".gif", ".jpg"))
-            return any(file.is_file() and checksum(path) in ends(file) for file in overlays)
         if path.is_file() and not path.is_symlink():
             return MARK.encode() in ends(path)
     return False
@@ -38,17 +32,6 @@ def ends(path: Path) -> bytes:
         head = file.read(2**16)
         file.seek(max(0, path.stat().st_size - 2**16))
         return head + file.read()
-
-
-def checksum(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
-
-
-def vouch(picture: Path, table: Path) -> None:
-    """Note a table's checksum past the end of a GIF or JPEG, where no viewer looks."""
-    with picture.open("ab") as file:
-        file.write(checksum(table))
 
 
 def is_free(path: Path) -> bool:

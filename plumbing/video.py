@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import cache
 from plumbing.errors import InputError
-from plumbing.marks import MARK
 
 MAX_PIXELS = 64_000_000  # in a photo or frame
 
@@ -72,8 +70,8 @@ def read(path: Path) -> Iterator[tuple[float, np.ndarray]]:
 
 
 @contextmanager
-def writer(path: Path, rate: float, name: Path | None = None) -> Iterator[Callable[[np.ndarray], None]]:
-    """A function that appends an RGB frame to an H.264 MP4. If that fails, the error calls the file `name`."""
+def writer(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that appends an RGB frame to an H.264 MP4."""
     import av
 
     def append(picture: np.ndarray) -> None:
@@ -81,18 +79,15 @@ def writer(path: Path, rate: float, name: Path | None = None) -> Iterator[Callab
         frame = av.VideoFrame.from_ndarray(np.pad(picture, odd, mode="edge"), format="rgb24")
         if not video.codec_context.is_open:
             video.codec_context.width, video.codec_context.height = frame.width, frame.height
-        with cache.writing(name or path):
-            container.mux(video.encode(frame))
+        container.mux(video.encode(frame))
 
     container = av.open(str(path.absolute()), "w", format="mp4")
     try:
-        container.metadata["comment"] = MARK
         video = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), {"preset": "veryfast"})
         video.codec_context.pix_fmt = "yuv420p"
         yield append
-        with cache.writing(name or path):
-            container.mux(video.encode())  # the frames that the encoder has held back
-            container.close()
+        container.mux(video.encode())  # the frames that the encoder has held back
+        container.close()
     finally:
         with suppress(OSError):  # after a failure, the first error is the one to show
             container.close()

@@ -1,4 +1,4 @@
-"""We replace or delete only what bears our mark, and only once the new result is whole."""
+"""We replace or delete only under --overwrite, and only once the new result is whole."""
 
 import shlex
 import signal
@@ -18,7 +18,7 @@ import predict
 import records
 import toy
 import train
-from plumbing import marks
+from plumbing import results
 
 RGB = toy.make_clip(0)["rgb"]
 
@@ -31,17 +31,52 @@ def contents(folder):
 def test_a_file_of_the_users_beside_our_overlay_is_kept(tmp_path, own):
     write_video(tmp_path / "c.mp4", RGB[:2])
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--save_slots")
-    assert all(map(marks.is_ours, (tmp_path / "out").iterdir()))
     (tmp_path / "out" / own).write_text("mine")
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
     assert (tmp_path / "out" / own).read_text() == "mine" and (tmp_path / "out/c_2").exists()
 
 
-def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(FileExistsError), marks.replacing(tmp_path / "x.png") as draft:
-        draft.write_text(marks.MARK)
-        (tmp_path / "x.png").write_text("mine")
-    assert contents(tmp_path) == {tmp_path / "x.png": b"mine"}
+@pytest.mark.parametrize("second", ["tue/clip.mp4", "clip.jpg", "mon/clip.mp4"])
+def test_a_later_input_of_the_same_name_replaces_nothing(tmp_path, second):
+    for t, day in enumerate(["mon", "tue"]):
+        (tmp_path / day).mkdir()
+        write_video(tmp_path / day / "clip.mp4", RGB[t : t + 2])
+    picture(tmp_path / "clip.jpg")
+    segment(tmp_path / "mon/clip.mp4", "--out", out := tmp_path / "out", "--save_slots", "--cutouts")
+    before = contents(out)
+    segment(tmp_path / second, "--out", out)
+    assert before.items() < contents(out).items() and len(list(out.glob("*_overlay.[gj]*"))) == 2
+
+
+def test_overwrite_replaces_all_of_a_result_but_no_input_and_not_its_own(tmp_path):
+    for seed, name in enumerate(["a/x.jpg", "b/x.jpg", "out/y.png"]):
+        picture(tmp_path / name, seed=seed)
+    segment(tmp_path / "a/x.jpg", "--out", out := tmp_path / "out", "--save_slots")
+    before = contents(out)
+    segment(tmp_path / "b/x.jpg", tmp_path / "a/x.jpg", out / "y.png", "--out", out, "--overwrite")
+    after = contents(out)
+    assert after[out / "x_2.png"] == before[out / "x.png"] != after[out / "x.png"]
+    assert after[out / "y.png"] == before[out / "y.png"] and out / "x_slots.npz" not in after
+
+
+def test_of_two_runs_that_find_a_name_free_only_one_gets_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(results.Folder, "is_free", lambda *_: True)  # as if both had looked at the same instant
+    (tmp_path / "x_overlay.jpg").write_text("theirs")
+    out = results.Folder(tmp_path, [], overwrite=False)
+    with out.drafts(results.OF_PHOTO) as drafts:
+        drafts["masks"].write_text("ours")
+        drafts["overlay"].write_text("ours")
+        assert out.publish(drafts, "x") == "x_2"
+    found = {path.name: text for path, text in contents(tmp_path).items()}
+    assert found == {"x_overlay.jpg": b"theirs", "x_2.png": b"ours", "x_2_overlay.jpg": b"ours"}
+
+
+def test_the_drafts_of_a_killed_run_go_and_those_of_a_living_one_stay(tmp_path):
+    (dead := tmp_path / ".drafts-0/files").mkdir(parents=True)
+    with results.Folder(tmp_path, [], False).drafts(results.OF_PHOTO) as drafts:
+        drafts["masks"].touch()
+        results.Folder(tmp_path, [], False)
+        assert drafts["masks"].exists() and not dead.parent.exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size to set")
@@ -50,19 +85,17 @@ def test_a_failed_write_is_named_and_the_old_result_stays(tmp_path, victim):
     write_video(tmp_path / "c.mp4", RGB)
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
     before, limit = contents(tmp_path / "out"), (tmp_path / "out" / victim).stat().st_size - 200
-    spared = "predict.visualize.write_gif = lambda path, frames, rate: path.write_text(str(len(list(frames))))"
-    code = f"import predict, resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit},) * 2)\n"
-    code += spared * victim.endswith("mp4") + "\npredict.main()"
-    flags = [SHIPPED, tmp_path / "c.mp4", "--out", tmp_path / "out", "--device", "cpu"]
+    code = f"import predict, resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit},) * 2); predict.main()"
+    flags = [SHIPPED, tmp_path / "c.mp4", "--out", tmp_path / "out", "--device", "cpu", "--overwrite"]
     done = subprocess.run([sys.executable, "-B", "-c", code, *flags], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 1 and victim in done.stderr and done.stderr.count("\n") == 1
+    assert done.returncode == 1 and f"cannot write {tmp_path / 'out/c'}" in done.stderr and done.stderr.count("\n") == 1
     assert contents(tmp_path / "out") == before
 
 
 def test_sigterm_leaves_no_draft(tmp_path, monkeypatch):
     write_video(tmp_path / "c.mp4", RGB[:2])
-    real = predict.save_ids
-    monkeypatch.setattr(predict, "save_ids", lambda *x: real(*x) or signal.raise_signal(signal.SIGTERM))
+    real = results.save_ids
+    monkeypatch.setattr(results, "save_ids", lambda *x: real(*x) or signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
     assert not list((tmp_path / "out").iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -167,5 +167,5 @@ def test_a_folder_with_anything_of_the_users_in_it_is_kept(tmp_path, own, beside
     (mine := tmp_path / "out/a" / own).parent.mkdir(parents=True, exist_ok=True)
     mine.mkdir() if own.endswith("/") else mine.write_text("mine")
     for _ in range(2):  # the second replaces the first's result
-        segment(tmp_path / "a.gif", "--out", tmp_path / "out")
+        segment(tmp_path / "a.gif", "--out", tmp_path / "out", "--overwrite")
     assert mine.exists() and (tmp_path / "out/a_2/00001.png").exists() and not (tmp_path / "out/a_3").exists()

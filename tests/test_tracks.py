@@ -17,7 +17,7 @@ import motok
 import predict
 import toy
 import train
-from plumbing import paste, tracks
+from plumbing import paste, results, tracks
 
 # ---- Slots -------------------------------------------------------------------------------------
 
@@ -106,7 +106,7 @@ def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypat
     monkeypatch.setattr(tracks, "MEMORY", 1)
     monkeypatch.setattr(inference, "stream", lambda _, seen: (frame({1: (1 + t // 2, 2)}) for t, _ in enumerate(seen)))
     *_, (rgb, maps) = predict.track(model, np.zeros((520, 4, 16, 3), np.uint8))
-    predict.save_ids(maps["masks"], tmp_path / "x.png")
+    results.save_ids(maps["masks"], tmp_path / "x.png")
     assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260] and maps["slots"][260] == 1
     assert predict.objects(maps, 0, 0)[0]["id"] == 260 and predict.draw(rgb, maps["masks"], 640, True).any()
 
@@ -209,19 +209,6 @@ def test_tracks_and_cutouts_agree_with_the_masks(found, tmp_path):
     assert [[str(x) for x in row.values()] for row in same] == rows and all(0 < row["score"] <= 1 for row in same)
 
 
-def test_tracks_are_replaced_only_while_they_are_as_we_wrote_them(found, tmp_path):
-    table = tmp_path / "out/c_tracks.csv"
-    found(), found("--end", 0.2)
-    assert not (tmp_path / "out/c_2").exists() and Image.open(tmp_path / "out/c_overlay.gif").n_frames == 2
-    found(run=ROOT / "checkpoints/motok.pt")  # it has no background, and so no tracks
-    assert not table.exists()
-    found()
-    table.write_text(edited := table.read_text().replace(",0.1,", ",0.15,"))
-    found()
-    assert table.read_text() == edited and (tmp_path / "out/c_2_tracks.csv").exists()
-    assert "no frame" in fails(found, "--start", 99)
-
-
 def test_the_shipped_model_sees_nothing_in_an_empty_scene():
     from_hub("facebook/dinov2-small")
     sky = np.linspace([90, 140, 220], [200, 220, 240], 120).astype(np.uint8)[:, None].repeat(160, 1)
@@ -230,5 +217,5 @@ def test_the_shipped_model_sees_nothing_in_an_empty_scene():
 
 def test_the_shipped_model_waits_for_one_who_leaves(samples):
     from_hub("facebook/dinov2-small")
-    ids = predict.find(samples.parent / "faults/video/leave_return.mp4").ids
+    ids = predict.find(samples.parent / "faults/leave_return.mp4").ids
     assert [np.unique(ids[t]).tolist() for t in (0, 10, 15, -1)] == [[0, 1], [0], [0, 2], [0, 1, 2]]

@@ -25,6 +25,7 @@ import media
 import predict
 import toy
 import visualize
+from plumbing import results
 
 RGB = toy.make_clip(0)["rgb"]
 
@@ -181,41 +182,33 @@ def test_clips_makes_an_image_model_track_each_folder(tmp_path, run):
     assert [len(list((tmp_path / "o" / name).iterdir())) for name in "ab"] == [2, 1]
 
 
-def test_results_are_known_by_their_mark(tmp_path):
+def test_results_are_not_taken_for_inputs(tmp_path):
     for name in ("cat.jpg", "cat.png", "cat_overlay.jpg"):
         picture(tmp_path / "d" / name)
     before = (tmp_path / "d/cat.png").read_bytes()
     segment(tmp_path / "d/cat.jpg", "--out", tmp_path / "d")
     assert (tmp_path / "d/cat.png").read_bytes() == before and (tmp_path / "d/cat_2.png").exists()
     write_video(tmp_path / "d/v.mp4", RGB[:2])
-    listings = []
     for _ in range(2):
-        segment(tmp_path / "d", "--out", tmp_path / "d")
-        listings.append(sorted((tmp_path / "d").rglob("*")))
-    assert listings[0] == listings[1]
+        segment(tmp_path / "d", "--out", tmp_path / "d", "--cutouts", "--tokens", "--explain")
+    inputs = [path.name for path in media.find(tmp_path / "d", as_clips=False)]
+    assert inputs == ["cat.jpg", "cat.png", "cat_overlay.jpg", "v.mp4"]
 
 
 def test_an_old_result_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
     write_video(tmp_path / "c.mp4", RGB[:4])
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
-    before, real = {p: p.read_bytes() for p in (tmp_path / "out").rglob("*.*")}, predict.save_ids
+    before, real = {p: p.read_bytes() for p in (tmp_path / "out").rglob("*.*")}, results.save_ids
 
     def interrupted(ids, path):
         real(ids * 0, path)
         if path.stem == "00002":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(predict, "save_ids", interrupted)
+    monkeypatch.setattr(results, "save_ids", interrupted)
     with pytest.raises(SystemExit):
-        segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
+        segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--overwrite")
     assert {p: p.read_bytes() for p in (tmp_path / "out").rglob("*.*")} == before
-
-
-def test_many_inputs_of_one_name_are_planned_in_one_pass(tmp_path, monkeypatch):
-    tried, real = [], predict.outputs
-    monkeypatch.setattr(predict, "outputs", lambda *x: tried.append(x) or real(*x))
-    planned = predict.plan([tmp_path / str(i) / "x.jpg" for i in range(50)], tmp_path / "out")
-    assert len(tried) == len({to["masks"] for to in planned.values()}) == 50
 
 
 def test_a_name_that_the_console_cannot_print(tmp_path, monkeypatch):
