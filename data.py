@@ -10,10 +10,11 @@ A sample is a dict of tensors. A photo is a clip with T = 1, and a batch has one
     truth     (T, H, W)     ids of all objects, for scoring only; 0 is background, 255 is void
     classes   (T, H, W)     the same by class
 
-prepare.py brings every data set to the two kinds of file read here: .npy arrays (T, H, W, channels),
-of which only the frames in use are loaded, and image files.
+nanoslots/prepare.py brings every data set to the two kinds of file read here: .npy arrays (T, H, W, channels),
+of which only the frames in use are loaded, and image files of 8 bits.
 """
 
+import tempfile
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -24,8 +25,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
-
-import media
 
 IDS = ("motion", "truth", "classes")
 Size = tuple[int, int]  # height, width
@@ -65,7 +64,7 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
         return torch.from_numpy(np.load(path, mmap_mode="r")[rows])
 
     array = np.load(path, mmap_mode="r")[frames] if path.suffix == ".npy" else read_image(path, name, size, crop)
-    kind = np.int32 if name in IDS else np.uint8 if name == "video" else np.float32
+    kind = np.int32 if name in IDS else {"video": np.uint8}.get(name, np.float32)
     x = torch.from_numpy(array.astype(kind, copy=False))
     x = x.reshape(*x.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)
     if size and x.shape[2:] != size:
@@ -78,8 +77,11 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
 
 def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarray:
     """A photo or its labels, as a clip of one frame. Both are cut alike."""
-    with media.opened(path) as file:
-        image = file.convert("I") if name in IDS else Image.fromarray(media.to_rgb(file))
+    try:
+        with Image.open(path) as file:  # phones store a photo sideways, with a note to turn it
+            image = file.convert("I") if name in IDS else ImageOps.exif_transpose(file).convert("RGB")
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error}") from None
     # Ids are names, not amounts: between objects 0 and 7 there is no object 3.
     method = Image.Resampling.NEAREST if name in IDS else Image.Resampling.BICUBIC
     if size and crop:
@@ -93,8 +95,8 @@ def resize(name: str, x: Tensor, size: Size) -> Tensor:
     if name == "video":
         return F.interpolate(x.float(), size, mode="bilinear", antialias=True).round().byte()
     resized = F.interpolate(x.float(), size, mode="nearest-exact").to(x.dtype)
-    if name == "flow":
-        return resized * torch.from_numpy(media.flow_scale(x.shape[2:], size)).view(2, 1, 1)
+    if name == "flow":  # it counts pixels, so it scales with the frame
+        return resized * torch.tensor([size[0] / x.shape[2], size[1] / x.shape[3]]).view(2, 1, 1)
     return resized
 
 
@@ -174,6 +176,14 @@ class Batches(torch.utils.data.Dataset):
                 x = read_packed(clip, "features_mirrored", self.size, frames, crop)
             else:
                 x = read_packed(clip, name, self.size, frames, crop)
-                x = mirror(name, x) if flip else x
+                if flip:
+                    x = mirror(name, x)
             sample[name] = x if self.packed else unpack(name, x)
         return sample
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "rgb.npy"), np.random.randint(256, size=(8, 48, 48, 3), dtype=np.uint8))
+        clips = [Clip({"video": Path(folder, "rgb.npy")}, range(8))]
+        print("video", tuple(Batches(clips, ["video"], size=(32, 32), batch_size=4, frames=2)[0]["video"].shape))

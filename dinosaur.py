@@ -1,35 +1,33 @@
 """DINOSAUR: Bridging the Gap to Real-World Object-Centric Learning (Seitzer et al., ICLR 2023,
 arXiv 2209.14860).
 
-A few vectors, the slots, compete for the patches of a photo and must then redraw it. Asked to
-redraw pixels, they split real photos by colour and place. So they are asked to redraw the features
+A few vectors, the slots, compete for the patches of a photo and must then reconstruct it. Asked
+for its pixels, they split real photos by colour and place. So they are asked for the features
 of a frozen, self-supervised vision transformer instead. Those are alike all over a dog, whatever
-its fur and light, and the cheapest way to redraw them is to give the dog one slot.
+its fur and light, and the cheapest way to reconstruct them is to give the dog one slot.
 
     photo -> frozen ViT -> features h -> slot attention -> slots z -> decoder -> y, and masks
                                |                                                 |
                                +-------------------- Eq. 1: |y - h|^2 -----------+
 
-Shapes: B photos of H x W pixels, h x w = N patches, E numbers in a feature, K slots of D numbers.
+Shapes: B photos of H x W pixels, h x w = N patches, features of dimension E, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate photos.
 
-Read SlotAttention, BroadcastMLP and Dinosaur. Everything down to the line "the paper ends here" is the
-paper, and trains without the rest. Below it are our additions, and the settings that train.py uses.
+Read SlotAttention, BroadcastMLP and Dinosaur. Every preset runs the `forward` of this file, so what you
+change here shows in the next run. What `quick` adds to the paper is in additions/dinosaur_plus.py.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
   - In evaluation every photo starts from the same random slots, so that scores repeat.
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
   - The Transformer decoder's masks are the mean over its heads, as in the authors' code. That code
-    starts all blocks with the same weights; here each has its own. Table 12's smaller target is
-    used in training only, so that the masks keep the full grid.
+    starts all blocks with the same weights; here each has its own.
   - The rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
   - MOVi's frames are enlarged bilinearly, not bicubically.
   - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid
     by 0.1, and its features differ from these by 2.8%.
 """
 
-import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +36,64 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's for COCO (Table 14). Each line is also a flag, with its comment as help."""
+
+    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
+    slots: int = 7  # too few merge objects, too many split them into parts
+    dim: int = 256  # the slot dimension
+    iterations: int = 3  # rounds of competition among the slots
+    decoder: Literal["mlp", "transformer"] = "transformer"  # the second tends to join like objects
+    layers: int = 4  # linear layers of the MLP decoder, or blocks of the Transformer decoder
+    hidden: int = 2048  # width of the MLP decoder
+    heads: int = 8  # attention heads of the Transformer decoder
+    masks: Literal["decoder", "attention"] = "decoder"  # whose masks are scored and drawn (Table 13)
+
+    height: int = 224  # photos are resized and cropped to this many rows
+    width: int = 224  # and this many columns
+    frames: int = 9  # on video data, how many frames of each clip become photos
+    flip: bool = True  # mirror half of the training samples; doubles the feature cache
+    crop: bool = False  # crop photos at random, not centrally; features can then not be cached
+    steps: int = 500_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 10_000  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # largest gradient norm allowed
+
+    def __post_init__(self) -> None:
+        if self.layers < 2 and self.decoder == "mlp":
+            raise ValueError("--layers must be 2 or more for the MLP decoder")
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Table 14. `quick` is sized for minutes on a CPU, and `gpu` is `quick` made wider and longer."""
+    many = 24 if data in ("movi_d", "movi_e", "scenes") else 11  # slots for rendered scenes
+    if name == "paper":
+        if data.startswith("movi"):
+            return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
+        if data == "voc":
+            return Config(slots=6, heads=4, crop=True, steps=250_000)
+        return Config()
+
+    c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
+    c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
+    if name == "gpu":
+        c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
+        c = replace(c, frames=6 if data.startswith("movi") else 1)
+    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
+        c = replace(c, slots=many)
+    if data in ("folder", "davis", "kitti", "tri_pd"):
+        c = replace(c, frames=32)
+    return c
+
 
 # ---- Grouping (Section 3, Appendix C.1) --------------------------------------------------------
 
@@ -88,6 +144,7 @@ class SlotAttention(nn.Module):
 
 
 # ---- Decoders (Section 3, Appendix C.1) --------------------------------------------------------
+# Each takes slots (B, K, D) and the target (B, h, w, E), and gives its guess y (B, N, E) and masks (B, K, N).
 
 
 class BroadcastMLP(nn.Module):
@@ -108,39 +165,25 @@ class BroadcastMLP(nn.Module):
         table = F.interpolate(self.table, (h, w), mode="bilinear")  # (1, D, h, w)
         return table[0].flatten(1).T
 
-    def plain(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The decoder as the paper writes it. `forward` gives the same result with less work."""
-        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n
-        x = slots[:, :, None] + positions  # (B, K, N, D)
-        for layer in [self.first, *self.middle]:
-            x = layer(x).relu()
-        drawn, alpha = self.feature(x), self.alpha(x)  # (B, K, N, E), (B, K, N, 1)
+    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        _, h, w, _ = target.shape  # of the target it sees only the size
+        return self.paint(slots[:, :, None], self.positions(h, w))
 
-        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The slots compete again, now for
-        # the right to draw a patch, and these shares are the decoder's masks.
-        masks = alpha.softmax(dim=1)
-        y = (drawn * masks).sum(dim=1)  # (B, N, E)
-        return y, masks[..., 0]
-
-    def forward(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and positions (N, D) give y (B, N, E) and masks (B, K, N)."""
-        # The first layer is a matrix A, and A (z + p) = A z + A p: K + N products in place of K x N.
-        return self.blend(self.first(slots)[:, :, None], positions)
-
-    def blend(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The rest of the decoder, from A z."""
-        places = F.linear(positions, self.first.weight)  # (N, hidden)
-        x = (x + places).relu_()  # (B, K, N, hidden)
+    def paint(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, 1, D) are broadcast over positions (N, D)."""
+        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is a matrix A,
+        # and A (z + p) = A z + A p: K + N products in place of K x N.
+        x = (self.first(slots) + F.linear(positions, self.first.weight)).relu_()  # (B, K, N, hidden)
         for layer in self.middle:
             x = layer(x).relu_()
 
-        # Eq. 2 again. The masks sum to 1 and the last layer is linear, so it can come after the
-        # sum, and run once a patch, not K times.
-        alpha = self.alpha(x)[..., 0]  # (B, K, N)
-        masks = alpha.float().softmax(dim=1)
+        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The slots compete again, now for
+        # the right to draw a patch, and these shares are the decoder's masks.
+        masks = self.alpha(x)[..., 0].float().softmax(dim=1)  # (B, K, N)
+
+        # The masks sum to 1 and the last layer is linear, so it can come after the sum, and run once a patch.
         weighted = x * masks[..., None].to(x.dtype)
-        y = self.feature(weighted.sum(dim=1))  # (B, N, E)
-        return y, masks
+        return self.feature(weighted.sum(dim=1)), masks
 
 
 class DecoderBlock(nn.Module):
@@ -176,90 +219,98 @@ class PatchTransformer(nn.Module):
         self.blocks = nn.ModuleList(DecoderBlock(width, heads) for _ in range(layers))
 
     def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and the true features (B, N, E) give y (B, N, width) and masks (B, K, N)."""
-        return self.predict(slots, self.earlier_patches(target))
-
-    def earlier_patches(self, target: Tensor) -> Tensor:
-        """Shifted by one, so that no patch is shown its own answer. The features know their places."""
-        start = self.start.expand(len(target), -1, -1)
-        shifted = torch.cat([start, target[:, :-1]], dim=1)  # (B, N, E)
-        return self.embed_patches(shifted)
-
-    def predict(self, slots: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.earlier_patches(target)  # (B, N, width)
         slots = self.embed_slots(slots)  # (B, K, width)
         for block in self.blocks:
             x, attention = block(x, slots)
         return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
 
+    def earlier_patches(self, target: Tensor) -> Tensor:
+        """Shifted by one, so that no patch is shown its own answer. The features know their places."""
+        patches = target.flatten(1, -2)  # (B, N, E), row by row
+        start = self.start.expand(len(target), -1, -1)
+        return self.embed_patches(torch.cat([start, patches[:, :-1]], dim=1))
 
-# ---- The model ----------------------------------------------------------------------------------
+
+# ---- The model ---------------------------------------------------------------------------------
 
 
 class Dinosaur(nn.Module):
-    """The paper's model, by default at its size for COCO. A batch holds "video" (B, T, 3, H, W) in 0..1."""
+    """The paper's model. Give it a Config, or the settings that differ from the paper's: Dinosaur(slots=5).
 
-    def __init__(
-        self,
-        encoder: str = "dino_vitb16",
-        slots: int = 7,
-        dim: int = 256,
-        iterations: int = 3,
-        decoder: str = "transformer",
-        layers: int = 4,
-        hidden: int = 2048,  # of the MLP decoder
-        heads: int = 8,  # of the Transformer decoder
-        height: int = 224,
-        width: int = 224,
-    ) -> None:
+    A batch holds "video" (B, T, 3, H, W) in 0..1, or its "features" from `encode`.
+    """
+
+    temporal = False  # it trains on photos, and is scored photo by photo
+
+    def __init__(self, config: Config | None = None, **settings: Any) -> None:
         super().__init__()
-        self.slot_count, self.iterations = slots, iterations
-        self.frozen = ViT(encoder)  # were it trained, it could make Eq. 1 zero with constant features
+        self.config = c = replace(config or Config(), **settings)
+        self.needs = ["video"]  # what train.py is to put into a batch
+        self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
         features, patch = self.frozen.dim, self.frozen.patch
-        if height % patch or width % patch:
+        if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
-        self.project = self.make_projection(features, dim)
-        self.slot_attention = SlotAttention(dim)
-        self.decoder = self.make_decoder(decoder, dim, layers, hidden, heads, (height // patch, width // patch))
+        self.project = self.make_projection(features)
+        self.slot_attention = SlotAttention(c.dim)
+        self.decoder = self.make_decoder(features, c.height // patch, c.width // patch)
 
-    def make_projection(self, features: int, dim: int) -> nn.Module:
-        """From a feature's width to a slot's."""
-        return nn.Sequential(nn.LayerNorm(features), nn.Linear(features, features), nn.ReLU(), nn.Linear(features, dim))
+    def make_projection(self, features: int) -> nn.Module:
+        """From a feature's dimension to a slot's."""
+        layers = nn.LayerNorm(features), nn.Linear(features, features), nn.ReLU(), nn.Linear(features, self.config.dim)
+        return nn.Sequential(*layers)
 
-    def make_decoder(self, name: str, dim: int, layers: int, hidden: int, heads: int, grid: tuple[int, int]) -> Any:
-        features = self.frozen.dim
-        if name == "mlp":
-            return BroadcastMLP(dim, features, hidden, layers, *grid)
-        if name == "transformer":
-            return PatchTransformer(dim, features, features, layers, heads)
-        raise ValueError(f"--decoder {name} is not built anywhere; add it to make_decoder")
+    def make_decoder(self, features: int, h: int, w: int) -> Any:
+        c = self.config
+        if c.decoder == "mlp":
+            return BroadcastMLP(c.dim, features, c.hidden, c.layers, h, w)
+        if c.decoder == "transformer":
+            return PatchTransformer(c.dim, features, features, c.layers, c.heads)
+        raise ValueError(f"--decoder {c.decoder} is not built anywhere; add it to make_decoder")
+
+    def frozen_encoder(self) -> "ViT":
+        """With this and `encode`, train.py caches the features and keeps the ViT out of checkpoints."""
+        return self.frozen
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        """The features h, (B, T, h, w, E). They never change, so a batch may bring them along as "features"."""
+        """The features h, (B, T, h, w, E)."""
         return self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """The loss, slots (B, T, K, D), and the decoder's masks (B, T, K, h, w)."""
+    def input_and_target(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The paper's idea: the features are both what the slots read and what they must give back."""
         features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        features = features.float()
+        return features, features
+
+    def rounds(self) -> int:
+        return self.config.iterations
+
+    def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """y and the target, each (BT, N, E), and the decoder's masks in the shape of slot attention's."""
+        y, masks = self.decoder(slots, target)
+        return y, target.flatten(1, 2), masks.reshape(attention.shape)
+
+    def choose_masks(self, attention: Tensor, decoder_masks: Tensor, features: Tensor) -> Tensor:
+        """There are two sets of masks to score (Table 13)."""
+        return attention if self.config.masks == "attention" else decoder_masks
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """The loss and its terms, slots (B, T, K, D), masks (B, T, K, h, w), and both sides of Eq. 1."""
+        features, target = self.input_and_target(batch)
         B, T, h, w, _ = features.shape
-        target = features.float().reshape(B * T, h * w, -1)  # (BT, N, E)
+        features, target = features.flatten(0, 1), target.flatten(0, 1)  # (BT, h, w, E) each
 
-        # The features are both what the slots read and what they must give back.
-        first = self.slot_attention.first_slots(B * T, self.slot_count)
-        slots, _ = self.slot_attention(first, self.project(target), self.iterations)  # (BT, K, D)
-        if isinstance(self.decoder, BroadcastMLP):
-            y, masks = self.decoder(slots, self.decoder.positions(h, w))  # (BT, N, E), (BT, K, N)
-        else:
-            y, masks = self.decoder(slots, target)
+        first = self.slot_attention.first_slots(B * T, self.config.slots)
+        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), self.rounds())
+        attention = attention.unflatten(2, (h, w))  # (BT, K, h, w)
+        y, target, decoder_masks = self.decode(slots, target, attention)
+        masks = self.choose_masks(attention, decoder_masks, features)
 
-        # Eq. 1: L_rec = |y - h|^2
-        loss = F.mse_loss(y.float(), target)
-        return {
-            "loss": loss,
-            "losses": {"features": loss},
-            "slots": slots.unflatten(0, (B, T)),
-            "masks": masks.reshape(B, T, -1, h, w),
-        }
+        # Eq. 1: L_rec = |y - h|^2. A term that you add here is trained on, logged and plotted under its name.
+        losses = {"features": F.mse_loss(y.float(), target)}
+        out = {"slots": slots.unflatten(0, (B, T)), "masks": masks.unflatten(0, (B, T)), "y": y, "target": target}
+        return out | {"loss": sum(losses.values()), "losses": losses}
 
 
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
@@ -321,7 +372,9 @@ class ViT(nn.Module):
         self.file, weights = read_weights(name)
         # The ImageNet classifiers saw pixels in -1..1; the DINO models saw them standardised.
         self.supervised = "classifier.weight" in weights or "head.weight" in weights
-        mean, std = ([0.5] * 3, [0.5] * 3) if self.supervised else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+        if self.supervised:
+            mean, std = [0.5] * 3, [0.5] * 3
         self.mean = nn.Buffer(torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(torch.tensor(std).view(3, 1, 1), persistent=False)
         eps = 1e-12 if "classifier.weight" in weights else 1e-6
@@ -365,11 +418,13 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
     from safetensors.torch import load_file
 
     try:
-        local = Path(name).suffix in (".safetensors", ".pth", ".pt", ".bin")
-        file = Path(name if local else hf_hub_download(ENCODERS.get(name, name), "model.safetensors")).expanduser()
+        file = Path(name).expanduser()
+        if file.suffix not in (".safetensors", ".pth", ".pt", ".bin"):
+            file = Path(hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
         found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except Exception as error:  # the hub and both formats each have their own kinds
-        raise OSError(f"cannot load the encoder {name}: {str(error).strip().partition(chr(10))[0]}") from None
+        first_line = str(error).strip().partition("\n")[0]
+        raise OSError(f"cannot load the encoder {name}: {first_line}") from None
     weights = {}
     for key, tensor in found.items():
         for pattern, ours in RENAMES.items():
@@ -382,249 +437,8 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
     return file, weights
 
 
-# ================================== the paper ends here ==========================================
-# What follows makes minutes of training enough. Each addition has a flag, and `--preset paper` uses none.
-
-# ---- Additions ----------------------------------------------------------------------------------
-
-
-def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
-    """Smooth masks (B, K, N) by a random walk on the features (B, h, w, E).
-
-    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
-    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
-    """
-    h, w = features.shape[1:3]
-    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, E)
-    likeness = x @ x.mT  # (B, N, N)
-    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
-    distance = torch.cdist(grid, grid).square()
-    walk = (10 * (likeness - distance)).softmax(dim=-1)
-    for _ in range(steps):
-        masks = masks @ walk.mT
-    return masks
-
-
-class MLPDecoder(BroadcastMLP):
-    """With `top` (B, k, N), which names the only slots that may draw each patch, the others' work is saved."""
-
-    def forward(self, slots: Tensor, positions: Tensor, top: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if top is None:
-            return super().forward(slots, positions)
-        tables = self.first(slots)  # (B, K, hidden)
-        chosen = [F.embedding(ids, table) for ids, table in zip(top, tables, strict=True)]  # each photo's own slots
-        y, masks = self.blend(torch.stack(chosen), positions)  # (B, N, E), (B, k, N)
-        return y, masks.new_zeros(*slots.shape[:2], len(positions)).scatter(1, top, masks)
-
-
-class Hide(nn.Module):
-    """A patch is much like the one before it, so the Transformer first learns to copy
-    its neighbours, and needs the slots only far later. With most neighbours hidden it needs them at once."""
-
-    def __init__(self, dim: int, share: float) -> None:
-        super().__init__()
-        self.share = share
-        self.waves = nn.Parameter(torch.randn(2, dim) * 2)
-        self.phases = nn.Parameter(torch.rand(dim) * 6.28)
-
-    def forward(self, x: Tensor, grid: tuple[int, int]) -> Tensor:
-        if self.training:
-            x = x * (torch.rand_like(x[..., :1]) >= self.share)
-        rows, columns = (torch.linspace(-1, 1, n, device=x.device) for n in grid)
-        places = torch.cartesian_prod(rows, columns)  # (N, 2): a hidden patch must still know where it is
-        return x + torch.sin(places @ self.waves + self.phases)
-
-
-class TransformerDecoder(PatchTransformer):
-    """It can work at a `narrow` width, which is cheaper than the features', and `hide` a share of the patches."""
-
-    def __init__(self, dim: int, features: int, layers: int, heads: int, narrow: int = 0, hide: float = 0.0) -> None:
-        width = narrow or features
-        super().__init__(dim, features, width, layers, heads)
-        self.widen = nn.Linear(width, features) if narrow else nn.Identity()
-        self.hide = Hide(width, hide) if hide else None
-
-    def forward(self, slots: Tensor, target: Tensor, grid: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
-        x = self.earlier_patches(target)
-        if self.hide is not None:
-            x = self.hide(x, grid)
-        y, masks = self.predict(slots, x)
-        return self.widen(y), masks
-
-
-# ---- Settings ----------------------------------------------------------------------------------
-
-
-@dataclass
-class Config:
-    """The defaults are the paper's for COCO (Table 14). Each comment is also its flag's help."""
-
-    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
-    slots: int = 7  # too few merge objects, too many split them into parts
-    dim: int = 256  # numbers in a slot
-    iterations: int = 3  # rounds of competition among the slots
-    decoder: Literal["mlp", "transformer"] = "transformer"  # the second tends to join like objects
-    layers: int = 4  # linear layers of the MLP decoder, or blocks of the Transformer decoder
-    hidden: int = 2048  # width of the MLP decoder
-    heads: int = 8  # attention heads of the Transformer decoder
-    masks: Literal["decoder", "attention"] = "decoder"  # whose masks are scored and drawn (Table 13)
-    height: int = 224  # photos are resized and cropped to this many rows
-    width: int = 224  # and this many columns
-    frames: int = 9  # on video data, how many frames of each clip become photos
-    flip: bool = True  # mirror half of the training samples; doubles the feature cache
-    crop: bool = False  # crop photos at random, not centrally; features can then not be cached
-    steps: int = 500_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
-    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 10_000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
-    # Options that the paper lacks:
-    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
-    input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
-    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
-    top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
-    zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
-    extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
-    smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
-    refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
-    target_scale: float = 1.0  # Transformer decoder: train it on a map with sides this much shorter, as in Table 12
-    narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
-    hide: float = 0.0  # Transformer decoder: share of the earlier patches that training hides from it
-    supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is its last; see `encode`
-    vit_block: int = 0  # the same for any other ViT
-
-    def __post_init__(self) -> None:
-        if self.layers < 2 and self.decoder == "mlp":
-            raise ValueError("--layers must be 2 or more for the MLP decoder")
-        if not 0 < self.target_scale <= 1 or self.hide > 1:
-            raise ValueError("--target_scale must be above 0, and it and --hide at most 1")
-
-
-def preset(name: str, data: str) -> Config:
-    """`paper` is Table 14. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    many = 24 if data in ("movi_d", "movi_e", "scenes") else 11  # slots for rendered scenes
-    if name == "paper":
-        if data.startswith("movi"):
-            return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
-        return Config(slots=6, heads=4, crop=True, steps=250_000) if data == "voc" else Config()
-    quick = Config(
-        encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention",
-        frames=1, flip=False, final_norm=True, input_mlp=False, sample=32, supervised_block=9,
-        zoom=1.5, extra_iterations=4, smooth=12, refine=160,
-        steps=2400, batch_size=16, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
-    )  # fmt: skip
-    if name == "gpu":
-        quick = replace(quick, dim=256, hidden=1024, sample=64, flip=True, steps=40_000, batch_size=64, warmup=1000)
-        quick = replace(quick, lr=4e-4, frames=6 if data.startswith("movi") else 1)
-    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
-        # Small objects on patterned ground: the ground takes several slots, and smoothing would
-        # join the objects. The frames are small too, so a zoom would show nothing new.
-        return replace(quick, slots=many, zoom=1.0, smooth=0, refine=0)
-    return replace(quick, frames=32) if data in ("folder", "davis", "kitti", "tri_pd") else quick
-
-
-# ---- The model that train.py trains -------------------------------------------------------------
-
-
-class Model(Dinosaur):
-    """Dinosaur with the additions that its Config turns on. With none, the two are equal to the last bit."""
-
-    temporal = False  # it trains on photos, and is scored photo by photo
-
-    def __init__(self, config: Config) -> None:
-        self.config = c = config
-        super().__init__(
-            c.encoder, c.slots, c.dim, c.iterations, c.decoder, c.layers, c.hidden, c.heads, c.height, c.width
-        )
-        self.needs = ["video"]
-        self.block = c.supervised_block if self.frozen.supervised else c.vit_block
-
-    def make_projection(self, features: int, dim: int) -> nn.Module:
-        layers: list[nn.Module] = [] if self.config.final_norm else [nn.LayerNorm(features)]
-        if self.config.input_mlp:
-            layers += [nn.Linear(features, features), nn.ReLU()]
-        return nn.Sequential(*layers, nn.Linear(features, dim))
-
-    def make_decoder(self, name: str, dim: int, layers: int, hidden: int, heads: int, grid: tuple[int, int]) -> Any:
-        if name == "mlp":
-            return MLPDecoder(dim, self.frozen.dim, hidden, layers, *grid)
-        if name == "transformer":
-            return TransformerDecoder(dim, self.frozen.dim, layers, heads, self.config.narrow, self.config.hide)
-        return super().make_decoder(name, dim, layers, hidden, heads, grid)
-
-    def frozen_encoder(self) -> ViT:
-        """With this and `encode`, training caches the features and keeps the ViT out of checkpoints."""
-        return self.frozen
-
-    def train(self, mode: bool = True) -> "Model":
-        super().train(mode)
-        self.frozen.eval()
-        return self
-
-    @torch.no_grad()
-    def encode(self, video: Tensor) -> Tensor:
-        # A classifier reads only its class token, so in its last blocks the patches forget where they
-        # are. Slots made from them cannot tell the MLP decoder where to draw. Earlier blocks still know.
-        features = self.frozen(video.flatten(0, 1), depth=self.block or None)  # (BT, h, w, E)
-        if self.config.final_norm:  # it also tames the few patches that some ViTs make ten times as long
-            features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
-        return features.unflatten(0, video.shape[:2])
-
-    def redraw_some(self, slots: Tensor, target: Tensor, attention: Tensor, h: int, w: int) -> tuple[Tensor, ...]:
-        """The MLP decoder under --sample and --top_k: y, its masks, and the part of the target that y is for."""
-        c = self.config
-        # Patches are drawn independently, so a random few give the same gradient on average.
-        some: Tensor | slice = slice(None)
-        if c.sample and self.training:
-            some = torch.randperm(h * w, device=target.device)[: c.sample]
-        top = None
-        if 0 < c.top_k < c.slots:
-            top = attention[..., some].topk(c.top_k, dim=1).indices
-        y, masks = self.decoder(slots, self.decoder.positions(h, w)[some], top)
-        return y, masks, target[:, some]
-
-    def redraw_smaller(self, slots: Tensor, target: Tensor, h: int, w: int) -> tuple[Tensor, ...]:
-        """The same for the Transformer under --target_scale. On fewer patches it leans more on the slots (Table 12)."""
-        grid, scale = (h, w), self.config.target_scale
-        if scale != 1 and self.training:
-            grid = math.ceil(h * scale), math.ceil(w * scale)
-            shrunk = F.interpolate(target.mT.unflatten(2, (h, w)), grid, mode="bicubic")
-            target = shrunk.flatten(2).mT
-        y, masks = self.decoder(slots, target, grid)
-        return y, masks, target
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        c = self.config
-        features = batch["features"] if "features" in batch else self.encode(batch["video"])
-        B, T, h, w, _ = features.shape
-        target = features.float().reshape(B * T, h * w, -1)  # (BT, N, E)
-
-        first = self.slot_attention.first_slots(B * T, c.slots)
-        rounds = c.iterations + (0 if self.training else c.extra_iterations)
-        slots, attention = self.slot_attention(first, self.project(target), rounds)  # (BT, K, D), (BT, K, N)
-        if c.decoder == "mlp":
-            y, masks, target = self.redraw_some(slots, target, attention, h, w)
-        else:
-            y, masks, target = self.redraw_smaller(slots, target, h, w)
-        loss = F.mse_loss(y.float(), target)
-
-        if c.masks == "attention" or masks.shape != attention.shape:  # a sample or a shrunk map has no whole masks
-            masks = attention
-        if c.smooth and not self.training:
-            masks = spread(masks, features.flatten(0, 1).float(), c.smooth)
-        return {
-            "loss": loss,
-            "losses": {"features": loss},
-            "slots": slots.unflatten(0, (B, T)),
-            "masks": masks.reshape(B, T, -1, h, w),
-        }
-
-
 if __name__ == "__main__":
-    model = Model(preset("quick", "coco"))  # downloads DINOv2-small once, 88 MB
+    model = Dinosaur(preset("quick", "coco"))  # downloads DINOv2-small once, 88 MB
     out = model({"video": torch.rand(2, 1, 3, 224, 224)})
     out["loss"].backward()
     print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

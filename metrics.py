@@ -17,18 +17,14 @@ No score sees everything, so read several:
     mbo      how well does each object's best slot fit it      wasted slots, and one slot that is best twice
     f1       how many slots are objects, and objects found     how good a fit is, once its IoU is over a half
 
-Training and evaluate.py report what these very functions return, through `Tally`. A long clip does not fit
-in memory, so `Tally` passes each kind of pixel once, with its number in `counts`. If you rewrite a score, heed those.
+Training and evaluate.py report what these very functions return. A long clip does not fit in memory, so
+they pass each kind of pixel once, with its number in `counts`. If you rewrite a score, heed those.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import find_objects
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial import KDTree
 
 VOID = 255
 Ids = Any  # a tensor, an array or a list
@@ -62,21 +58,17 @@ def cells(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return pred, truth, table[truth, pred]
 
 
+def past_void(rank: Any) -> Any:
+    """The id of the object that comes at this place: 255 is passed over."""
+    return rank + (rank >= VOID)
+
+
 def compact(ids: Ids) -> np.ndarray:
-    """Ids as 1, 2, 3, ..., passing over 255, so that a table has no empty rows. 0 and void stay."""
+    """Ids as 1, 2, 3, ..., so that a table has no empty rows. 0 and void stay."""
     ids = array(ids)
     objects = np.setdiff1d(ids, [0, VOID])
-    ranks = np.searchsorted(objects, ids) + 1
-    ranks += ranks >= VOID
+    ranks = past_void(np.searchsorted(objects, ids) + 1)
     return np.where((ids == 0) | (ids == VOID), ids, ranks)
-
-
-def add(table: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The sum of two tables of any sizes. A clip's table is that of its frames, so it need not fit in memory."""
-    total = np.zeros(np.maximum(table.shape, other.shape))
-    for part in (table, other):
-        total[: len(part), : part.shape[1]] += part
-    return total
 
 
 def iou(table: np.ndarray) -> np.ndarray:
@@ -119,23 +111,11 @@ def adjusted_rand(table: np.ndarray) -> float:
     return 1.0 if in_both == best else (in_both - chance) / (best - chance)
 
 
-def best_overlap(table: np.ndarray) -> float:
-    """The mean over the objects of their best IoU with a slot. NaN with no object."""
-    is_there = table[1:].any(1)
-    best = iou(table)[1:].max(1)[is_there]
-    return float(best.mean()) if len(best) else float("nan")
-
-
 def detections(table: np.ndarray, background: bool) -> np.ndarray:
     """Three counts: the hits at an IoU over 0.5, the masks, and the objects. With `background`, id 0 is no mask."""
     first = int(background)
     hits = np.sum(iou(table)[1:, first:] > 0.5)  # at over a half, no mask or object can hit twice
     return np.array([hits, table[:, first:].any(0).sum(), table[1:].any(1).sum()])
-
-
-def f1_of(table: np.ndarray, background: bool) -> float:
-    hits, masks, objects = detections(table, background)
-    return float(2 * hits / (masks + objects)) if objects else float("nan")
 
 
 # ---- Scores of id maps -------------------------------------------------------------------------
@@ -164,12 +144,16 @@ def ari(pred: Ids, truth: Ids, counts: Ids = None) -> float:
 
 def mbo(pred: Ids, truth: Ids, counts: Ids = None) -> float:
     """Mean best overlap: each object's IoU with the slot that fits it best. NaN with no object."""
-    return best_overlap(overlaps(compact(pred), compact(truth), counts))
+    table = overlaps(compact(pred), compact(truth), counts)
+    is_there = table[1:].any(1)
+    best = iou(table)[1:].max(1)[is_there]
+    return float(best.mean()) if len(best) else float("nan")
 
 
 def f1(pred: Ids, truth: Ids, background: bool = True, counts: Ids = None) -> float:
     """F1 at an IoU of 0.5. Unlike the scores above, it is lowered by each slot that is no object."""
-    return f1_of(overlaps(compact(pred), compact(truth), counts), background)
+    hits, masks, objects = detections(overlaps(compact(pred), compact(truth), counts), background)
+    return float(2 * hits / (masks + objects)) if objects else float("nan")
 
 
 def purity(tokens: Ids, classes: Ids, counts: Ids = None) -> float:
@@ -180,7 +164,8 @@ def purity(tokens: Ids, classes: Ids, counts: Ids = None) -> float:
 
 def block_pattern(height: int, width: int, masks: int) -> np.ndarray:
     """Rectangles drawn without a look at the image (DINOSAUR, Appendix C.2): the score to beat."""
-    columns = min(masks, 2 if masks < 9 else 3 if masks < 16 else 4)
+    columns = 2 + (masks >= 9) + (masks >= 16)
+    columns = min(columns, masks)
     y, x = np.mgrid[:height, :width]
     column = x * columns // width
     blocks = masks // columns + (np.arange(columns) < masks % columns)  # in each column
@@ -189,140 +174,6 @@ def block_pattern(height: int, width: int, masks: int) -> np.ndarray:
     return first[column] + row
 
 
-# ---- DAVIS's scores, of one frame (Perazzi et al. 2016) ----------------------------------------
-
-
-def outline(mask: np.ndarray) -> np.ndarray:
-    """The (y, x) of the pixels that differ from their neighbour to the right, below, or between those."""
-    padded = np.pad(mask, [(0, 1), (0, 1)], mode="edge")
-    differs = (mask != padded[:-1, 1:]) | (mask != padded[1:, :-1]) | (mask != padded[1:, 1:])
-    return np.argwhere(differs)
-
-
-def j_and_f(preds: list[np.ndarray], truths: list[np.ndarray]) -> np.ndarray:
-    """J and F of every true mask with every predicted one, (2, truths, preds). Two empty masks agree.
-
-    J is the IoU. F is the F1 of the outlines, where a point counts as found if the other outline
-    passes within 0.8% of the frame's diagonal.
-    """
-    scores = np.ones((2, len(truths), len(preds)))
-    found, true = ([KDTree(outline(mask)) for mask in masks] for masks in (preds, truths))
-    for i, k in np.ndindex(len(truths), len(preds)):
-        if union := np.count_nonzero(truths[i] | preds[k]):
-            scores[0, i, k] = np.count_nonzero(truths[i] & preds[k]) / union
-        if true[i].n and found[k].n:
-            reach = np.ceil(0.008 * np.hypot(*truths[i].shape)) + 1e-6
-            precision = np.mean(true[i].query(found[k].data, distance_upper_bound=reach)[0] < reach)
-            recall = np.mean(found[k].query(true[i].data, distance_upper_bound=reach)[0] < reach)
-            scores[1, i, k] = 2 * precision * recall / max(precision + recall, 1e-9)
-        elif true[i].n or found[k].n:
-            scores[1, i, k] = 0
-    return scores
-
-
-# ---- What the slots draw ------------------------------------------------------------------------
-# Good masks do not show that a slot holds its object. These two scores do.
-
-
-def drawing_errors(drawn: np.ndarray, frame: np.ndarray) -> tuple[float, float]:
-    """The squared error of a drawing (3, H, W), and that of the frame's mean colour: the error to beat."""
-    flat = frame.mean((1, 2), keepdims=True)
-    return float(np.square(drawn - frame).mean()), float(np.square(flat - frame).mean())
-
-
-def removal(drawn: np.ndarray, without: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
-    """How much a drawing (3, H, W) changes inside an object (H, W), and outside it, `without` that object's slot."""
-    change = abs(drawn - without).mean(0)
-    return float(change[inside].mean()), float(change[~inside].mean())
-
-
-# ---- A clip, frame by frame --------------------------------------------------------------------
-
-
-class Tally:
-    """One method on one sample. Frames are added as they come, so a clip of any length takes the same memory."""
-
-    def __init__(self, background: bool, outlines: int) -> None:
-        self.background = background  # id 0 is the method's background
-        self.outlines = outlines  # with this many objects to find, J and F are taken too
-        self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
-        self.frame_scores: dict[str, list[float]] = defaultdict(list)
-        self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
-        self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
-        self.frames = 0
-
-    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
-        for name, truth in labels.items():
-            table = overlaps(pred, truth)
-            self.tables[name] = add(self.tables[name], table)
-            if name == "truth" and table[1:].any():
-                self.frame_scores["fg_ari_per_frame"].append(fg_ari(*cells(table)))
-            if name == "truth" and table.any() and self.outlines:
-                self.add_outlines(pred, truth)
-
-    def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
-        known, first = truth != VOID, int(self.background)
-        objects = [truth == i + (i >= VOID) for i in range(1, self.outlines + 1)]
-        for _ in range(first + self.pairs.shape[2], max(int(pred.max()) + 1, first + self.outlines)):
-            so_far = np.stack([self.absent] * 2)[..., None]  # a new slot has been empty until now
-            self.pairs = np.concatenate([self.pairs, so_far], 2)
-        slots = [(pred == first + k) & known for k in range(self.pairs.shape[2])]
-        self.pairs += j_and_f(slots, objects)
-        self.absent += [not mask.any() for mask in objects]
-        self.frames += 1
-        if self.background:
-            j, f = j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
-            self.frame_scores["foreground_j"].append(j)
-            self.frame_scores["foreground_f"].append(f)
-
-    def scores(self) -> dict[str, list[float]]:
-        """Each has one value, but J and F have one for each object. A sample without objects has none."""
-        pred, truth, counts = cells(self.tables["truth"])
-        found = {}
-        if truth.any():
-            found["fg_ari"] = [fg_ari(pred, truth, counts)]
-            found["mbo"] = [mbo(pred, truth, counts)]
-            found["ari"] = [ari(pred, truth, counts)]
-            found["f1"] = [f1(pred, truth, self.background, counts)]
-            found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
-            if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
-                objects, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
-                found["j"], found["f"] = (self.pairs[:, objects, slots] / self.frames).tolist()
-        return found | {"mbo_class": [mbo(*cells(self.tables["classes"]))]}
-
-
-# ---- DINOSAUR's other two tasks ----------------------------------------------------------------
-
-
-def found_boxes(pred: Ids, boxes: np.ndarray) -> np.ndarray:
-    """Which true boxes (x0, y0, x1, y1) have an IoU over 0.5 with some slot's box?
-
-    CorLoc is the share of photos with any found; the detection rate is the mean share found.
-    """
-    spans = filter(None, find_objects(array(pred) + 1))
-    own = np.array([[x.start, y.start, x.stop - 1, y.stop - 1] for y, x in spans])  # (K, 4)
-    true = np.asarray(boxes, float)[:, None]  # (objects, 1, 4)
-
-    def area(top_left: np.ndarray, bottom_right: np.ndarray) -> np.ndarray:
-        return (bottom_right - top_left).clip(0).prod(-1)
-
-    shared = area(np.maximum(true, own)[..., :2], np.minimum(true, own)[..., 2:])  # (objects, K)
-    union = area(true[..., :2], true[..., 2:]) + area(own[:, :2], own[:, 2:]) - shared
-    return (shared > 0.5 * union).any(1)
-
-
-def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
-    """Mean IoU and pixel accuracy from a (classes, clusters) table, each class given one cluster.
-
-    Spare clusters are errors; with `background`, they all count as class 0 instead.
-    """
-    first = int(background)
-    classes, clusters = linear_sum_assignment(iou(table)[first:], maximize=True)
-    occurs = table.sum(1) > 0
-    keep = occurs[classes + first]  # a class that is nowhere in the truth must not use up a cluster
-    named = np.full(table.shape[1], 0 if background else -1)
-    named[clusters[keep]] = classes[keep] + first
-    confusion = table @ (named[:, None] == np.arange(len(table)))  # (classes, classes)
-    hits = confusion.diagonal()
-    union = table.sum(1) + confusion.sum(0) - hits
-    return float((hits[occurs] / union[occurs]).mean()), float(hits.sum() / table.sum())
+if __name__ == "__main__":
+    pred, truth = [0, 0, 1, 1, 1, 1], [1, 1, 1, 2, 2, 2]  # the six pixels of `adjusted_rand`
+    print(f"FG-ARI {fg_ari(pred, truth):.2f}, mBO {mbo(pred, truth):.2f}")

@@ -7,7 +7,7 @@ is split by colour and place, which is the problem that motok.py and dinosaur.py
 
     image -> ResNet -> slot attention -> slots -> each paints RGB and alpha -> blend -> image
 
-Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of D numbers.
+Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate images.
 
 The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. Departures:
@@ -28,7 +28,7 @@ class Config:
     """The defaults are those of DINOSAUR's baseline. Each comment is also its flag's help."""
 
     slots: int = 11  # the most objects in a scene, plus one for the background
-    dim: int = 256  # numbers in a slot
+    dim: int = 256  # the slot dimension
     iterations: int = 3  # rounds of competition among the slots
     channels: int = 64  # width of the decoder and of the ResNet's first stage; a multiple of 8
     stages: int = 4  # of the ResNet-34, 1 to 4; each after the first halves the grid
@@ -45,7 +45,7 @@ class Config:
     warmup: int = 2500  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "cosine"  # how the rate then falls
     half_life: int = 100_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
+    clip: float = 1.0  # largest gradient norm allowed
 
     def __post_init__(self) -> None:
         if self.channels % 8 or self.stages > 4:
@@ -190,14 +190,14 @@ class Model(nn.Module):
         features = self.project(encoded.flatten(2).mT)  # (BT, N, D)
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, _ = self.slot_attention(first, features)  # (BT, K, D)
-        redrawn, masks = self.paint(slots, H, W)  # (BT, 3, H, W), (BT, K, H, W)
-        loss = F.mse_loss(redrawn, images)
+        reconstruction, masks = self.paint(slots, H, W)  # (BT, 3, H, W), (BT, K, H, W)
+        loss = F.mse_loss(reconstruction, images)
         return {
             "loss": loss,
             "losses": {"pixels": loss},
             "slots": slots.unflatten(0, (B, T)),
             "masks": masks.unflatten(0, (B, T)),
-            "reconstruction": redrawn.unflatten(0, (B, T)),
+            "reconstruction": reconstruction.unflatten(0, (B, T)),
         }
 
     def paint(self, slots: Tensor, H: int, W: int) -> tuple[Tensor, Tensor]:

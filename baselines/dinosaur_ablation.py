@@ -1,4 +1,4 @@
-"""Why DINOSAUR redraws features, and why its encoder is frozen (Seitzer et al., ICLR 2023, Table 5).
+"""Why DINOSAUR reconstructs features, and why its encoder is frozen (Seitzer et al., ICLR 2023, Table 5).
 
 Two flags undo those two choices. Of the six models that they make, the paper finds that one works:
 
@@ -14,7 +14,7 @@ To watch the collapse, run this, and open curves.png in its folder:
 The loss falls far below the frozen encoder's, which looks like success. But so does `flat`, the loss
 of giving every patch its photo's mean. The encoder has made its features alike, and left nothing to explain.
 
-Shapes: B photos, h x w = N patches, E numbers in a feature, K slots of D numbers.
+Shapes: B photos, h x w = N patches, features of dimension E, K slots of dimension D.
 
 It departs from the paper as dinosaur.py does. `quick` also has a small pixel decoder.
 A ViT that learns costs a hundred times what cached features do, so on a CPU give it few steps and a small batch.
@@ -29,14 +29,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dinosaur
+from additions import dinosaur_plus
 from baselines.savi import BroadcastDecoder
 
 
 @dataclass
-class Config(dinosaur.Config):
+class Config(dinosaur_plus.Config):
     """DINOSAUR's settings, and these."""
 
-    target: Literal["features", "pixels"] = "features"  # what the slots must redraw
+    target: Literal["features", "pixels"] = "features"  # what the slots must reconstruct
     vit: Literal["frozen", "tuned", "new"] = "frozen"  # the encoder stays fixed, learns on, or learns from nothing
     tuning: float = 0.1  # with --vit tuned: its learning rate, as a share of --lr
     doublings: int = 4  # with --target pixels: the picture has 8 pixels a side, doubled so many times
@@ -50,7 +51,7 @@ class Config(dinosaur.Config):
 
 def preset(name: str, data: str) -> Config:
     """DINOSAUR's, with the MLP decoder as in Appendix C.1, and without what acts after training."""
-    c = Config(**asdict(replace(dinosaur.preset(name, data), decoder="mlp", crop=False)))
+    c = Config(**asdict(replace(dinosaur_plus.preset(name, data), decoder="mlp", crop=False)))
     c = replace(c, zoom=1.0, smooth=0, refine=0, extra_iterations=0)
     return replace(c, doublings=2, channels=16) if name == "quick" else c
 
@@ -64,14 +65,15 @@ def start_anew(vit: dinosaur.ViT) -> None:
             nn.init.constant_(p, 0.0 if name.endswith("bias") else 1.0)
 
 
-class Model(dinosaur.Model):
+class Model(dinosaur_plus.Model):
     """A batch holds "video" (B, T, 3, H, W) in 0..1, and may hold the frozen encoder's "features" too."""
 
     config: Config
     reads_pixels = True
 
     def __init__(self, config: Config) -> None:
-        super().__init__(c := config)
+        super().__init__(config)
+        c = config
         if c.target == "pixels":  # Slot Attention's own decoder (Appendix C.2)
             self.decoder = BroadcastDecoder(c.dim, 3, c.channels, c.doublings + 1, kernel=5, strided=c.doublings)
 
@@ -83,44 +85,38 @@ class Model(dinosaur.Model):
             self.learner.norm.requires_grad_(c.final_norm)
             self.own_rates = {"learner.": c.tuning if c.vit == "tuned" else 1.0}  # see optimize.optimizers
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """The loss, slots (B, T, K, D) and masks (B, T, K, rows, columns)."""
-        c = self.config
-        B, T = batch["video"].shape[:2]
-        photos = batch["video"].flatten(0, 1)
-        pretrained = batch["features"] if "features" in batch else self.encode(batch["video"])
-        seen = pretrained = pretrained.flatten(0, 1).float()  # (BT, h, w, E)
+    def input_and_target(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        c, video = self.config, batch["video"]
+        features, target = super().input_and_target(batch)
         if self.learner is not None:
-            seen = self.learner(photos, depth=self.block or None)
-            seen = self.learner.norm(seen) if c.final_norm else seen
-        _, h, w, _ = seen.shape
+            features = self.learner(video.flatten(0, 1), depth=self.block or None).unflatten(0, video.shape[:2])
+            if c.final_norm:
+                features = self.learner.norm(features)
 
-        first = self.slot_attention.first_slots(B * T, c.slots)
-        rounds = c.iterations + (0 if self.training else c.extra_iterations)
-        slots, attention = self.slot_attention(first, self.project(seen.flatten(1, 2)), rounds)
-
-        out = {"slots": slots.unflatten(0, (B, T))}
+        # A tuned encoder makes its own target, and the gradient reaches it from that side too. So it can
+        # lower the loss by making the target easy. A new encoder is given the pretrained one's.
+        if c.vit == "tuned":
+            target = features.float()
         if c.target == "pixels":
-            picture, masks = self.decoder(slots, 8, 8)  # (BT, 3, side, side), (BT, K, side, side)
-            out["reconstruction"] = picture.unflatten(0, (B, T))
-            shrunk = F.interpolate(photos * 2 - 1, picture.shape[2:], mode="bilinear")
-            y, target = picture.flatten(2).mT, shrunk.flatten(2).mT  # (BT, side * side, 3) each
-        else:
-            # A tuned encoder makes its own target, and the gradient reaches it from that side too. So it can
-            # lower the loss by making the target easy. A new encoder is given the pretrained one's.
-            target = (seen if c.vit == "tuned" else pretrained).flatten(1, 2).float()  # (BT, N, E)
-            y, masks, target = self.redraw_some(slots, target, attention, h, w)
-            masks = masks.unflatten(2, (h, w)) if masks.shape == attention.shape else None  # a sample has none
+            target = video * 2 - 1
+        return features, target
 
-        # Eq. 1: L_rec = |y - target|^2. `flat` is only logged.
-        loss = F.mse_loss(y.float(), target)
-        flat = target.detach().var(dim=1, correction=0).mean()
+    def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.config.target == "features":
+            return super().decode(slots, target, attention)
+        picture, masks = self.decoder(slots, 8, 8)  # (BT, 3, side, side), (BT, K, side, side)
+        shrunk = F.interpolate(target, picture.shape[2:], mode="bilinear")
+        return picture.flatten(2).mT, shrunk.flatten(2).mT, masks
 
-        if c.masks == "attention" or masks is None:
-            if c.smooth and not self.training:
-                attention = dinosaur.spread(attention, seen.float(), c.smooth)
-            masks = attention.unflatten(2, (h, w))
-        return out | {"masks": masks.unflatten(0, (B, T)), "loss": loss, "losses": {c.target: loss, "flat": flat}}
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """DINOSAUR's, with more to look at."""
+        out = super().forward(batch)
+        if self.config.target == "pixels":
+            side = 8 * 2**self.config.doublings
+            out["reconstruction"] = out["y"].mT.reshape(*batch["video"].shape[:3], side, side)
+            out["losses"]["pixels"] = out["losses"].pop("features")
+        out["losses"]["flat"] = out["target"].detach().var(dim=1, correction=0).mean()  # it is only logged
+        return out
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """DINOSAUR without a vision transformer in front of the slots (Seitzer et al., ICLR 2023, Section 4.4).
 
-The idea: DINOSAUR takes two things from its ViT, what the slots read and what they must redraw.
+The idea: DINOSAUR takes two things from its ViT, what the slots read and what they must reconstruct.
 Which of them finds the objects? Two experiments of the paper take them apart.
 
     photo -> frozen ResNet-50 -> features -> slots -> decoder -> the same features        Table 6
@@ -14,9 +14,9 @@ is the ViT's. After 300,000 steps that matches DINOSAUR with the same decoder: t
 
     python train.py --model dinosaur_resnet --data coco
     python train.py --model dinosaur_resnet --data coco --scratch
-    python -m baselines.dinosaur_resnet        # one step on random input; it imports dinosaur.py
+    python -m baselines.dinosaur_resnet        # one step on random input
 
-Shapes: B photos of H x W pixels, K slots of D numbers, a target of h x w = N features of E numbers.
+Shapes: B photos of H x W pixels, K slots of dimension D, a target of h x w = N features of dimension E.
 
 Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in these:
   - The paper ran them on COCO alone. On other data, `paper` changes only the number of slots.
@@ -33,7 +33,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinosaur import MLPDecoder, SlotAttention, ViT, read_weights
+from additions.dinosaur_plus import SampledMLP
+from dinosaur import SlotAttention, ViT, read_weights
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -50,7 +51,7 @@ class Config:
     blocks: int = 6  # with --scratch: the most blocks in a stage; ResNet-34 has 3, 4, 6 and 3
     stride: Literal[1, 2, 4] = 1  # with --scratch: of its first convolution; higher is faster and coarser
     slots: int = 7  # too few merge objects, too many split them into parts
-    dim: int = 256  # numbers in a slot
+    dim: int = 256  # the slot dimension
     iterations: int = 3  # rounds of competition among the slots
     layers: int = 4  # linear layers of the decoder
     hidden: int = 2048  # width of the decoder
@@ -66,7 +67,7 @@ class Config:
     warmup: int = 10_000  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 100_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
+    clip: float = 1.0  # largest gradient norm allowed
     # Options that the paper lacks:
     final_norm: bool = False  # take a ViT's features after its last LayerNorm, not before
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a fraction of the cost
@@ -194,7 +195,7 @@ class Residual(nn.Module):
 
 
 def resnet34(channels: int, most_blocks: int, stride: int, stages: int = 4) -> nn.Sequential:
-    """With all four stages, photos (B, 3, H, W) give 8 * channels numbers for each square of 8 * stride pixels."""
+    """With all four stages, photos (B, 3, H, W) give 8 * channels features for each square of 8 * stride pixels."""
     layers = nn.Sequential(conv(3, channels, 7, stride), nn.ReLU())
     inputs = channels
     for doublings, blocks in enumerate((3, 4, 6, 3)[:stages]):
@@ -261,7 +262,7 @@ def spotlights(attention: Tensor, grid: Tensor, places: Tensor) -> Tensor:
     return -(places - centres).square().sum(3) / (2 * variance) - variance.log()
 
 
-def draw_near(decoder: MLPDecoder, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def draw_near(decoder: SampledMLP, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """DINOSAUR's MLP decoder, with a bias (B, K, N) added to its alpha."""
     x = decoder.first(slots)[:, :, None] + F.linear(positions, decoder.first.weight)  # (B, K, N, hidden)
     x = x.relu()
@@ -300,7 +301,8 @@ class Model(nn.Module):
         self.slot_attention = SlotAttention(c.dim)
         if c.head_start:
             start_as_k_means(self.slot_attention)
-        self.decoder = MLPDecoder(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch)
+        self.decoder = SampledMLP(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch, c.sample)
+        self.feature_key = (c.final_norm,)  # what cached features depend on, besides the encoder
 
     def frozen_encoder(self) -> ViT | ResNet50:
         """With this and `encode`, training caches the features and keeps the frozen network out of checkpoints."""
@@ -342,21 +344,17 @@ class Model(nn.Module):
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, attention = self.slot_attention(first, x, c.iterations)
 
-        # Patches are drawn independently, so a random few give the same gradient on average.
-        some: Tensor | slice = slice(None)
-        if c.sample and self.training:
-            some = torch.randperm(h * w, device=target.device)[: c.sample]
-        positions = self.decoder.positions(h, w)[some]
         if c.scratch and c.spotlight:
-            bias = spotlights(attention, grid, coordinates(h, w, grid.device)[some])
+            positions = self.decoder.positions(h, w)
+            bias = spotlights(attention, grid, coordinates(h, w, grid.device)[self.decoder.drawn])
             y, alphas = draw_near(self.decoder, slots, positions, bias)
         else:
-            y, alphas = self.decoder(slots, positions)
+            y, alphas = self.decoder(slots, target)
 
         # Eq. 1: L_rec = |y - target|^2
-        loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, some])
+        loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, self.decoder.drawn])
 
-        if c.masks == "decoder" and isinstance(some, slice):  # a sample has no whole masks
+        if c.masks == "decoder" and isinstance(self.decoder.drawn, slice):  # a sample has no whole masks
             masks = alphas.reshape(B, T, -1, h, w)
         else:
             masks = attention.reshape(B, T, -1, rows, columns)

@@ -13,7 +13,7 @@ it apart. SAVi++ adds depth to the target for that reason.
     python train.py --model savi --space flow_depth     SAVi++
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots of
-D numbers, C channels in the target.
+dimension D, C channels in the target.
 
 This is the model as the MoTok paper runs it (its Appendix D.2), with MoTok's encoder and schedule.
 That departs from the two original papers in these:
@@ -57,7 +57,7 @@ class Config:
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
     memory: int = 128  # channels of the ConvGRU
-    dim: int = 64  # numbers in a slot; a multiple of 8
+    dim: int = 64  # the slot dimension; a multiple of 8
     iterations: int = 1  # rounds of competition among the slots in each frame
     hidden: int = 64  # width of the decoder
     layers: int = 6  # transposed convolutions of the decoder
@@ -75,7 +75,7 @@ class Config:
     warmup: int = 3000  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
+    clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means, and the predictor at rest
     centre: bool = False  # slots read each frame's features less their mean; see `centred`
@@ -216,12 +216,8 @@ class Corrector(nn.Module):
         self.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
         self.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
 
-    def forward(self, slots: Tensor, features: Tensor) -> Tensor:
-        """Predicted slots (B, K, D) and a frame's features (B, N, D) give corrected slots."""
-        return self.attend(slots, features)[0]
-
-    def attend(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, and the attention (B, K, N) of the last round."""
+    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Predicted slots (B, K, D) and a frame's features (B, N, D) give corrected slots, and attention (B, K, N)."""
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         for _ in range(self.iterations):
             # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
@@ -310,7 +306,7 @@ def start_at_rest(predictor: nn.TransformerEncoderLayer) -> None:
 
 
 def with_flow(slots: Tensor, attention: Tensor, before: Tensor, frame: Tensor) -> Tensor:
-    """Write into two of each slot's numbers how the part under its attention (B, K, N) has moved between two frames.
+    """Write into two of each slot's dimensions how the part under its attention (B, K, N) has moved between two frames.
 
     This is Lucas and Kanade's method, with the slot as its window. It reads only the frames. A slot that
     holds half of one object and half of another gets a speed that suits neither, and so paints both wrongly.
@@ -339,7 +335,9 @@ class Model(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
-        self.needs = sorted({"video", *SPACES[c.space]}) + ["truth"] * c.boxes
+        self.needs = sorted({"video", *SPACES[c.space]})
+        if c.boxes:
+            self.needs.append("truth")
         self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim, c.forget)
         if c.boxes:
             self.from_box = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, c.dim))
@@ -375,7 +373,7 @@ class Model(nn.Module):
                 # The predictor: slots attend to each other, and guess where their objects go next. Its
                 # norm keeps them from growing over a clip that is longer than those of training.
                 slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-                slots, attention = self.corrector.attend(slots, features[:, t])
+                slots, attention = self.corrector(slots, features[:, t])
             corrected.append(with_flow(slots, attention, before, frame) if c.measure else slots)
             attended.append(attention.unflatten(2, (H // 4, W // 4)))
             before = frame

@@ -13,7 +13,7 @@ decoder and changes the target.
                                |                             |
                                +-- shifted by one --> Transformer -> next token   L_ST
 
-Shapes: B images of H x W pixels, h x w = N tokens from a vocabulary of M, K slots of D numbers.
+Shapes: B images of H x W pixels, h x w = N tokens from a vocabulary of M, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate images.
 
 `paper` is the baseline of the DINOSAUR paper, its Table 16. Departures from the authors' code:
@@ -46,7 +46,7 @@ class Config:
     """The defaults are DINOSAUR's Table 16 for MOVi-C. Each comment is also its flag's help."""
 
     slots: int = 11  # the most objects in a scene, plus one for the background
-    dim: int = 192  # numbers in a slot, and the width of the Transformer
+    dim: int = 192  # the slot dimension, and the width of the Transformer
     iterations: int = 7  # rounds of competition among the slots
     layers: int = 8  # blocks of the Transformer
     heads: int = 4  # its attention heads
@@ -67,7 +67,7 @@ class Config:
     warmup: int = 30_000  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 250_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
+    clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means
     centre: bool = False  # slots read each image's features less their mean; see `centred`
@@ -150,7 +150,7 @@ class DVAE(nn.Module):
         return 0.1 + 0.9 * (1 + torch.cos(math.pi * done)) / 2
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Images (B, 3, H, W) give the tokens' ids (B, H / patch, W / patch), and the images redrawn."""
+        """Images (B, 3, H, W) give the tokens' ids (B, H / patch, W / patch), and the reconstruction."""
         logits = self.encoder(images)  # (B, M, H / patch, W / patch)
         if self.training:
             z = gumbel_softmax(logits, self.temperature())
@@ -273,7 +273,7 @@ def centred(x: Tensor) -> Tensor:
 
 
 def with_colour(slots: Tensor, masks: Tensor, images: Tensor) -> Tensor:
-    """Write into five of each slot's numbers the mean colour and place under its mask (B, K, h, w), as motok.py does.
+    """Write into five of each slot's dimensions the mean colour and place under its mask (B, K, h, w).
 
     Else the slots learn at once to tell things from the ground, and only far later to tell one thing from another.
     """
@@ -321,7 +321,7 @@ class Model(nn.Module):
         c = self.config
         B, T = batch["video"].shape[:2]
         images = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
-        ids, redrawn = self.dvae(images)
+        ids, reconstruction = self.dvae(images)
 
         # Ids have no gradient, so from here on nothing reaches the dVAE. The slots cannot ask for
         # tokens that suit them better. MoTok's can: that is its Eq. 8.
@@ -332,7 +332,7 @@ class Model(nn.Module):
 
         # This decoder paints no alpha, so the masks are slot attention's.
         masks = masks.unflatten(2, ids.shape[1:])  # (BT, K, h, w)
-        found = {"slots": slots, "masks": masks, "tokens": ids, "reconstruction": redrawn}
+        found = {"slots": slots, "masks": masks, "tokens": ids, "reconstruction": reconstruction}
         out: dict[str, Any] = {name: x.unflatten(0, (B, T)) for name, x in found.items()}
         if not self.training:
             return out
@@ -342,9 +342,9 @@ class Model(nn.Module):
         if c.hide:
             embedded = self.dropout(self.embedding(ids, c.hide))
 
-        # L = L_dVAE + L_ST = |image - redrawn|^2 + mean_i CrossEntropy(z_i, o_i)
+        # L = L_dVAE + L_ST = |image - reconstruction|^2 + mean_i CrossEntropy(z_i, o_i)
         logits = self.decoder(embedded, slots)  # (BT, N, M)
-        losses = {"dvae": F.mse_loss(redrawn.float(), images)}
+        losses = {"dvae": F.mse_loss(reconstruction.float(), images)}
         losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
         return out | {"loss": losses["dvae"] + losses["tokens"], "losses": losses}
 

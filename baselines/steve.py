@@ -14,7 +14,7 @@ plain video, with no flow or depth. It pays in time and memory, as every token a
     --decoder perceiver    STEVE-p: tokens read the slots, but not each other (MoTok's Table E)
 
 Shapes: B clips, T frames, H x W pixels, N positions (a quarter of each side), L tokens from a
-vocabulary of M, K slots of D numbers, C motion segments.
+vocabulary of M, K slots of dimension D, C motion segments.
 
 This is the model as the MoTok paper runs it (its Appendix D.2): MoTok's encoder, slots and schedule,
 with SLATE's dVAE and Transformer. It departs from those as motok.py and slate.py do, chiefly in these:
@@ -52,7 +52,7 @@ class Config:
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
     memory: int = 128  # channels of the ConvGRU
-    dim: int = 64  # numbers in a slot; a multiple of 8
+    dim: int = 64  # the slot dimension; a multiple of 8
     iterations: int = 1  # rounds of competition among the slots in each frame
     hidden: int = 192  # width of the decoder
     layers: int = 8  # blocks of the Transformer
@@ -74,7 +74,7 @@ class Config:
     warmup: int = 3000  # steps over which the rate rises to its peak
     schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # longest gradient allowed
+    clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means, and the predictor at rest
     centre: bool = False  # slots read each image's features less their mean; see `centred`
@@ -277,7 +277,7 @@ class DVAE(nn.Module):
         return 0.1 + 0.9 * (1 + torch.cos(math.pi * done)) / 2
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Images (B, 3, H, W) give the tokens' ids (B, H / patch, W / patch), and the images redrawn."""
+        """Images (B, 3, H, W) give the tokens' ids (B, H / patch, W / patch), and the reconstruction."""
         logits = self.encoder(images)  # (B, M, H / patch, W / patch)
         if self.training:
             z = gumbel_softmax(logits, self.temperature())
@@ -349,7 +349,7 @@ def start_at_rest(predictor: nn.TransformerEncoderLayer) -> None:
 
 
 def with_colour(slots: Tensor, masks: Tensor, images: Tensor) -> Tensor:
-    """Write into five of each slot's numbers the mean colour and place under its mask (B, K, h, w), as motok.py does.
+    """Write into five of each slot's dimensions the mean colour and place under its mask (B, K, h, w).
 
     Else the slots learn at once to tell things from the ground, and only far later to tell one thing from another.
     """
@@ -412,8 +412,8 @@ class Model(nn.Module):
         out = {"slots": tracked, "masks": masks.unflatten(3, (H // 4, W // 4)), "state": (memory, slots)}
 
         frames = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
-        ids, redrawn = self.dvae(frames)
-        out |= {"tokens": ids.unflatten(0, (B, T)), "reconstruction": redrawn.unflatten(0, (B, T))}
+        ids, reconstruction = self.dvae(frames)
+        out |= {"tokens": ids.unflatten(0, (B, T)), "reconstruction": reconstruction.unflatten(0, (B, T))}
         if not self.training:
             return out
 
@@ -421,10 +421,10 @@ class Model(nn.Module):
         if self.config.colour:
             prompt = with_colour(prompt, out["masks"].flatten(0, 1), frames)
 
-        # L = L_dVAE + L_CE = |frame - redrawn|^2 + mean_l CrossEntropy(z_l, o_l). Ids have no gradient,
+        # L = L_dVAE + L_CE = |frame - reconstruction|^2 + mean_l CrossEntropy(z_l, o_l). Ids have no gradient,
         # so the slots cannot ask for tokens that suit them better. MoTok's can: that is its Eq. 8.
         logits = self.decoder(ids, prompt, self.config.hide)  # (BT, L, M)
-        losses = {"dvae": F.mse_loss(redrawn.float(), frames)}
+        losses = {"dvae": F.mse_loss(reconstruction.float(), frames)}
         losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
         loss = losses["dvae"] + losses["tokens"]
         if "motion" in self.needs:

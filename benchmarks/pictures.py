@@ -21,15 +21,12 @@ ROOT = Path(__file__).resolve().parent.parent
 IMAGES = ROOT / "docs" / "images"
 sys.path.insert(0, str(ROOT))
 
-import checkpoint
 import data
-import inference
-import media
 import predict
-import prepare
-import toy
-import visualize
-from lab import experiments
+from nanoslots import checkpoint, media, prepare, toy, visualize
+from nanoslots.lab import experiments
+from nanoslots.lab.explain import main_directions
+from nanoslots.prediction import inference, writer
 
 SIZE = 160, 160
 
@@ -40,7 +37,7 @@ def slots(run: Path, clip: data.Clip, t: int = 0, refine: bool = True) -> np.nda
     if settings.get("refine") and not refine:
         model.config.refine = 0
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
-    *_, out = inference.run(model, clip)
+    *_, out = inference.run_clip(model, clip)
     return visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
 
 
@@ -53,9 +50,7 @@ def features(run: Path, clip: data.Clip) -> np.ndarray:
     """The three main directions of a photo's features, as red, green and blue."""
     model, _ = checkpoint.load_model(run)
     x = model.encode(data.read(clip, "video", inference.input_size(model))[None])[0, 0]
-    main = torch.linalg.svd((x - x.mean((0, 1))).flatten(0, 1), full_matrices=False)[0][:, :3]
-    main = (main - main.amin(0)) / (main.amax(0) - main.amin(0))
-    return media.resized(visualize.pixels(main.T.unflatten(1, x.shape[:2])), SIZE)
+    return media.resized(main_directions(x)(x), SIZE)
 
 
 def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
@@ -85,7 +80,7 @@ def shapes(runs: Path) -> None:
     """MoTok on the first validation clips of `shapes`, which are not picked for their looks."""
     model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
     clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
-    rows = zip(*(visualize.panels(model, clip) for clip in clips), strict=True)
+    rows = zip(*(map(visualize.titled, visualize.panels(model, clip)) for clip in clips), strict=True)
     animate("motok.gif", rows)
     shutil.copy(runs / "shapes" / "curves.png", IMAGES)
     film = media.frames(runs / "shapes_pixels" / "forming.gif")
@@ -95,7 +90,7 @@ def shapes(runs: Path) -> None:
     experiments.occlusion(model).save(IMAGES / "occlusion.png")
 
     def panels(clip: data.Clip) -> Iterator[np.ndarray]:
-        outs = list(inference.run(model, clip))
+        outs = list(inference.run_clip(model, clip))
         areas = torch.stack([out["masks"] for out in outs]).sum((0, 2, 3))
         largest = int(areas.argsort()[-2])  # after the ground
         for t, out in enumerate(outs):
@@ -125,7 +120,7 @@ def crossing(astronaut: Path, coffee: Path) -> None:
             canvas.paste(thing, (round(x), 240 - thing.height), thing)
         frames.append(np.array(canvas))
     found = predict.find(np.stack(frames))
-    drawn = (predict.draw(rgb, ids, 640, background=True) for rgb, ids in zip(frames, found.ids, strict=True))
+    drawn = (writer.draw(rgb, ids, 640, background=True) for rgb, ids in zip(frames, found.ids, strict=True))
     visualize.write_gif(IMAGES / "video.gif", map(np.hstack, zip(frames, drawn, strict=True)), rate=8)
     predict.find(astronaut).explain().save(IMAGES / "explained_photo.jpg", quality=88)
 

@@ -4,8 +4,8 @@
     python benchmarks/results.py                        every row that has no figures yet
     python benchmarks/results.py --tables_only
 
-COCO and DAVIS download themselves. Our figures are kept in benchmarks/raw/ROW.json. To replace them, delete
-that file and the row's run folder.
+A row is a file, benchmarks/raw/ROW.json, with its command and our figures; ROW@1 is its second seed. To add one,
+write a file with only its "command". COCO and DAVIS download themselves.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,155 +26,12 @@ ROOT = Path(__file__).resolve().parent.parent
 RAW = ROOT / "benchmarks" / "raw"
 sys.path.insert(0, str(ROOT))
 
-import cache
-import checkpoint
-import cli
-import inference
 import metrics
-import prepare
+from nanoslots import cache, checkpoint, cli, prepare
+from nanoslots.datasets import coco_voc
+from nanoslots.prediction import inference
 
-COCO = "train --model dinosaur --data coco --subset coco --refine 0"
-PLAIN = "--zoom 1 --smooth 0 --extra_iterations 0"  # masks as the paper takes them
-SMALL = "--height 112 --width 112 --zoom 2 --eval_every 2400"  # trains on a quarter as many patches
-TRANSFORMER = f"{COCO} {PLAIN} {SMALL} --decoder transformer --layers 1 --optimizer adam --masks decoder"
-HIDDEN = "--decoder transformer --layers 1 --heads 1 --narrow 128 --hide 0.75 --target_scale 0.5 --batch_size 8"
-FEW = f"{COCO} {PLAIN} --eval_every 2400 --train_samples 1000"
-# The paper's Transformer at its full depth and width, on the smaller target of its Table 12.
-LONG = (
-    f"{FEW} --encoder dino_vits16 --decoder transformer --layers 4 --heads 4 --target_scale 0.5 --masks decoder "
-    "--optimizer adam --lr 4e-4 --warmup 300 --batch_size 8 --steps 4000 --eval_every 1000"
-)
-ABLATION = "train --model dinosaur_ablation --data coco --subset coco --train_samples 1000 --eval_every 9999"
-TABLE_5 = f"{ABLATION} --sample 0 --steps 600 --batch_size 2 --precision bfloat16"  # a ViT that learns is slow
-TABLE_5_CELLS = list(product(("frozen", "tuned", "new"), ("features", "pixels")))
-UNTRAINED = "--steps 1 --lr 1e-9"
-SCENES = "train --data scenes --eval_every 9999"
-VIDEO = "train --model common_fate --data davis --subset davis16 --photos {photos} --eval_every 9999"
-SHAPES = "train --data shapes"
-SHORT = f"{SHAPES} --steps 400 --val_samples 32 --eval_every 9999"
-STILL = f"{SHORT} --motion none"
-BRIEF = f"{SCENES} --steps 300 --val_samples 16"
-PURITY = "train --data scenes --token_weight 1 --steps 400 --eval_every 9999"
-# The paper's recipe, with its Adam and its weights, at the size of `quick`.
-PAPER = (
-    f"{SHAPES} --preset paper --slots 8 --channels 16 --blocks 1 --memory 32 --dim 48 --token_dim 16 "
-    "--height 64 --width 64 --frames 2 --batch_size 8 --warmup 200 --steps 3500"
-)
-HEADLINES = {  # these have three seeds
-    "shapes": SHAPES,
-    "coco": COCO,
-    "shapes_short": SHORT,
-}
-SHAPES_CHANGES = {
-    "no_colour": "--no-colour",
-    "committed": "--commitment 1",
-    "no_link": "--no-link",
-    "two_way": "--token_weight 1",
-    "plain": "--token_weight 1 --no-head_start",
-    "plain_committed": "--token_weight 1 --no-head_start --commitment 1",
-    "gt": "--motion gt",
-    "all": "--motion all",
-    "no_contrast": "--contrast_weight 0",
-    "contrast": "--contrast_weight 13",
-    "bao": "--decoder linear --space rgb",
-}
-KNOCK_OUTS = {
-    "centroids": "--no-centroids",
-    "background": "--no-background",
-    "parallax": "--motion flow",
-    "clusters": "--cluster_weight 0",
-    "dice": "--dice 0",
-    "muon": "--optimizer adam",
-    "guide": "--no-guide",
-}
-NO_DRAWING = "--no-colour --commitment 1 --no-guide --no-head_start --token_weight 1 --token_dim 16 --redraw_clips 0"
-# The comparison: each model's `quick` on `shapes`. Image models are then scored again, on whole clips.
-VERSUS = f"{SHAPES} --eval_every 9999 --model"
-VIDEO_MODELS = {
-    "motok_none": "motok --motion none --refine 0",
-    "fate": "common_fate --refine 0",
-    "savi": "savi",
-    "savi_depth": "savi --space flow_depth",
-    "savi_boxes": "savi --boxes",
-    "steve": "steve",
-    "steve_m": "steve --motion flow",
-    "steve_p": "steve --decoder perceiver",
-}
-IMAGE_MODELS = {
-    "slate": "slate",
-    "dinosaur": "dinosaur",
-    "resnet50": "dinosaur_resnet",
-    "resnet34": "dinosaur_resnet --scratch",
-}
-TOKENS_BARE = "--no-centre --no-colour --no-palette --hide 0"
-BARE = {  # the rivals without their additions, but for Muon and --head_start
-    "savi": "savi --no-centre --no-measure --no-guide --no-forget",
-    "steve": f"steve {TOKENS_BARE}",
-    "slate": f"slate {TOKENS_BARE}",
-    "resnet34": "dinosaur_resnet --scratch --no-waves --no-spotlight",
-}
-ROWS = {
-    **{f"{name}{f'@{n}' * (n > 0)}": f"{line} --seed {n}" for name, line in HEADLINES.items() for n in range(3)},
-    "toy": "train",
-    "toy_none": f"train {NO_DRAWING} --motion none",  # this one and the next are for a picture
-    "toy_pixels": "train --model slot_attention",
-    "shapes_no_refine": "evaluate {runs}/shapes --refine 0",
-    "shapes_pixels": f"{SHAPES} --model slot_attention --film",
-    "shapes_vit": f"{SHAPES} --backbone vit --refine 0 --eval_every 9999",
-    **{f"vs_{name}": f"{VERSUS} {flags}" for name, flags in (VIDEO_MODELS | IMAGE_MODELS).items()},
-    **{f"vs_{name}_clips": f"evaluate {{runs}}/vs_{name} --protocol clips" for name in IMAGE_MODELS},
-    "vs_ablation_tuned": f"{VERSUS} dinosaur_ablation --vit tuned --batch_size 2 --steps 150",
-    "vs_pixels_clips": "evaluate {runs}/shapes_pixels --protocol clips",
-    **{f"vs_{name}_bare": f"{VERSUS} {flags}" for name, flags in BARE.items()},
-    **{f"vs_{name}_untrained": f"{VERSUS} {(VIDEO_MODELS | IMAGE_MODELS)[name]} {UNTRAINED}" for name in BARE},
-    **{f"shapes_{name}": f"{SHORT} {flags}" for name, flags in SHAPES_CHANGES.items()},
-    "shapes_none": STILL,
-    "shapes_rgb": f"{STILL} --space rgb",
-    **{f"shapes_moving_{decoder}": f"{SHORT} --decoder {decoder}" for decoder in ("linear", "cnn", "transformer")},
-    **{f"shapes_moving_{x}": f"{SHORT} --space {x}" for x in ("rgb", "flow", "depth")},
-    "shapes_no_swap": f"{SHAPES} --no-swap_idle --seed 1",
-    "paper_small": PAPER,
-    "paper_small_literal": f"{PAPER} --no-colour --commitment 1",
-    "paper_small_committed": f"{PAPER} --commitment 1",
-    "purity": PURITY,
-    "purity_plain": f"{PURITY} --token_weight 0",
-    "scenes": SCENES,
-    "scenes_brief": BRIEF,
-    **{f"scenes_no_{name}": f"{BRIEF} {flags}" for name, flags in KNOCK_OUTS.items()},
-    "scenes_no_tidy": "evaluate {runs}/scenes_brief --no-tidy",
-    "scenes_no_refine": "evaluate {runs}/scenes_brief --refine 0",
-    "footage": "train --data davis --subset davis16 --eval_every 9999",
-    "video": VIDEO,
-    "video_several": "evaluate {runs}/video --subset davis17",
-    "video_several_random": "evaluate {runs}/video_random.pt --subset davis17",
-    "video_coco": "evaluate {runs}/video --data coco --subset coco",
-    "coco_refine": "evaluate {runs}/coco --refine 160",
-    "coco_pixels": "train --model slot_attention --data coco --subset coco",
-    "coco_adam": f"{COCO} --eval_every 2400 --optimizer adam",
-    "coco_untrained": f"{COCO} {UNTRAINED}",
-    **{f"coco_redraw_{target}": f"{ABLATION} --target {target}" for target in ("features", "pixels")},
-    **{f"coco_{vit}_{target}": f"{TABLE_5} --vit {vit} --target {target}" for vit, target in TABLE_5_CELLS},
-    "coco_few": FEW,
-    "coco_few_vits16": f"{FEW} --encoder dino_vits16",
-    "coco_few_vitb16": f"{FEW} --encoder dino_vitb16",
-    "coco_few_supervised": f"{FEW} --encoder supervised_vitb16 --supervised_block 0",
-    "coco_few_supervised_9": f"{FEW} --encoder supervised_vitb16",
-    "coco_resnet50": "train --model dinosaur_resnet --data coco --subset coco --steps 810 --eval_every 9999",
-    "coco_mlp": f"evaluate {{runs}}/coco {PLAIN} --masks decoder",
-    "coco_transformer": TRANSFORMER,
-    "coco_transformer_attention": "evaluate {runs}/coco_transformer --masks attention",
-    "coco_hidden": f"{COCO} {PLAIN} {HIDDEN} --eval_every 2400 --masks decoder",
-    "coco_hidden_attention": "evaluate {runs}/coco_hidden --masks attention",
-    "coco_long": LONG,
-    "coco_long_attention": "evaluate {runs}/coco_long --masks attention",
-    "coco_long_mlp": "evaluate {runs}/coco_few_vits16 --masks decoder",
-    "coco_plain": f"evaluate {{runs}}/coco {PLAIN}",
-    "coco_no_zoom": "evaluate {runs}/coco --zoom 1",
-    "coco_no_smooth": "evaluate {runs}/coco --smooth 0",
-    "coco_no_extra": "evaluate {runs}/coco --extra_iterations 0",
-    **{f"coco_slots{k}": f"evaluate {{runs}}/coco --slots {k}" for k in (4, 11)},
-    "coco_boxes": "evaluate {runs}/coco --task localization --zoom 1",
-}
+ROWS = {file.stem: json.loads(file.read_text()) for file in sorted(RAW.glob("*.json"))}
 
 
 def still_and_moving(run: Path) -> dict[str, float]:
@@ -184,7 +40,7 @@ def still_and_moving(run: Path) -> dict[str, float]:
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
         truth, moving = (np.load(clip.files["video"].with_name(name)) for name in ("segment.npy", "moving.npy"))
-        pred = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run(model, clip)])
+        pred = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
         for i in np.unique(truth[truth > 0]):
             best["moving" if i in moving else "still"].append(ious[i])
@@ -207,23 +63,23 @@ def coco_photos(args: argparse.Namespace) -> Path:
         source = prepare.Source("coco", args.coco, cache_dir=args.cache_dir, subset="coco")
         with cache.atomic(folder) as draft:
             draft.mkdir()
-            for photo in source.chosen("train", None) or []:
+            for photo in coco_voc.coco_subset(source, "train", None):
                 shutil.copy(photo, draft)
     return folder
 
 
 def command(name: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     """A row's script and flags. If it scores another row's run, that one is trained first."""
-    runs = Path(args.runs)
-    for earlier in re.findall(r"{runs}/(\w+)", ROWS[name].replace("_random.pt", "")):
+    runs, line = Path(args.runs), ROWS[name]["command"]
+    for earlier in re.findall(r"{runs}/(\w+)", line.replace("_random.pt", "")):
         if not (runs / earlier / "metrics.json").exists():
             measure(earlier, args)
     if name == "video_several_random":
         knock_out_slots(runs / "video", runs / "video_random.pt")
-    photos = coco_photos(args) if "{photos}" in ROWS[name] else None
-    script, *flags = (word.format(runs=runs, photos=photos) for word in ROWS[name].split())
+    photos = coco_photos(args) if "{photos}" in line else None
+    script, *flags = (word.format(runs=runs, photos=photos) for word in line.split())
     for data, folder in {"coco": args.coco, "davis": args.davis}.items():
-        if folder and f"--subset {data}" in ROWS[name]:
+        if folder and f"--subset {data}" in line:
             flags += ["--data_dir", folder]
     return script, flags
 
@@ -236,7 +92,7 @@ def measure(name: str, args: argparse.Namespace) -> None:
         flags = ["--resume", str(out)] if resumed else [*flags, "--out", str(out)]
     else:
         out.mkdir(parents=True, exist_ok=True)
-        flags += ["--json", str(out / "metrics.json")]
+        flags += ["--overwrite", "--json", str(out / "metrics.json")]
     start = time.perf_counter()
     if subprocess.run([sys.executable, str(ROOT / f"{script}.py"), *flags, "--cache_dir", args.cache_dir]).returncode:
         sys.exit(f"row {name} has no figures")
@@ -252,15 +108,15 @@ def measure(name: str, args: argparse.Namespace) -> None:
     if name.partition("@")[0] in ("shapes", "shapes_none"):
         scores |= still_and_moving(out)
 
-    if (file := RAW / f"{name}.json").exists():
-        ours = json.loads(file.read_text())["scores"]
+    if "scores" in ROWS[name] and not args.replace:
+        ours = ROWS[name]["scores"]
         for key in [key for key in scores if key in ours and isinstance(scores[key], float)]:
             print(f"{name} {key}: {scores[key]}, ours {ours[key]}")
     else:
         hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else args.hardware
-        facts = {"command": ROWS[name], "seconds": seconds, "hardware": hardware, "threads": torch.get_num_threads()}
-        RAW.mkdir(exist_ok=True)
-        file.write_text(json.dumps(facts | {"scores": scores}, indent=1) + "\n")
+        facts = {"command": ROWS[name]["command"], "seconds": seconds, "hardware": hardware}
+        facts["threads"] = torch.get_num_threads()
+        (RAW / f"{name}.json").write_text(json.dumps(facts | {"scores": scores}, indent=1) + "\n")
 
 
 def cell(row: str, path: str) -> str:
@@ -270,6 +126,8 @@ def cell(row: str, path: str) -> str:
     values = []
     for file in [*RAW.glob(f"{row}.json"), *RAW.glob(f"{row}@*.json")]:
         facts = json.loads(file.read_text())
+        if "scores" not in facts:
+            continue
         value = facts["scores"] | {"minutes": facts["seconds"] and facts["seconds"] / 60}
         for key in path.split("."):
             value = value[key]
@@ -299,14 +157,16 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
     parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
+    parser.add_argument("--replace", action="store_true", help="keep the new figures in place of ours")
     parser.add_argument("--cache_dir", default=prepare.Source.cache_dir, help="as for train.py")
     parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
     parser.add_argument("--coco", metavar="DIR", help="where COCO is, or is to go; default: in the cache")
     parser.add_argument("--davis", metavar="DIR", help="the same for DAVIS")
     args = parser.parse_args()
-    if unknown := set(args.rows) - ROWS.keys():
-        parser.error(f"there is no row {unknown.pop()}")
-    unmeasured = [row for row in ROWS if not (RAW / f"{row}.json").exists()]
-    for row in [] if args.tables_only else args.rows or unmeasured:
-        measure(row, args)
+    for row in set(args.rows) - ROWS.keys():
+        parser.error(f"there is no row {row}")
+    unmeasured = [row for row in ROWS if "scores" not in ROWS[row]]
+    if not args.tables_only:
+        for row in args.rows or unmeasured:
+            measure(row, args)
     write_tables()

@@ -1,6 +1,6 @@
-"""Step time, peak memory and loading speed on this machine: the tables and the plot of docs/speed.md.
+"""Step time and peak memory on this machine: the tables and the plot of docs/speed.md.
 
-    python benchmarks/speed.py [steps] [plain] [decoders] [loading] [predict] [--movi DIR] [--device cuda]
+    python benchmarks/speed.py [steps] [decoders] [predict] [busy] [--device cuda]
 
 Steps run on random input. The ViTs have their real sizes but random weights, which are as fast.
 """
@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,18 +25,14 @@ from torch.utils.flop_counter import FlopCounterMode
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import cache
-import checkpoint
-import data
+import subprocess
+
 import dinosaur
 import motok
-import movi
-import optimize
 import predict
-import prepare
-import toy
 import train
-import visualize
+from nanoslots import checkpoint, optimize, toy, visualize
+from nanoslots.training.machine import autocast_type
 
 VITS = {"dinov2_small": (384, 14), "dino_vitb8": (768, 8), "dino_vitb16": (768, 16)}  # width, patch
 STEPS: list[tuple[str, str, str, dict[str, Any]]] = [
@@ -96,15 +91,15 @@ def stepper(name: str, preset: str, dataset: str, changes: dict[str, Any], devic
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
     dinosaur.read_weights = random_vit
-    c = replace(checkpoint.MODELS[name].preset(preset, dataset), **changes)
-    model = checkpoint.MODELS[name].Model(c).to(device, memory_format=torch.channels_last)
+    c = replace(train.MODELS[name].preset(preset, dataset), **changes)
+    model = train.MODELS[name].Model(c).to(device, memory_format=torch.channels_last)
     shape = c.batch_size, c.frames if model.temporal else 1, c.height, c.width
     batch = {"video": torch.rand(*shape, 3, device=device).movedim(4, 2)}
     if model.temporal:
         batch["motion"] = torch.randint(5, shape, device=device)
     if name == "dinosaur":
         batch["features"] = model.encode(batch["video"])
-    optimizers, dtype = optimize.optimizers(model, c), train.autocast_type("auto", torch.device(device))
+    optimizers, dtype = optimize.optimizers(model), autocast_type("auto", torch.device(device))
 
     def step(batch: dict[str, Tensor]) -> None:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
@@ -127,7 +122,7 @@ def one_step(*arguments: Any) -> tuple[int, float, float, float]:
 
 
 def steps(args: argparse.Namespace) -> None:
-    x = torch.randn(2048, 2048, device=args.device, dtype=train.autocast_type("auto", torch.device(args.device)))
+    x = torch.randn(2048, 2048, device=args.device, dtype=autocast_type("auto", torch.device(args.device)))
     rate = 2 * 2048**3 / seconds(lambda: x @ x)
     print(f"Matrix product: {rate / 1e9:.0f} GFLOP/s on {args.device}, {torch.get_num_threads()} threads\n")
     print("| Model | Preset | Changes | Batch | ms a step | Peak GB | Share of that rate |\n" + "|---" * 7 + "|")
@@ -138,30 +133,20 @@ def steps(args: argparse.Namespace) -> None:
         print(f"| {name} | {preset}, {dataset} | {flags} | {figures} |")
 
 
-def plain(args: argparse.Namespace) -> None:
-    """DINOSAUR at MOVi-E's size, against a live ViT and a decoder written as Eq. 2 reads."""
-    model, batch, step = stepper("dinosaur", "paper", "movi_e", {"batch_size": 1}, args.device)
-    decoder, live = model.decoder, {"video": batch["video"]}
-
-    def plainly(slots: Tensor, positions: Tensor, top: None) -> tuple[Tensor, Tensor]:
-        x = slots[:, :, None] + positions
-        for layer in [decoder.first, *decoder.middle]:
-            x = F.relu(layer(x))
-        masks = decoder.alpha(x).softmax(1)
-        return (decoder.feature(x) * masks).sum(1), masks[..., 0]
-
-    model.eval()  # the same first slots for both
-    with torch.no_grad():
-        ours = model(batch)["loss"].item()
-        decoder.forward = plainly
-        print(f"Loss: plain {model(live)['loss'].item():.6f}, ours {ours:.6f}")
-    model.train()
-    slow = seconds(lambda: step(live))
-    print(f"plain: {slow:.2f} s")
-    del decoder.forward
-    for model.config.top_k in (0, 3):
-        fast = seconds(lambda: step(batch))
-        print(f"cached, --top_k {model.config.top_k}: {fast:.2f} s, {slow / fast:.1f} times as fast")
+def busy(args: argparse.Namespace) -> None:
+    """A short run's steps a second, as it comes and on one thread, beside programs that each hold a core."""
+    command = [sys.executable, str(ROOT / "train.py"), *"--data shapes --steps 60 --val_samples 1 --overwrite".split()]
+    for others in 0, 1, 2:
+        spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(others)]
+        try:
+            for title, threads in {"default": {}, "one thread": {"OMP_NUM_THREADS": "1"}}.items():
+                with tempfile.TemporaryDirectory() as out:
+                    subprocess.run([*command, "--out", out], env=os.environ | threads, check=True, capture_output=True)
+                    seconds = [8 / row["samples_per_second"] for row in checkpoint.load(out)["log"][5:]]
+                print(f"beside {others} busy programs, {title}: {len(seconds) / sum(seconds):.1f} steps a second")
+        finally:
+            for spinner in spinners:
+                spinner.kill()
 
 
 def decoders(args: argparse.Namespace) -> None:
@@ -183,48 +168,6 @@ def decoders(args: argparse.Namespace) -> None:
     figure.savefig(ROOT / "docs" / "images" / "decoders.png")
 
 
-def load_all(clips: list[data.Clip]) -> float:
-    batches = data.Batches(clips, ["video", "motion"], (128, 128), 1, 6)
-    for i in range(len(clips)):
-        batches[i]
-    return peak_gb()
-
-
-def loading(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, dataset in [("motok", "toy"), ("slot_attention", "toy"), ("dinosaur", "coco")]:
-            model, batch, step = stepper(name, "quick", dataset, {}, args.device)
-            c, names, clips = model.config, model.needs, prepare.clips(prepare.Source(train_samples=32), "train", model)
-            if name == "dinosaur":
-                file = cache.stacked(Path(folder), [], batch["features"][0].half().cpu().numpy())
-                clips, names = [data.Clip({"features": file})], ["features"]
-            batches = data.Batches(
-                clips, names, (c.height, c.width), c.batch_size, c.frames if model.temporal else 1, c.flip
-            )
-            load, taken = seconds(lambda: batches[0]), seconds(lambda: step(batch))  # noqa: B023
-            print(f"{name} quick: {load * 1e3:.1f} ms to load a batch, {load / taken:.0%} of a step")
-        if not args.movi:
-            return print("MOVi's conversion and loading need --movi")
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        start = time.process_time()
-        folders = movi.folders("movi_e", "train", args.movi, None, Path(folder), 20)
-        print(f"MOVi-E: {len(folders) / (time.process_time() - start):.1f} clips converted in a core-second")
-        clips = [prepare.npy_clip(path, ["motion"], "flow", Path(folder)) for path in folders]
-        print(f"MOVi-E: {len(folders) / (time.process_time() - start):.1f} with their motion masks")
-        batches = data.Batches(clips, ["video", "motion"], (128, 128), 8, 6)
-        print(f"MOVi-E: {8 / seconds(lambda: batches[0]):.0f} training clips loaded in a core-second")
-        torch.set_num_threads(threads)
-        copies = []
-        for i in range(1000):  # links take no disk, but are opened as files of their own
-            copies.append(
-                data.Clip({name: Path(folder) / f"{name}{i}.npy" for name in clips[0].files}, clips[0].frames)
-            )
-            for name, path in copies[-1].files.items():
-                os.link(clips[0].files[name], path)
-        print("peak GB over an epoch:", {n: round(alone(load_all, copies[:n]), 3) for n in (100, 1000)})
-
-
 def predict_gif(frames: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         clip = toy.make_clip(0)["rgb"].repeat(6, 1).repeat(6, 2)
@@ -238,10 +181,9 @@ def predicting(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"steps": steps, "plain": plain, "decoders": decoders, "loading": loading, "predict": predicting}
+    parts = {"steps": steps, "decoders": decoders, "predict": predicting, "busy": busy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=parts, help="default: all")
-    parser.add_argument("--movi", type=Path, help="a folder that holds movi_e/128x128/1.0.0")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     arguments = parser.parse_args()
     for part in arguments.parts:

@@ -16,10 +16,10 @@ from hypothesis import settings
 from PIL import Image
 from safetensors.torch import save_file
 
-import download
 import train
-import visualize
 from baselines import dinosaur_resnet
+from nanoslots import visualize
+from nanoslots.datasets import download
 
 ROOT = Path(__file__).parent.parent
 TINY = "--steps 2 --batch_size 2 --device cpu".split()

@@ -10,14 +10,11 @@ from conftest import fails
 from pytest import approx
 from torch.testing import assert_close
 
-import checkpoint
-import cli
-import dinosaur
-import motok
-import optimize
 import predict
 import train
+from additions import dinosaur_plus, motok_plus
 from baselines import dinosaur_ablation
+from nanoslots import checkpoint, cli, optimize
 
 
 def small(encoder, **changes):
@@ -30,7 +27,7 @@ def small(encoder, **changes):
 )
 def test_frozen_features_are_dinosaur(encoder, changes):
     model, batch = small(encoder, **changes).eval(), {"video": torch.rand(2, 1, 3, 48, 32)}
-    plain = dinosaur.Model(cli.fill(dinosaur.Config, asdict(model.config))).eval()
+    plain = dinosaur_plus.Model(cli.fill(dinosaur_plus.Config, asdict(model.config))).eval()
     plain.load_state_dict(model.state_dict())
     for name in ("loss", "masks", "slots"):
         assert_close(model(batch)[name], plain(batch)[name])
@@ -97,7 +94,7 @@ def test_what_table_5_lacks_gets_one_line(run):
 
 def test_motoks_vit_sees_the_whole_frame_and_knows_its_places():
     vit, frame = (
-        motok.Model(replace(motok.preset("quick", "shapes"), backbone="vit")).resnet,
+        motok_plus.Model(replace(motok_plus.preset("quick", "shapes"), backbone="vit")).resnet,
         torch.zeros(1, 3, 128, 64),
     )
     before = vit(frame)
@@ -107,6 +104,8 @@ def test_motoks_vit_sees_the_whole_frame_and_knows_its_places():
 
 
 def test_vit_block_takes_an_earlier_block(encoder):
-    model = dinosaur.Model(replace(dinosaur.preset("quick", "coco"), encoder=encoder, vit_block=1, final_norm=False))
+    model = dinosaur_plus.Model(
+        replace(dinosaur_plus.preset("quick", "coco"), encoder=encoder, vit_block=1, final_norm=False)
+    )
     video = torch.rand(1, 1, 3, 32, 32)
     assert_close(model.encode(video).flatten(1, 3), model.frozen.blocks[0](model.frozen.embed(video[0]))[:, 1:])

@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 from scipy import ndimage, stats
 from torch.testing import assert_close
 
-import checkpoint
 import motok
-import optimize
 import predict
 import slot_attention
+import train
+from additions import motok_plus
 from baselines import dinosaur_resnet, savi, slate, steve
+from nanoslots import checkpoint, optimize
 
 
 def quick(module, **changes):
@@ -196,7 +197,9 @@ def test_boxes_take_the_first_frames_labels_and_say_so(run, capsys, tmp_path):
 @pytest.mark.parametrize("module", [steve, slate])
 def test_with_colour_is_motoks(module):
     slots, masks, frame = torch.randn(2, 3, 8), torch.rand(2, 3, 4, 6), torch.rand(2, 3, 16, 24)
-    assert_close(module.with_colour(slots, masks, 2 * frame - 1), motok.with_colour(slots, masks.flatten(2), frame))
+    assert_close(
+        module.with_colour(slots, masks, 2 * frame - 1), motok_plus.with_colour(slots, masks.flatten(2), frame)
+    )
 
 
 @pytest.mark.parametrize("module", [steve, slate])
@@ -270,7 +273,7 @@ def test_which_predictions_a_token_reaches(decoder, moved):
 def test_steve_ms_motion_loss_is_motoks(ids):
     masks = torch.randn(2, 4, 16).softmax(1)
     motion = torch.tensor(ids)[torch.randint(len(ids), (2, 16, 16))]
-    assert_close(steve.motion_loss(masks, motion), motok.motion_loss(masks, motok.segments(motion)))
+    assert_close(steve.motion_loss(masks, motion), motok_plus.motion_loss(masks, motok.segments(motion)))
     out = quick(steve, motion="gt", motion_weight=3)(clip())
     assert_close(out["loss"], sum(out["losses"].values()) + 2 * out["losses"]["motion"])
 
@@ -368,7 +371,7 @@ def test_paper_presets_are_their_papers_tables():
 
     shared = "slots channels blocks memory dim frames steps batch_size optimizer lr warmup schedule half_life clip"
     for module, data in product([savi, steve], ["movi_c", "movi_e", "tri_pd", "kitti"]):  # MoTok, Appendix D.2
-        assert facts(module.preset("paper", data), shared) == facts(motok.preset("paper", data), shared)
+        assert facts(module.preset("paper", data), shared) == facts(motok_plus.preset("paper", data), shared)
     assert facts(savi.preset("paper", "movi_e"), "space hidden layers kernel cell strided") == ["flow", 64, 6, 5, 16, 4]
     c = steve.preset("paper", "movi_e")  # the defaults of its authors' code
     assert facts(c, "motion tokens patch hidden layers heads dropout cooling") == [
@@ -390,5 +393,5 @@ def test_paper_presets_are_their_papers_tables():
 
     shared = "slots dim iterations layers hidden height steps batch_size optimizer lr warmup half_life clip masks"
     c = dinosaur_resnet.preset("paper", "coco")  # DINOSAUR, Appendix C.1
-    assert facts(c, shared) == facts(checkpoint.MODELS["dinosaur"].preset("paper", "coco"), shared)
+    assert facts(c, shared) == facts(train.MODELS["dinosaur"].preset("paper", "coco"), shared)
     assert sum(p.numel() for p in dinosaur_resnet.resnet34(c.channels, c.blocks, c.stride).parameters()) == 21_284_672

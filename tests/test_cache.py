@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-import cache
+from nanoslots import cache
 
 
 def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatch):

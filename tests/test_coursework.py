@@ -10,10 +10,9 @@ import torch
 from conftest import fails, scores
 from PIL import Image
 
-import checkpoint
-import records
 import train
-from plumbing import tables
+from nanoslots import checkpoint, records
+from nanoslots.training import tables
 
 LESSON = dict(model="slot_attention", steps=2, batch_size=2, train_samples=2, val_samples=1, device="cpu")
 

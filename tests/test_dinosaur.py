@@ -9,15 +9,17 @@ from conftest import fails, from_hub, picture, scores, vit_weights
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-import cache
-import checkpoint
 import data
 import dinosaur
-import features
+from additions import dinosaur_plus
+from nanoslots import cache, checkpoint
+from nanoslots.datasets import features
 
 
 def small(encoder, **changes):
-    return dinosaur.Model(replace(dinosaur.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes))
+    return dinosaur_plus.Model(
+        replace(dinosaur_plus.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes)
+    )
 
 
 @pytest.mark.parametrize("name", ["dinov2_small", "supervised_vitb16"])
@@ -106,7 +108,7 @@ def test_the_real_dino_equals_timms(name, timm):
 
 
 def test_a_transformers_mask_is_its_last_attention_to_that_slot():
-    decoder, slots, target = dinosaur.TransformerDecoder(8, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
+    decoder, slots, target = dinosaur_plus.TransformerDecoder(8, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
     asked, layer = [], decoder.blocks[-1].slots
     layer.register_forward_pre_hook(lambda _, inputs: asked.extend(inputs))
     _, masks = decoder(slots, target)
@@ -148,7 +150,7 @@ def test_table_12s_smaller_target_is_for_training_only(encoder):
 
 
 def test_hiding_takes_whole_patches_in_training_and_leaves_their_places():
-    hide, x = dinosaur.Hide(8, 0.75), torch.ones(50, 60, 8)
+    hide, x = dinosaur_plus.Hide(8, 0.75), torch.ones(50, 60, 8)
     places = hide(0 * x, (6, 10))
     shown = hide(x, (6, 10)) - places
     assert_close(shown, shown[..., :1].round().expand_as(x))
@@ -166,7 +168,7 @@ def test_eq_1(encoder):
 @pytest.mark.parametrize("training", [True, False])
 @torch.no_grad()
 def test_no_position_sees_itself_or_its_future(training):
-    decoder = dinosaur.TransformerDecoder(8, 16, 2, 4).train(training)
+    decoder = dinosaur_plus.TransformerDecoder(8, 16, 2, 4).train(training)
     slots, target = torch.randn(1, 3, 8), torch.randn(1, 6, 16)
     for n in range(5):
         changed = target.clone()
@@ -179,7 +181,7 @@ def test_spread_mends_a_speck_and_keeps_the_outline():
     truth = (torch.arange(8) >= 3).long().expand(8, 8)
     speckled = truth.clone()
     speckled[4, 6] = 0
-    masks = dinosaur.spread(F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8)
+    masks = dinosaur_plus.spread(F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8)
     assert torch.equal(masks[0].argmax(0), truth.flatten())
     assert_close(masks.sum(1), torch.ones(1, 64))
 
@@ -196,10 +198,10 @@ def test_evaluation_is_independent_of_the_batch(encoder):
     "name, slots, patches", [("movi_c", 11, 28), ("movi_e", 24, 28), ("voc", 6, 14), ("coco", 7, 14)]
 )
 def test_a_step_of_each_paper_architecture(name, slots, patches, tmp_path):
-    config = dinosaur.preset("paper", name)
+    config = dinosaur_plus.preset("paper", name)
     assert (config.zoom, config.smooth, config.extra_iterations, config.sample, config.top_k) == (1, 0, 0, 0, 0)
     save_file(vit_weights(768, int(config.encoder.removeprefix("dino_vitb")), depth=1), tmp_path / "vit.safetensors")
-    model = dinosaur.Model(replace(config, encoder=str(tmp_path / "vit.safetensors")))
+    model = dinosaur_plus.Model(replace(config, encoder=str(tmp_path / "vit.safetensors")))
     out = model({"video": torch.rand(1, 1, 3, 224, 224)})
     out["loss"].backward()
     assert out["masks"].shape == (1, 1, slots, patches, patches) and model.slot_attention.mean.grad.isfinite().all()
@@ -228,7 +230,7 @@ def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, caps
 
 def test_among_like_patches_spread_reaches_the_near_ones_most():
     masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
-    spread = dinosaur.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
+    spread = dinosaur_plus.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
     assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()
 
 
@@ -236,7 +238,7 @@ def test_among_like_patches_spread_reaches_the_near_ones_most():
 def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(encoder, decoder):
     sizes = dict(encoder=encoder, dim=16, decoder=decoder, layers=2, hidden=16, height=32, width=48)
     video, found = torch.rand(2, 1, 3, 32, 48), []
-    for make in (lambda: dinosaur.Dinosaur(**sizes), lambda: dinosaur.Model(dinosaur.Config(**sizes))):
+    for make in (lambda: dinosaur.Dinosaur(**sizes), lambda: dinosaur_plus.Model(dinosaur_plus.Config(**sizes))):
         torch.manual_seed(0)
         out = (model := make())({"video": video})
         out["loss"].backward()

@@ -8,8 +8,8 @@ from conftest import ROOT, TINY
 from test_movi import tree  # noqa: F401
 from torch.testing import assert_close
 
-import checkpoint
 import train
+from nanoslots import checkpoint
 
 # Runs train.py, and keeps what each process saw and learned.
 SPY = """

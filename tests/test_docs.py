@@ -13,13 +13,10 @@ import pytest
 from conftest import ROOT, TINY, from_hub, picture, scores
 from test_own_files import write_video
 
-import checkpoint
-import cli
 import evaluate
 import predict
-import prepare
-import toy
 import train
+from nanoslots import checkpoint, cli, prepare, toy
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
@@ -71,7 +68,7 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
 
 
-@pytest.mark.parametrize("model", checkpoint.MODELS)
+@pytest.mark.parametrize("model", train.MODELS)
 def test_help_explains_every_flag(model, capsys):
     with pytest.raises(SystemExit):
         train.main(["--model", model, "--help"])
@@ -105,7 +102,7 @@ def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
     assert re.findall("not yet|right!", said) == ["not yet", "right!"] * 3
 
 
-@pytest.mark.parametrize("model", checkpoint.MODELS)
+@pytest.mark.parametrize("model", train.MODELS)
 def test_a_model_file_runs_alone(model, tmp_path):
     imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"], "dinosaur_ablation": ["dinosaur"]}
     if model in ("dinosaur", *imports):
@@ -113,7 +110,7 @@ def test_a_model_file_runs_alone(model, tmp_path):
     if model == "dinosaur_ablation":
         shutil.copytree(ROOT / "baselines", tmp_path / "baselines")
     for name in [model, *imports.get(model, [])]:
-        shutil.copy(checkpoint.MODELS[name].__file__, tmp_path)
+        shutil.copy(train.MODELS[name].__file__, tmp_path)
     assert b"masks (2, " in subprocess.check_output([sys.executable, f"{model}.py"], cwd=tmp_path)
 
 

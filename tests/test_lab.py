@@ -10,13 +10,11 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-import checkpoint
-import inference
-import motok
 import predict
-import toy
-import visualize
-from lab import checks, experiments, explain
+from additions import motok_plus
+from nanoslots import checkpoint, toy, visualize
+from nanoslots.lab import checks, experiments, explain
+from nanoslots.prediction import inference
 
 SHAPES = ROOT / "checkpoints/shapes.pt"
 RGB = toy.make_shapes(10**6)["rgb"]
@@ -89,13 +87,13 @@ def test_edits_and_occlusion(rows):
 
 def test_lesson_zero_draws_its_own_reconstruction(run):
     model, _ = checkpoint.load_model(run("--model", "slot_attention"))
-    ((_, out),) = inference.watch(model, RGB[:1])
+    ((_, out),) = inference.run_frames(model, RGB[:1])
     torch.testing.assert_close(inference.drawing(model, out), (out["reconstruction"] / 2 + 0.5).clamp(0, 1))
 
 
 def test_idle_slots_are_swapped_among_themselves():
     slots, masks = torch.arange(40.0).view(10, 1, 4, 1), torch.tensor([0.6, 0.3, 0.1, 0.0]).expand(10, 1, 4)
-    swapped = motok.swap_idle(slots, masks[..., None, None])
+    swapped = motok_plus.swap_idle(slots, masks[..., None, None])
     assert torch.equal(swapped[:, :, :2], slots[:, :, :2]) and (swapped[:, :, 2:] % 4 >= 2).all()
     assert (swapped != slots).sum() > 10
 

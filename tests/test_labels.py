@@ -12,13 +12,11 @@ from PIL import Image, ImageFilter
 from pytest import approx
 from test_photos import SQUARE, WIDE, coco, voc  # noqa: F401
 
-import checkpoint
 import data
 import evaluate
-import footage
-import photos
-import prepare
-import toy
+from nanoslots import checkpoint, prepare, scoring, toy
+from nanoslots.datasets import coco_voc, ground_truth
+from nanoslots.scoring import discovery
 
 SHIPPED = ROOT / "checkpoints/motok.pt"
 Y, X = np.mgrid[:40, :60]
@@ -101,13 +99,13 @@ def test_labels_follow_a_photos_exif_rotation(tmp_path, turn):
     grey(TWO).save(photo := tmp_path / "x.png", exif=exif)
     if turn < 5:  # both ways up have one shape
         with pytest.raises(ValueError, match="either way up"):
-            footage.upright(TWO, photo, "mask")
+            ground_truth.upright(TWO, photo, "mask")
         return
     shown = np.round(data.read(data.Clip({"video": photo}), "video")[0, 0].numpy() * 255)
-    assert np.array_equal(footage.upright(TWO, photo, "mask"), shown)
-    assert np.array_equal(footage.upright(shown, photo, "mask"), shown)
+    assert np.array_equal(ground_truth.upright(TWO, photo, "mask"), shown)
+    assert np.array_equal(ground_truth.upright(shown, photo, "mask"), shown)
     y, x = np.nonzero(shown == 2)
-    halved = photos.on_photo(np.array([[23.0, 0, 30, 20]]), (20, 30), photo, "boxes")
+    halved = coco_voc.on_photo(np.array([[23.0, 0, 30, 20]]), (20, 30), photo, "boxes")
     assert halved.tolist() == [[x.min(), y.min(), x.max() + 1, y.max() + 1]]
 
 
@@ -167,14 +165,14 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy, run, cap
 
 def test_two_kinds_of_motion_mask_do_not_share_a_cache(tmp_path):
     (folder,) = prepare.toy_folders("train", tmp_path, 1)
-    files = [prepare.npy_clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
+    files = [npy.clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
     assert files[0]["motion"] != files[1]["motion"]
 
 
 def test_only_the_models_id_0_is_its_background(tmp_path):
     np.save(tmp_path / "ids.npy", TWO[None])
     clip, ids = data.Clip({"video": tmp_path / "ids.npy", "truth": tmp_path / "ids.npy"}), (TWO + 2) % 3
-    found = evaluate.score(lambda *_: [{"model": ids, "other": ids}], [clip], prepare.Source(), (40, 60), True, False)
+    found = discovery.score(lambda *_: [{"model": ids, "other": ids}], [clip], prepare.Source(), (40, 60), True, False)
     assert [found["f1"], found["other"]["f1"]] == [50, 80]  # the disc has id 0, and the ground has not
 
 
@@ -183,7 +181,7 @@ def test_motoks_protocol_leaves_out_clips_with_one_object(tmp_path, protocol, ke
     for name, ids in {"one": DISC, "two": TWO}.items():
         np.save(tmp_path / name, ids[None])
     clips = [data.Clip({"truth": tmp_path / f"{name}.npy"}) for name in ("one", "two")]
-    assert evaluate.labelled(clips, prepare.Source("movi_e", protocol=protocol)) == clips[-kept:]
+    assert scoring.samples.labelled(clips, prepare.Source("movi_e", protocol=protocol)) == clips[-kept:]
 
 
 def test_the_teaching_is_scored_against_the_truth(npy, run):
@@ -208,9 +206,9 @@ def test_scoring_takes_the_same_memory_at_ten_times_the_length(npy, tmp_path):
     model, peaks = checkpoint.load_model(SHIPPED)[0], []
     for frames in (12, 120):
         source = prepare.Source("npy", str(npy(frames=frames)[3]))
-        clips = evaluate.samples(model, prepare.clips(source, "val", model), source)
+        clips = scoring.samples.for_model(model, prepare.clips(source, "val", model), source)
         tracemalloc.start()  # it sees NumPy's arrays, of which the tables are made
-        evaluate.discovery(model, clips, source, compare=False)
+        discovery.report(model, clips, source, compare=False)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -264,15 +262,15 @@ def test_davis_is_downloaded_and_both_years_lists_are_read(davis, server, tmp_pa
     with zipfile.ZipFile(server.root / "DAVIS-2017-Unsupervised-trainval-480p.zip", "w") as archive:
         for path in davis.rglob("*.*"):
             archive.write(path, path.relative_to(davis.parent))
-    assert footage.davis("val", tmp_path / "d", server.url) == [tmp_path / "d/DAVIS/JPEGImages/480p/cow"]
+    assert davis.listed("val", tmp_path / "d", server.url) == [tmp_path / "d/DAVIS/JPEGImages/480p/cow"]
     shutil.rmtree(davis / "ImageSets/2017")
     (davis / "ImageSets/480p").mkdir()
     lines = [f"/JPEGImages/480p/bear/{t:05d}.jpg /Annotations/480p/bear/{t:05d}.png \r\n" for t in range(3)]
     (davis / "ImageSets/480p/val.txt").write_text("".join(lines))
-    assert footage.davis("val", davis, server.url) == [davis / "JPEGImages/480p/bear"]
+    assert davis.listed("val", davis, server.url) == [davis / "JPEGImages/480p/bear"]
     (davis / "ImageSets/480p/val.txt").write_text("")
     with pytest.raises(ValueError, match="val.txt names no clip"):
-        footage.davis("val", davis, server.url)
+        davis.listed("val", davis, server.url)
 
 
 def test_an_image_model_is_scored_on_whole_clips(davis, run, encoder, tmp_path):
@@ -291,7 +289,7 @@ def test_another_programs_masks_are_scored(davis, coco, tmp_path):  # noqa: F811
     (tmp_path / "theirs/cow/1.png").unlink()
     assert "2 masks for cow, which has 3 frames" in fails(report, tmp_path, *flags)
 
-    for i, clip in enumerate(photos.coco("val", coco, None, tmp_path, None)):
+    for i, clip in enumerate(coco_voc.coco("val", coco, None, tmp_path, None)):
         id_map(tmp_path / f"photos/{i}.png", data.read(clip, "truth")[0].byte().numpy())
     assert report(tmp_path, "--data", "coco", "--data_dir", coco, "--predictions", tmp_path / "photos")["mbo"] == 100
 
@@ -326,7 +324,7 @@ def reshaped(how):
 )
 def test_coco_variants_give_the_clean_labels(coco, tmp_path, changes):  # noqa: F811
     def labels():
-        clip = photos.coco("val", coco, None, tmp_path, None)[0]
+        clip = coco_voc.coco("val", coco, None, tmp_path, None)[0]
         return data.read(clip, "truth").tolist(), data.read(clip, "classes").unique(return_inverse=True)[1].tolist()
 
     clean = labels()
@@ -349,24 +347,24 @@ def test_an_unusable_annotation_is_named_and_its_photo_left_out(coco, tmp_path, 
 
 def test_coco_boxes_and_lists(coco, tmp_path):  # noqa: F811
     picture(coco / "val2017/0.jpg", 20, 30)
-    assert photos.coco_boxes(coco, None, 1, None)[0][1].tolist() == [[5, 2.5, 15, 12.5], [12.5, 10, 25, 17.5]]
+    assert coco_voc.coco_boxes(coco, None, 1, None)[0][1].tolist() == [[5, 2.5, 15, 12.5], [12.5, 10, 25, 17.5]]
     (listed := tmp_path / "list.txt").write_text("1.jpg\n", "utf-16")
     with pytest.raises(ValueError, match="UTF-16"):
-        photos.coco_boxes(coco, None, None, listed)
+        coco_voc.coco_boxes(coco, None, None, listed)
     for box in (None, [float("nan"), 5, 20, 20], [10, 5, float("inf"), 20], [10, None, 20, 20]):
         edit(coco, thing=lambda x, box=box: x | {"bbox": box, "id": 5})
         with pytest.raises(ValueError, match='annotation 5 of 0.jpg has no "bbox"'):
-            photos.coco_boxes(coco, None, None, None)
+            coco_voc.coco_boxes(coco, None, None, None)
 
 
 def test_a_photo_with_309_objects():
     squares = [[x, y, x + 2, y, x + 2, y + 2, x, y + 2] for y in range(0, 40, 2) for x in range(0, 60, 2)][:309]
     things = [{"segmentation": [square], "category_id": 1} for square in squares]
-    truth = photos.coco_masks({"height": 40, "width": 60, "objects": things})["truth"]
+    truth = coco_voc.coco_masks({"height": 40, "width": 60, "objects": things})["truth"]
     assert len(np.unique(truth)) == 310 and 255 not in truth
 
 
 def test_voc_without_its_lists(voc):  # noqa: F811
     shutil.rmtree(voc / "VOCdevkit/VOC2012/ImageSets")
     with pytest.raises(FileNotFoundError, match="val.txt is missing"):
-        photos.voc("train", voc, None, None)
+        coco_voc.voc("train", voc, None, None)

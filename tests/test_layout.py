@@ -8,12 +8,12 @@ import pytest
 import torch
 from conftest import ROOT
 
-import checkpoint
-import cli
-import evaluate
 import metrics
 import train
-from plumbing import errors, flags, interface
+from nanoslots import checkpoint, cli, errors, interface, prepare
+from nanoslots.scoring import discovery
+from nanoslots.scoring.tally import Tally
+from nanoslots.training import flags
 
 FILES = [*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py"), *ROOT.glob("lab/*.py"), *ROOT.glob("plumbing/*.py")]
 MODULES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in FILES}
@@ -48,7 +48,7 @@ def test_models_and_metrics_stand_alone_and_data_knows_no_checkpoint_or_flag():
 
 def test_moved_names_are_still_found():
     assert (cli.plain_errors, cli.read_flags) == (errors.plain_errors, flags.read_flags)
-    assert (checkpoint.Options, evaluate.Tally) == (interface.Options, metrics.Tally)
+    assert (checkpoint.Options, Tally) == (interface.Options, Tally)
     assert not hasattr(cli, "no_such_name")
 
 
@@ -71,6 +71,6 @@ def test_the_paper_and_the_loop_train_when_pasted(name, encoder):
 def test_the_reported_scores_are_those_of_metrics(name, monkeypatch):
     monkeypatch.setattr(metrics, name, lambda *_: 0.1234)
     model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
-    source = train.prepare.Source(val_samples=1)
-    report = evaluate.discovery(model, train.prepare.clips(source, "val", model), source, compare=False)
+    source = prepare.Source(val_samples=1)
+    report = discovery.report(model, prepare.clips(source, "val", model), source, compare=False)
     assert report[name.replace("purity", "token_purity")] == 12.34

@@ -20,18 +20,13 @@ from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
-import cache
-import checkpoint
-import cli
-import common_fate
 import data
-import dinosaur
-import evaluate
-import motok
-import optimize
-import prepare
-import records
 import train
+from additions import common_fate, dinosaur_plus, motok_plus
+from nanoslots import cache, checkpoint, cli, interface, optimize, prepare, records
+from nanoslots.scoring import discovery
+from nanoslots.training import record
+from nanoslots.training.machine import Machine
 
 FEW = dict(batch_size=2, device="cpu", train_samples=6, val_samples=1, eval_every=99)
 LESSON = dict(model="slot_attention", height=16, width=16, frames=2, **FEW)
@@ -50,7 +45,7 @@ def student(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.delitem(sys.modules, "mine", raising=False)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
-        monkeypatch.setitem(checkpoint.MODELS, "mine", importlib.import_module("mine"))
+        monkeypatch.setitem(train.MODELS, "mine", importlib.import_module("mine"))
 
     return make
 
@@ -99,7 +94,7 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
 
 def test_each_process_has_noise_of_its_own_and_a_whole_gradient(monkeypatch):
     monkeypatch.setattr(optimize, "PROCESSES", 2)
-    machine, draws = optimize.Machine(cli.Run(device="cpu", grad_accum=4), batch_size=8), set()
+    machine, draws = Machine(cli.Run(device="cpu", grad_accum=4), batch_size=8), set()
     for rank, step in [(0, 0), (1, 0), (0, 1), (1, 1)]:
         monkeypatch.setattr(optimize, "RANK", rank)
         machine.seed(step)
@@ -110,8 +105,8 @@ def test_each_process_has_noise_of_its_own_and_a_whole_gradient(monkeypatch):
 
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
 def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
-    config = replace(dinosaur.preset("quick", "toy"), encoder=encoder, height=32, width=32, flip=flip, crop=crop)
-    batches = train.make_batches(dinosaur.Model(config), prepare.Source(train_samples=2), 2, seed=5)
+    config = replace(dinosaur_plus.preset("quick", "toy"), encoder=encoder, height=32, width=32, flip=flip, crop=crop)
+    batches = train.make_batches(dinosaur_plus.Model(config), prepare.Source(train_samples=2), 2, seed=5)
     assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5)
 
 
@@ -141,7 +136,7 @@ def test_threads_give_way_to_other_programs_and_come_back(monkeypatch):
             machine.share_cores()
         return state["threads"]
 
-    with optimize.Machine(cli.Run(device="cpu"), 1) as machine:
+    with Machine(cli.Run(device="cpu"), 1) as machine:
         assert threads_after(1) == 8  # not unless it is asked for
         machine.run.share_cores = True
         assert [threads_after(free) for free in (8, 5, 1, 99, 2)] == [8, 4, 1, 8, 2]
@@ -242,7 +237,7 @@ def test_overwrite_and_the_claim_on_a_folder(tmp_path):
     with pytest.raises(ValueError, match="needs --data_dir"):
         train.fit(**LESSON, data="npy", overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 2 and scores(tmp_path)
-    with records.claim(tmp_path), pytest.raises(FileExistsError, match="another run"):
+    with record.claim(tmp_path), pytest.raises(FileExistsError, match="another run"):
         train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 1 and (tmp_path / "notes.txt").exists()
@@ -272,7 +267,7 @@ def test_a_resumed_run_must_be_the_same_run(tmp_path, encoder):
 
 
 def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "discovery", lambda *_, **__: bytearray(2**60))
+    monkeypatch.setattr(discovery, "report", lambda *_, **__: bytearray(2**60))
     with pytest.raises(MemoryError):
         train.fit(**LESSON | dict(eval_every=2), steps=9, save_every=9, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 2
@@ -280,7 +275,7 @@ def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
 
 def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
     model, settings = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
-    assert "background" not in settings and checkpoint.options(model) == checkpoint.Options(motion="flow")
+    assert "background" not in settings and interface.options(model) == checkpoint.Options(motion="flow")
     assert checkpoint.load_model(ROOT / "checkpoints/motok.pt", refine=64)[0].config.refine == 64
 
 
@@ -306,12 +301,12 @@ def test_paper_says_what_it_costs_before_it_downloads(server, tmp_path, capsys):
     assert all(fact in said for fact in ["76,000 steps", "80 GB to download", "150 GB of disk", "--preset gpu"])
 
 
-@pytest.mark.parametrize("model", checkpoint.MODELS)
+@pytest.mark.parametrize("model", train.MODELS)
 def test_every_preset_of_every_data_set_passes_its_own_flags(model):
     for name in prepare.DATASETS:
         steps = []
         for preset in ("quick", "gpu"):
-            config = checkpoint.MODELS[model].preset(preset, name)
+            config = train.MODELS[model].preset(preset, name)
             settings, _ = cli.read_flags(cli.as_flags(asdict(config) | dict(model=model, data=name, preset=preset)))
             steps.append(settings["steps"])
         assert steps[1] > 5 * steps[0]
@@ -325,7 +320,7 @@ def facts(config, names):
 def test_paper_presets_are_their_papers_tables():
     names = "lr warmup schedule half_life optimizer motion_weight contrast_weight decoder space dim memory token_dim"
     for name, steps in {"movi_e": 76_000, "tri_pd": 58_000, "kitti": 19_000}.items():  # MoTok, Appendix D
-        c = motok.preset("paper", name)
+        c = motok_plus.preset("paper", name)
         assert facts(c, names) == [5e-4, 3000, "exponential", 50_000, "adam", 1, 0.05, "perceiver", "vq", 64, 128, 64]
         assert c.steps == steps and c.motion in ("flow", "files")
         assert not any(facts(c, "background context refine forget cluster_weight weight_decay"))
@@ -338,14 +333,14 @@ def test_paper_presets_are_their_papers_tables():
         "coco": ["dino_vitb16", 7, 256, "transformer", 500_000, False, True],
     }
     for name, row in table_14.items():
-        c = dinosaur.preset("paper", name)
+        c = dinosaur_plus.preset("paper", name)
         assert facts(c, names) == row and facts(c, "masks refine final_norm") == ["decoder", 0, False]
         shared = facts(c, "lr warmup schedule half_life optimizer batch_size clip iterations layers height")
         assert shared == [4e-4, 10_000, "exponential", 100_000, "adam", 64, 1, 3, 4, 224]
-    assert dinosaur.preset("paper", "movi_e").hidden == 1024
-    assert [dinosaur.preset("paper", name).heads for name in ("voc", "coco")] == [4, 8]
+    assert dinosaur_plus.preset("paper", "movi_e").hidden == 1024
+    assert [dinosaur_plus.preset("paper", name).heads for name in ("voc", "coco")] == [4, 8]
 
-    c = checkpoint.MODELS["slot_attention"].preset("paper", "coco")  # DINOSAUR, Table 15
+    c = train.MODELS["slot_attention"].preset("paper", "coco")  # DINOSAUR, Table 15
     row = facts(c, "lr warmup schedule steps batch_size clip dim iterations height optimizer")
     assert row == [2e-4, 2500, "cosine", 500_000, 64, 1, 256, 3, 128, "adam"]
 

@@ -11,21 +11,21 @@ from PIL import Image, ImageFilter
 from test_labels import DISC, SHIPPED, TWO, X, Y, edit, grey, palette, report
 from test_photos import coco  # noqa: F401
 
-import checkpoint
-import evaluate
 import metrics
-import photos
-from plumbing import labels
-from plumbing.labels import Rule
+from nanoslots import checkpoint
+from nanoslots.datasets import coco_voc
+from nanoslots.media import mask_rule
+from nanoslots.media.mask_rule import Rule
+from nanoslots.scoring.tally import Tally
 
 COLOURS = np.uint8([[0, 0, 0], [200, 0, 0], [0, 200, 0]])
 
 
-def ids_of(tmp_path, *images, rule=labels.GUESS, ending="png"):
+def ids_of(tmp_path, *images, rule=mask_rule.GUESS, ending="png"):
     files = [tmp_path / f"{t}.{ending}" for t in range(len(images))]
     for image, file in zip(images, files, strict=True):
         image.save(file)
-    return np.stack(list(labels.ids(lambda: map(labels.read, files), files[0], rule)))
+    return np.stack(list(mask_rule.ids(lambda: map(mask_rule.read, files), files[0], rule)))
 
 
 def same_objects(ids, truth):
@@ -197,18 +197,18 @@ def test_an_array_of_text_is_named(tmp_path):
 )
 def test_an_outline_that_encloses_nothing_is_left_out(coco, tmp_path, shape):  # noqa: F811
     edit(coco, thing=lambda x: x | {"segmentation": shape, "id": 77} if x["image_id"] == 1 else x)
-    assert len(photos.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "annotation 77" in left_out[0]
+    assert len(coco_voc.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "annotation 77" in left_out[0]
 
 
 def test_an_annotation_given_twice_is_left_out(coco, tmp_path):  # noqa: F811
     content = json.loads((file := coco / "annotations/instances_val2017.json").read_text())
     content["annotations"].append(content["annotations"][-1] | {"id": 78})
     file.write_text(json.dumps(content))
-    assert len(photos.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "78 of 1.jpg" in left_out[0]
+    assert len(coco_voc.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "78 of 1.jpg" in left_out[0]
 
 
 def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():
-    tally, square = evaluate.Tally(background=True, outlines=1), (X < 9) & (Y < 9)
+    tally, square = Tally(background=True, outlines=1), (X < 9) & (Y < 9)
     for truth, pred in [(0, 0), (0, 0), (1, 0), (1, 5)]:
         tally.add(pred * square, {"truth": truth * square})
     assert tally.scores()["j"] == [3 / 4]

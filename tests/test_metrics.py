@@ -9,9 +9,10 @@ from pytest import approx
 from sklearn.metrics import adjusted_rand_score, jaccard_score
 from sklearn.metrics.cluster import contingency_matrix
 
-import evaluate
-import inference
 import metrics
+from nanoslots.prediction import inference
+from nanoslots.scoring import discovery, drawings, tally, tasks
+from nanoslots.scoring.tally import Tally
 
 id_maps = st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 2, 7, 255])), min_size=1).map(np.transpose)
 
@@ -63,13 +64,13 @@ def test_a_box_needs_more_than_half():
     pred = np.zeros((40, 40), int)
     pred[:11, :11] = 3  # its box is (0, 0, 10, 10)
     boxes = [[0, 0, 10, 10], [0, 0, 10, 19], [0, 0, 10, 20], [20, 20, 25, 25]]
-    assert metrics.found_boxes(pred, boxes).tolist() == [True, True, False, False]
+    assert tasks.found_boxes(pred, boxes).tolist() == [True, True, False, False]
 
 
 def test_matched_miou_by_hand():
     table = np.array([[5.0, 3, 0], [0, 1, 4], [0, 0, 0]])  # class 2 occurs nowhere
-    assert metrics.matched_miou(table, background=True) == approx(((8 / 9 + 4 / 5) / 2, 12 / 13))
-    assert metrics.matched_miou(table, background=False) == approx(((5 / 8 + 4 / 5) / 2, 9 / 13))
+    assert tasks.matched_miou(table, background=True) == approx(((8 / 9 + 4 / 5) / 2, 12 / 13))
+    assert tasks.matched_miou(table, background=False) == approx(((5 / 8 + 4 / 5) / 2, 9 / 13))
 
 
 def test_slots_keep_their_numbers_from_frame_to_frame():
@@ -120,7 +121,7 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
             truth[t][(np.hypot(y - cy, x - cx - 3 * t) < radius) & ((i, t) != (2, 0))] = i
             pred[t][(np.hypot(1.1 * (y - cy), x - cx - 2 * t) < radius) & (t >= i - 1)] = 5 - i
     truth[:, 50:54] = 255
-    tally = evaluate.Tally(background=True, outlines=3)
+    tally = Tally(background=True, outlines=3)
     for ids, known in zip(pred, truth, strict=True):
         tally.add(ids, {"truth": known})
     found = tally.scores()
@@ -133,14 +134,14 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
 @pytest.mark.parametrize("shift, f", [(4, 1), (5, 0)])
 def test_an_outline_may_be_off_by_a_share_of_the_diagonal(shift, f):
     columns = np.tile(np.arange(300), (300, 1))  # 0.8% of this diagonal is 3.4 pixels, rounded up
-    assert metrics.j_and_f([columns < 100 + shift], [columns < 100])[1].item() == f
+    assert tally.j_and_f([columns < 100 + shift], [columns < 100])[1].item() == f
 
 
 def test_k_means_keeps_its_best_restart():
     points = torch.rand(60, 2)
 
     def error(restarts):
-        groups = evaluate.kmeans(points, 6, restarts)
+        groups = discovery.kmeans(points, 6, restarts)
         return sum((points[groups == i] - points[groups == i].mean(0)).square().sum().item() for i in range(6))
 
     errors = [error(restarts) for restarts in (1, 3, 10)]
@@ -160,5 +161,5 @@ def test_counted_pixels_score_as_the_pixels_do(maps):
 
 def test_drawing_scores_by_hand():
     frame = np.array([[[0.0, 1]], [[1, 1]], [[0, 0]]])
-    assert metrics.drawing_errors(0 * frame, frame) == approx((3 / 6, 0.5 / 6))
-    assert metrics.removal(frame, 0 * frame, np.array([[False, True]])) == approx((2 / 3, 1 / 3))
+    assert drawings.drawing_errors(0 * frame, frame) == approx((3 / 6, 0.5 / 6))
+    assert drawings.removal(frame, 0 * frame, np.array([[False, True]])) == approx((2 / 3, 1 / 3))

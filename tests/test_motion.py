@@ -4,8 +4,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import metrics
-import motion
-import toy
+from nanoslots import motion, toy
 
 Y, X = np.mgrid[:128, :128]
 

@@ -9,8 +9,9 @@ from pytest import approx
 from torch.testing import assert_close
 
 import motok
+from additions import motok_plus
 
-SMALL = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
+SMALL = replace(motok_plus.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
 
 
 def batch(B=2, T=3, H=16, W=24):
@@ -28,22 +29,22 @@ def test_eq_1_2_against_trying_every_matching(count):
         for slots in itertools.permutations(range(4), pairs)
     )
     padded = torch.cat([torch.zeros(1, 2, 30), segments], 1)  # absent segments take no slot
-    assert motok.motion_loss(masks, padded).item() == approx(best.item(), rel=1e-4)
+    assert motok_plus.motion_loss(masks, padded).item() == approx(best.item(), rel=1e-4)
 
 
 def test_dice_by_hand():
     masks, segments = torch.full((1, 2, 4), 0.5), torch.tensor([[[1.0, 1, 0, 0]]])
-    assert motok.motion_loss(masks, segments, dice=2).item() == approx(math.log(2) + 2 * (1 - 2 / 5))
+    assert motok_plus.motion_loss(masks, segments, dice=2).item() == approx(math.log(2) + 2 * (1 - 2 / 5))
 
 
 def test_motion_loss_is_independent_of_batch_size():
     masks, segments = torch.randn(5, 4, 30).softmax(1), (torch.rand(5, 3, 30) < 0.05).float()
-    each = [motok.motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
-    assert_close(motok.motion_loss(masks, segments), torch.stack(each).mean())
+    each = [motok_plus.motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
+    assert_close(motok_plus.motion_loss(masks, segments), torch.stack(each).mean())
 
 
 def test_no_motion_gives_zero_loss_and_finite_gradients():
-    model = motok.Model(SMALL)
+    model = motok_plus.Model(SMALL)
     out = model(batch() | {"motion": torch.zeros(2, 3, 16, 24, dtype=torch.int32)})
     out["loss"].backward()
     assert out["losses"]["motion"] == 0 and all(p.grad.isfinite().all() for p in model.parameters())
@@ -54,7 +55,7 @@ def test_extreme_attention_stays_finite_under_autocast(dtype):
     bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
     with torch.autocast("cpu", dtype):
         slots, masks = motok.SlotAttention(8)(torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
-        loss = motok.motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
+        loss = motok_plus.motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
     loss.backward()
     assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
 
@@ -86,7 +87,7 @@ def test_slot_attention_against_a_loop():
 def test_centroids_seed_one_slot_in_each_cluster():
     labels = torch.tensor([0] * 20 + [1, 1, 2, 2, 3])
     features = (torch.randn(4, 8) * 5)[labels] + torch.randn(25, 8) * 0.01
-    x, pull = motok.Centroids(8)(features[None], torch.zeros(25, 2), None, 4)
+    x, pull = motok_plus.Centroids(8)(features[None], torch.zeros(25, 2), None, 4)
     owners = pull[0].argmax(0)
     assert torch.equal(owners[:, None] == owners, labels[:, None] == labels)
 
@@ -149,11 +150,11 @@ def test_the_cluster_loss_against_a_loop():
     for mask in moving[0, ::2]:
         near = foreground[0, 0] * (-(x[0] - x[0, mask > 0].mean(0)).square().sum(1) / 2).exp()
         expected += 1 - 2 * near @ mask / (near @ near + mask @ mask)
-    assert_close(motok.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)
+    assert_close(motok_plus.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)
 
 
 def test_the_background_is_found_though_nine_in_ten_objects_never_move():
-    background, is_object = motok.Background(2), torch.arange(400) < 100
+    background, is_object = motok_plus.Background(2), torch.arange(400) < 100
     features, moving = F.one_hot(is_object.long())[None].float(), (torch.arange(400) < 10).float()[None, None]
     optimizer = torch.optim.Adam(background.parameters(), 0.1)
     for _ in range(250):
@@ -166,13 +167,13 @@ def test_the_background_is_found_though_nine_in_ten_objects_never_move():
 def test_tidy_frees_a_twin_and_starts_a_slot_on_a_new_object():
     x = torch.tensor([0.0] * 5 + [5, 5, 5, 5.5] + [12, 12])[None, :, None].expand(-1, -1, 16) / 4
     centres, foreground = x[:, [0, 5, 8]], (x[:, None, :, 0] > 0).float()
-    without_new = motok.Centroids(8).tidy(x[:, :9], centres, foreground[..., :9])
-    assert without_new[0, 2, 0] == motok.FAR and without_new[0, 1, 0] == approx(1.27, abs=0.03)
-    assert motok.Centroids(8).tidy(x, without_new, foreground)[0, 2, 0] == 3
+    without_new = motok_plus.Centroids(8).tidy(x[:, :9], centres, foreground[..., :9])
+    assert without_new[0, 2, 0] == motok_plus.FAR and without_new[0, 1, 0] == approx(1.27, abs=0.03)
+    assert motok_plus.Centroids(8).tidy(x, without_new, foreground)[0, 2, 0] == 3
 
 
 def test_compile_breaks_the_graph_only_at_the_matching():
-    model = motok.Model(replace(motok.preset("quick", "movi_e"), height=16, width=24, slots=3, context=1))
+    model = motok_plus.Model(replace(motok_plus.preset("quick", "movi_e"), height=16, width=24, slots=3, context=1))
     breaks = torch._dynamo.explain(model)(batch(B=2, T=1)).break_reasons
     assert breaks and all("disable" in why.reason and "match" in why.reason for why in breaks)
 
@@ -192,7 +193,7 @@ def test_eq_9_by_hand():
 
 def test_eq_7_8_10_from_their_parts():
     model, x = (
-        motok.Model(
+        motok_plus.Model(
             replace(SMALL, motion_weight=3.0, contrast_weight=0.5, commitment=0.25, redraw_weight=2.0, token_weight=0.5)
         ),
         batch(),
@@ -228,7 +229,7 @@ def test_four_clusters_take_four_tokens_and_the_gradient_passes_the_rounding():
 @pytest.mark.parametrize("space", motok.SPACES)
 @pytest.mark.parametrize("decoder", ["linear", "cnn", "transformer", "perceiver"])
 def test_every_parameter_gets_a_gradient(decoder, space):
-    model = motok.Model(replace(SMALL, decoder=decoder, space=space, centroids=space == "vq"))
+    model = motok_plus.Model(replace(SMALL, decoder=decoder, space=space, centroids=space == "vq"))
     out = model(batch())
     out["loss"].backward()
     assert out["masks"].shape == (2, 3, 4, 4, 6) and out["reconstruction"].shape[3:] == (16, 24)
@@ -239,7 +240,7 @@ def test_every_parameter_gets_a_gradient(decoder, space):
 @pytest.mark.parametrize("centroids", [False, True])
 @torch.no_grad()
 def test_frame_by_frame_equals_the_whole_clip(centroids, background):
-    model = motok.Model(replace(SMALL, space="flow", centroids=centroids, background=background)).eval()
+    model = motok_plus.Model(replace(SMALL, space="flow", centroids=centroids, background=background)).eval()
     video = batch(T=5)["video"]
     whole, state = model({"video": video})["masks"], None
     for t in range(5):
@@ -250,11 +251,11 @@ def test_frame_by_frame_equals_the_whole_clip(centroids, background):
 
 
 def test_paper_presets_are_appendix_d():
-    movi, pd, kitti = (motok.preset("paper", data) for data in ("movi_e", "tri_pd", "kitti"))
+    movi, pd, kitti = (motok_plus.preset("paper", data) for data in ("movi_e", "tri_pd", "kitti"))
     facts = [(c.slots, c.tokens, c.frames, c.batch_size, c.clip, c.height, c.width) for c in (movi, pd, kitti)]
     assert facts == [(24, 64, 6, 64, 1, 128, 128), (45, 128, 5, 8, 0.05, 480, 968), (45, 128, 5, 8, 0.05, 368, 1248)]
     assert not any(c.centroids or c.dice or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
-    convolutions = [m for m in motok.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
+    convolutions = [m for m in motok_plus.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
     assert [m.out_channels for m in convolutions if m.kernel_size != (1, 1)] == [64] * 9 + [128] * 8
 
 
@@ -268,7 +269,7 @@ def test_the_strided_shortcut_survives_a_backward_pass_with_few_channels():
 
 
 def test_no_gradient_flows_from_the_centres_back_through_the_masks():
-    model = motok.Model(SMALL)
+    model = motok_plus.Model(SMALL)
     _, masks, centres = model.read(
         torch.randn(1, 4, SMALL.dim), torch.randn(1, 24, SMALL.dim), motok.coordinates(4, 6), None
     )
@@ -281,7 +282,10 @@ def test_no_gradient_flows_from_the_centres_back_through_the_masks():
 def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(decoder, space):
     sizes = dict(slots=4, channels=8, memory=8, dim=16, token_dim=8, height=16, width=24, decoder=decoder, space=space)
     x, found = batch(), []
-    for make in (lambda: motok.MoTok(**sizes), lambda: motok.Model(replace(motok.preset("paper", "movi_e"), **sizes))):
+    for make in (
+        lambda: motok.MoTok(**sizes),
+        lambda: motok_plus.Model(replace(motok_plus.preset("paper", "movi_e"), **sizes)),
+    ):
         torch.manual_seed(0)
         out = (model := make())(x)
         out["loss"].backward()
@@ -295,7 +299,9 @@ def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(decoder, space
 
 
 def test_old_optimisers_find_the_weights_in_their_order():
-    names = [name.split(".")[0] for name, _ in motok.Model(motok.preset("quick", "movi_e")).named_parameters()]
+    names = [
+        name.split(".")[0] for name, _ in motok_plus.Model(motok_plus.preset("quick", "movi_e")).named_parameters()
+    ]
     order = (
         "first_slots resnet conv_gru project position mlp slot_attention predictor centroids decoder vqvae background"
     )
@@ -305,7 +311,7 @@ def test_old_optimisers_find_the_weights_in_their_order():
 def test_a_slot_is_told_the_colour_and_place_of_what_it_holds():
     frame, masks, slots = torch.zeros(1, 3, 8, 12), torch.zeros(1, 2, 6), torch.randn(1, 2, 8)
     frame[0, 0, :4, 8:], masks[0, 0, 2], masks[0, 1, 3:] = 1, 0.5, 1  # red at the top right; the black bottom row
-    told = motok.with_colour(slots, masks, frame)
+    told = motok_plus.with_colour(slots, masks, frame)
     assert_close(told[0, :, :5], 8 * torch.tensor([[1.0, -1, -1, -1, 1], [-1, -1, -1, 1, 0]]))
     assert torch.equal(told[..., 5:], slots[..., 5:])
 
@@ -324,19 +330,19 @@ def test_a_linked_segment_stays_with_the_slot_that_was_there():
     masks, segment = torch.tensor([[[0.6, 0.0], [0.4, 0.0], [0.0, 1.0]]]), torch.tensor([[[1.0, 0]]])
     before = torch.tensor([[[0.0, 0], [1, 0], [0, 1]]]).repeat_interleave(50, 2)
     masks, segment = masks.repeat_interleave(50, 2), segment.repeat_interleave(50, 2)
-    losses = [motok.motion_loss(masks, segment, 0, past).item() for past in (None, before)]
+    losses = [motok_plus.motion_loss(masks, segment, 0, past).item() for past in (None, before)]
     assert losses == approx([-math.log(0.6) / 2, -math.log(0.4) / 2], abs=1e-4)
 
 
 def test_link_looks_one_frame_back(monkeypatch):
-    calls, real = [], motok.motion_loss
-    monkeypatch.setattr(motok, "motion_loss", lambda *x: calls.append(x) or real(*x))
-    masks = motok.Model(replace(SMALL, link=True))(batch())["masks"].flatten(3)
+    calls, real = [], motok_plus.motion_loss
+    monkeypatch.setattr(motok_plus, "motion_loss", lambda *x: calls.append(x) or real(*x))
+    masks = motok_plus.Model(replace(SMALL, link=True))(batch())["masks"].flatten(3)
     assert torch.equal(calls[0][3].view_as(masks), masks[:, [0, 0, 1]])
 
 
 def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
-    decoder, slots = motok.GuidedDecoder(16, 5, 2, 3), torch.randn(1, 3, 16)
+    decoder, slots = motok_plus.GuidedDecoder(16, 5, 2, 3), torch.randn(1, 3, 16)
     owners = torch.tensor([[0, 1, 2], [2, 2, 0]])
     masks = F.one_hot(owners).movedim(2, 0)[None].float().requires_grad_()
     drawn = decoder(slots, masks)
@@ -350,7 +356,7 @@ def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
 @pytest.mark.parametrize("space", ["vq", "rgb", "flow", "depth"])
 @torch.no_grad()
 def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
-    model = motok.Model(replace(SMALL, space=space, guide=False)).eval()
+    model = motok_plus.Model(replace(SMALL, space=space, guide=False)).eval()
     slots, masks = torch.randn(2, 3, SMALL.dim), torch.rand(2, 3, 4, 6)
     drawn = model.draw(slots, masks)
     assert drawn.shape == (2, 3, 16, 24) and 0 <= drawn.min() <= drawn.max() <= 1
@@ -361,7 +367,7 @@ def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
 @pytest.mark.parametrize("forget", [False, True])
 @torch.no_grad()
 def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
-    model, video, features = motok.Model(replace(SMALL, forget=forget)).eval(), batch(B=1, T=3)["video"], []
+    model, video, features = motok_plus.Model(replace(SMALL, forget=forget)).eval(), batch(B=1, T=3)["video"], []
     for frames in ([0, 2], [1, 2]):  # one frame, after two pasts
         model.track(video[:, frames], seen=features)
     assert torch.equal(features[1], features[3]) == forget
@@ -369,29 +375,29 @@ def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
 
 def test_shading_is_the_covariance_of_colour_and_place():
     frame, masks, slots = torch.rand(1, 3, 8, 12), torch.rand(1, 1, 6), torch.randn(1, 1, 24)
-    told = motok.with_shading(slots, masks, frame)[0, 0]
+    told = motok_plus.with_shading(slots, masks, frame)[0, 0]
     colours, grid = F.avg_pool2d(frame * 2 - 1, 4)[0].flatten(1), motok.coordinates(2, 3).T
     covariance = torch.cov(torch.cat([colours, grid]), correction=0, aweights=masks[0, 0])
     assert_close(told[5:20].view(3, 5)[:, :2], 40 * covariance[:3, 3:])
-    assert torch.equal(told[:5], motok.with_colour(slots, masks, frame)[0, 0, :5])
+    assert torch.equal(told[:5], motok_plus.with_colour(slots, masks, frame)[0, 0, :5])
 
 
 def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
     models = []
     for on in (False, True):
         torch.manual_seed(0)
-        models.append(motok.Model(replace(SMALL, guide=False, head_start=on)).state_dict())
+        models.append(motok_plus.Model(replace(SMALL, guide=False, head_start=on)).state_dict())
     changed = [name.split(".")[0] for name, x in models[0].items() if not torch.equal(x, models[1][name])]
     assert changed == ["decoder", *["vqvae"] * 4]
 
 
 @pytest.mark.parametrize("guide", [False, True])
 def test_slots_and_added_losses_get_their_own_frame(guide):
-    model = motok.Model(replace(SMALL, guide=guide, background=True, cluster_weight=1.0)).eval()
+    model = motok_plus.Model(replace(SMALL, guide=guide, background=True, cluster_weight=1.0)).eval()
     x, seen = batch(), []
     out = model(x)
     slots, masks, _ = model.track(x["video"], seen=seen)
-    assert_close(slots[:, 2], motok.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
+    assert_close(slots[:, 2], motok_plus.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
     each = [model.added_losses(seen[t], masks[:, t], motok.segments(x["motion"][:, t])) for t in range(3)]
     for name in ("background", "clusters"):
         assert_close(out["losses"][name], sum(losses[name] for losses in each) / 3)

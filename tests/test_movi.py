@@ -13,15 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-import cache
-import checkpoint
-import download
 import evaluate
 import metrics
-import motion
-import movi
-import tfrecord
-import toy
+from nanoslots import cache, checkpoint, motion, toy
+from nanoslots.datasets import download, movi, tfrecord
 
 TREE = "movi_e/128x128/1.0.0"
 

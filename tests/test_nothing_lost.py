@@ -11,14 +11,12 @@ from conftest import ROOT, fails, picture
 from test_labels import report
 from test_own_files import SHIPPED, segment, write_video
 
-import checkpoint
-import media
 import motok
 import predict
-import records
-import toy
 import train
-from plumbing import results
+from additions import motok_plus
+from nanoslots import checkpoint, media, records, toy
+from nanoslots.media import results
 
 RGB = toy.make_clip(0)["rgb"]
 
@@ -132,7 +130,7 @@ def test_reports_and_plots_replace_only_their_like(tmp_path, run):
 
 
 def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, monkeypatch):
-    steps, real = iter(range(1, 99)), motok.motion_loss
+    steps, real = iter(range(1, 99)), motok_plus.motion_loss
     monkeypatch.setattr(
         motok, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
     )

@@ -8,11 +8,9 @@ from conftest import ROOT, fails, id_map, picture, scores
 from PIL import Image
 
 import data
-import footage
-import media
 import predict
-import toy
-import visualize
+from nanoslots import media, toy, visualize
+from nanoslots.datasets import folders
 
 SHIPPED = ROOT / "checkpoints/motok.pt"
 
@@ -112,7 +110,7 @@ def test_a_gif_cut_anywhere_is_read_or_named(tmp_path):
 def test_size_limits(tmp_path, run, monkeypatch):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     assert "64 megapixels" in fails(segment, tmp_path / "huge.png", "--out", tmp_path / "out")
-    monkeypatch.setattr(footage, "MAX_FRAMES", 5)
+    monkeypatch.setattr(folders, "MAX_FRAMES", 5)
     write_video(tmp_path / "long.mp4", toy.make_clip(0)["rgb"])
     assert "past the limit of 5" in fails(run, "--data", "folder", "--data_dir", tmp_path / "long.mp4")
 

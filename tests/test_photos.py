@@ -13,10 +13,11 @@ from pytest import approx
 
 import data
 import evaluate
-import inference
 import metrics
-import photos
-import prepare
+from nanoslots import prepare
+from nanoslots.datasets import coco_voc
+from nanoslots.prediction import inference
+from nanoslots.scoring import discovery, tasks
 
 SQUARE = {"segmentation": [[10, 5, 30, 5, 30, 25, 10, 25]], "bbox": [10, 5, 20, 20], "category_id": 3}
 WIDE = {"segmentation": [[25, 20, 50, 20, 50, 35, 25, 35]], "bbox": [25, 20, 25, 15], "category_id": 1}
@@ -65,7 +66,7 @@ def source(name, root, cache_dir):
 
 
 def test_overlaps_crowds_and_empty_photos(coco, tmp_path):
-    clips = photos.coco("val", coco, None, tmp_path, None)
+    clips = coco_voc.coco("val", coco, None, tmp_path, None)
     truth, classes = (data.read(clips[0], name)[0] for name in ("truth", "classes"))
     points = [10, 22, 30, 0], [15, 27, 40, 0]  # the square, both, the wide one, the crowd
     assert truth[points].tolist() == [1, 255, 2, 0] and classes[points].tolist() == [3, 3, 1, 0]
@@ -84,7 +85,7 @@ def test_stuff_classes_keep_their_numbers_in_a_palette_too(coco, tmp_path, palet
 def test_run_lengths_go_down_the_columns():
     for counts in ["74201M2000004", [7, 4, 2, 4, 3, 1, 5, 1, 5, 1, 5, 1, 9]]:
         thing = {"segmentation": {"size": [6, 8], "counts": counts}, "category_id": 1}
-        truth = photos.coco_masks({"height": 6, "width": 8, "objects": [thing]})["truth"]
+        truth = coco_voc.coco_masks({"height": 6, "width": 8, "objects": [thing]})["truth"]
         assert truth.T.ravel().tolist()[:18] == [0] * 7 + [1] * 4 + [0] * 2 + [1] * 4 + [0]
 
 
@@ -105,8 +106,12 @@ def test_an_oblong_model_is_scored_on_the_crop_that_it_sees(coco, run):
 
 
 def test_stuff_classes():
-    assert [len(set(photos.stuff_labels(kind)) - {255}) for kind in ("objects", "stuff27", "stuff171")] == [81, 27, 171]
-    assert photos.stuff_labels("objects")[[0, 105, 255]].tolist() == [1, 0, 255]  # person, clouds, unlabelled
+    assert [len(set(coco_voc.stuff_labels(kind)) - {255}) for kind in ("objects", "stuff27", "stuff171")] == [
+        81,
+        27,
+        171,
+    ]
+    assert coco_voc.stuff_labels("objects")[[0, 105, 255]].tolist() == [1, 0, 255]  # person, clouds, unlabelled
 
 
 def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, encoder, tmp_path):
@@ -133,8 +138,8 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
     )
     assert scores(run(*flags, "--train_samples", 2))["protocol"]["samples"] == 3
     assert len(list((tmp_path / "d/train2017").iterdir())) == 2
-    assert len(photos.coco("train", tmp_path / "d", server.url, tmp_path, None)) == 3
-    same = photos.coco("train", tmp_path / "d", server.url, tmp_path, 2)
+    assert len(coco_voc.coco("train", tmp_path / "d", server.url, tmp_path, None)) == 3
+    same = coco_voc.coco("train", tmp_path / "d", server.url, tmp_path, 2)
     assert [clip.files["video"].name for clip in same] == ["2.jpg", "1.jpg"]
     server.requests.clear()
     run(*flags, "--crop", "--flip", name="again")
@@ -144,8 +149,8 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
 def test_voc_is_downloaded_and_keeps_validation_out_of_training(voc, server, tmp_path):
     with tarfile.open(server.root / "VOCtrainval_11-May-2012.tar", "w") as archive:
         archive.add(voc / "VOCdevkit", "VOCdevkit")
-    assert [clip.files["video"].name for clip in photos.voc("train", tmp_path / "d", server.url, None)] == ["a.jpg"]
-    ((_, boxes),) = photos.voc_boxes(tmp_path / "d", server.url, None)
+    assert [clip.files["video"].name for clip in coco_voc.voc("train", tmp_path / "d", server.url, None)] == ["a.jpg"]
+    ((_, boxes),) = coco_voc.voc_boxes(tmp_path / "d", server.url, None)
     assert boxes.tolist() == [[11, 6, 30, 25]]
 
 
@@ -192,22 +197,22 @@ def answer(monkeypatch, ids_of):
     def run(model, clip, crop=(0.5, 0.5)):
         yield {"masks": F.one_hot(ids_of(clip, crop).unique(return_inverse=True)[1]).movedim(2, 0).float()}
 
-    monkeypatch.setattr(inference, "run", run)
+    monkeypatch.setattr(inference, "run_clip", run)
 
 
 @pytest.mark.parametrize("real", [False, True])
 def test_perfect_discovery_and_localization_score_100(request, coco, tmp_path, monkeypatch, real):
     root = request.getfixturevalue("samples") / "coco" if real else coco
-    clips = photos.coco("val", root, None, tmp_path, 20)
+    clips = coco_voc.coco("val", root, None, tmp_path, 20)
     answer(monkeypatch, lambda clip, crop: data.read(clip, "truth", (320, 320))[0])
-    report = evaluate.discovery(ORACLE, clips, source("coco", root, tmp_path))
+    report = discovery.report(ORACLE, clips, source("coco", root, tmp_path))
     assert (report["fg_ari"], report["mbo"]) == (100, 100)
 
     # A mask gives its object's box only if no other object hides it.
-    single = [(path, boxes) for path, boxes in photos.coco_boxes(root, None, 20, None) if len(boxes) == 1]
+    single = [(path, boxes) for path, boxes in coco_voc.coco_boxes(root, None, 20, None) if len(boxes) == 1]
     by_path = {clip.files["video"]: clip for clip in clips}
     answer(monkeypatch, lambda clip, crop: data.read(by_path[clip.files["video"]], "truth")[0])
-    report = evaluate.localization(ORACLE, single, source("coco", root, tmp_path))
+    report = tasks.localization(ORACLE, single, source("coco", root, tmp_path))
     assert (report["corloc"], report["detection_rate"]) == (100, 100)
 
 
@@ -217,8 +222,8 @@ def test_perfect_segmentation_scores_100(coco, tmp_path, monkeypatch, kind):
     for i in range(3):
         patches = rng.choice([0, 2, 5, 17, 255] if kind == "voc" else [0, 2, 3, 105, 123, 156, 255], (2, 3))
         id_map(coco / f"stuffthingmaps/val2017/{i}.png", np.kron(patches, np.ones((20, 20))).astype(np.uint8))
-    clips = photos.coco_stuff(coco, None, None)
-    labels, last = torch.arange(256) if kind == "voc" else torch.from_numpy(photos.stuff_labels(kind)), []
+    clips = coco_voc.coco_stuff(coco, None, None)
+    labels, last = torch.arange(256) if kind == "voc" else torch.from_numpy(coco_voc.stuff_labels(kind)), []
 
     def ids_of(clip, crop):
         last.append(labels[data.read(clip, "classes", (320, 320) if crop else None)[0]])
@@ -229,7 +234,7 @@ def test_perfect_segmentation_scores_100(coco, tmp_path, monkeypatch, kind):
 
     vit.mean = torch.zeros(1)
     answer(monkeypatch, ids_of)
-    report = evaluate.segmentation(ORACLE, clips, source(name, coco, tmp_path), kind.replace("voc", "objects"), vit)
+    report = tasks.segmentation(ORACLE, clips, source(name, coco, tmp_path), kind.replace("voc", "objects"), vit)
     assert (report["miou"], report["pixel_accuracy"]) == (100, 100)
 
 
@@ -237,17 +242,17 @@ def test_imperfect_answers_are_scored_by_hand(coco, tmp_path, monkeypatch):
     halves = (torch.arange(60) >= 28).long().expand(40, 60)
     answer(monkeypatch, lambda clip, crop: halves)
     boxed = [(coco / "val2017/0.jpg", np.array(boxes)) for boxes in ([[0, 0, 27, 39], [40, 0, 44, 9]], [[0, 0, 5, 5]])]
-    report = evaluate.localization(ORACLE, boxed, source("coco", coco, tmp_path))
+    report = tasks.localization(ORACLE, boxed, source("coco", coco, tmp_path))
     assert (report["corloc"], report["detection_rate"]) == (50, 25)
 
     points = torch.tensor([[0.0], [1], [2], [10], [11], [30]])
-    groups = evaluate.kmeans(points, 3, restarts=5).tolist()
+    groups = discovery.kmeans(points, 3, restarts=5).tolist()
     assert groups[0] == groups[1] == groups[2] and groups[3] == groups[4] and len(set(groups)) == 3
 
 
 def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):
     truths = [
-        data.read(clip, "truth", (320, 320)) for clip in photos.coco("val", samples / "coco", None, tmp_path, None)
+        data.read(clip, "truth", (320, 320)) for clip in coco_voc.coco("val", samples / "coco", None, tmp_path, None)
     ]
     assert len(truths) == 302
     for masks, expected in {7: [22.8, 16.6], 11: [22.9, 17.6]}.items():  # the second is the paper's, on all of COCO

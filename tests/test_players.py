@@ -12,10 +12,10 @@ from conftest import picture
 from PIL import Image
 from test_own_files import segment
 
-import footage
-import media
 import predict
-from plumbing import labels, video
+from nanoslots import media
+from nanoslots.datasets import folders
+from nanoslots.media import mask_rule, video
 
 
 def encode(path, times, kind="mp4", aspect=1, **options):
@@ -92,7 +92,7 @@ def test_ten_bits_a_colour_in_sixteen(tmp_path, ending):
     cv2.imwrite(str(file := tmp_path / f"x.{ending}"), rgb[..., ::-1] * 257)
     assert np.array_equal(media.read_photo(file), rgb)
     cv2.imwrite(str(file), rgb * 4)
-    for read in (media.read_photo, labels.read):
+    for read in (media.read_photo, mask_rule.read):
         with pytest.raises(ValueError, match=f"x.{ending}: it has 16 bits"):
             read(file)
 
@@ -111,5 +111,5 @@ def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):
     with monkeypatch.context() as old:
         old.setattr(media, "VERSION", 0)
         old.setattr(media, "frames", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
-        assert len(footage.convert(path, [], (8, 8), tmp_path).frames) == 1
-    assert len(footage.convert(path, [], (8, 8), tmp_path).frames) == 3
+        assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 1
+    assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 3

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 from conftest import ROOT, fails, id_map, picture, scores
 
-import checkpoint
 import data
 import evaluate
-import prepare
-from plumbing import subsets
+from nanoslots import checkpoint, prepare
 
 LISTS = {
     "coco": {"train": [2, 11, 4], "val": [1, 5]},

@@ -6,7 +6,7 @@ from conftest import fails, scores
 from pytest import approx
 from scipy import ndimage
 
-import toy
+from nanoslots import toy
 
 
 @pytest.fixture(scope="module", params=["shapes", "scenes"])

@@ -10,14 +10,13 @@ from conftest import ROOT, fails, from_hub, picture
 from PIL import Image
 from test_own_files import write_video
 
-import checkpoint
-import common_fate
-import inference
-import motok
 import predict
-import toy
 import train
-from plumbing import paste, results, tracks
+from additions import common_fate, motok_plus
+from nanoslots import checkpoint, toy
+from nanoslots.datasets import paste
+from nanoslots.media import results
+from nanoslots.prediction import inference, objects, tracks, writer
 
 # ---- Slots -------------------------------------------------------------------------------------
 
@@ -59,10 +58,10 @@ def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(
     assert torch.equal(again[:, 1:].flip(1).argmax(1), masks[:, 1:].argmax(1)) and len(masks.argmax(1).unique()) > 2
 
     model.foreground.linear.weight.data.normal_(std=0.3)
-    photo, clip = (list(predict.track(model, toy.make_clip(0)["rgb"][:frames])) for frames in (1, 4))
+    photo, clip = (list(objects.track(model, toy.make_clip(0)["rgb"][:frames])) for frames in (1, 4))
     assert (photo[0][1]["masks"] > 0).mean() > (clip[0][1]["masks"] > 0).mean() + 0.1
     model.foreground.linear.bias.data[:] = -15  # an empty photo stays empty
-    assert not next(predict.track(model, toy.make_clip(0)["rgb"][:1]))[1]["masks"].any()
+    assert not next(objects.track(model, toy.make_clip(0)["rgb"][:1]))[1]["masks"].any()
 
 
 # ---- Ids ---------------------------------------------------------------------------------------
@@ -105,10 +104,10 @@ def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypat
     model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, regroup=True, refine=0, vit_every=1))
     monkeypatch.setattr(tracks, "MEMORY", 1)
     monkeypatch.setattr(inference, "stream", lambda _, seen: (frame({1: (1 + t // 2, 2)}) for t, _ in enumerate(seen)))
-    *_, (rgb, maps) = predict.track(model, np.zeros((520, 4, 16, 3), np.uint8))
+    *_, (rgb, maps) = objects.track(model, np.zeros((520, 4, 16, 3), np.uint8))
     results.save_ids(maps["masks"], tmp_path / "x.png")
     assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260] and maps["slots"][260] == 1
-    assert predict.objects(maps, 0, 0)[0]["id"] == 260 and predict.draw(rgb, maps["masks"], 640, True).any()
+    assert objects.rows_of(maps, 0, 0)[0]["id"] == 260 and writer.draw(rgb, maps["masks"], 640, True).any()
 
 
 # ---- Pasting -----------------------------------------------------------------------------------
@@ -179,7 +178,9 @@ def found(tmp_path, capsys):
     """Run predict.py on a clip, with a model that has a background. Returns its last line."""
     saved = checkpoint.load(ROOT / "checkpoints/shapes.pt")
     saved["settings"]["background"] = True
-    saved["weights"] |= motok.Background(48).state_dict(prefix="background.") | {"background.score.bias": torch.ones(1)}
+    saved["weights"] |= motok_plus.Background(48).state_dict(prefix="background.") | {
+        "background.score.bias": torch.ones(1)
+    }
     checkpoint.save(tmp_path / "model.pt", saved)
     write_video(tmp_path / "c.mp4", toy.make_shapes(10**6)["rgb"])  # 10 frames a second
 

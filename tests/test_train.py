@@ -15,15 +15,12 @@ from conftest import ROOT, TINY, fails, scores
 from pytest import approx
 from torch.testing import assert_close
 
-import checkpoint
 import data
 import evaluate
-import motok
-import optimize
-import prepare
-import toy
 import train
-import visualize
+from additions import motok_plus
+from nanoslots import checkpoint, optimize, prepare, toy, visualize
+from nanoslots.scoring import drawings
 
 FEW = ["--train_samples", "6", "--val_samples", "1"]
 
@@ -77,7 +74,7 @@ def test_other_spaces_sources_and_models_on_npy(run, npy, flags):
 
 
 def test_lesson_zero_blends_its_slots_paintings():
-    lesson = checkpoint.MODELS["slot_attention"]
+    lesson = train.MODELS["slot_attention"]
     model, video, painted = lesson.Model(lesson.preset("quick", "toy")), torch.rand(1, 1, 3, 32, 32), []
     model.decoder.register_forward_hook(lambda *x: painted.append(x[2]))
     out = model({"video": video})
@@ -89,7 +86,7 @@ def test_lesson_zero_blends_its_slots_paintings():
 
 
 def test_the_baseline_at_the_papers_size():
-    model = checkpoint.MODELS["slot_attention"].Model(checkpoint.MODELS["slot_attention"].preset("paper", "coco"))
+    model = train.MODELS["slot_attention"].Model(train.MODELS["slot_attention"].preset("paper", "coco"))
     out = model({"video": torch.rand(1, 1, 3, 128, 128)})
     out["loss"].backward()
     assert model.encoder(torch.rand(1, 3, 128, 128)).shape == (1, 512, 16, 16) and out["masks"].shape == (
@@ -125,14 +122,14 @@ def test_a_signal_saves_and_resume_ends_with_the_same_weights(run, tmp_path, mon
     if signal.getsignal(getattr(signal, how)) == signal.SIG_IGN and how != "SIGINT":
         pytest.skip(f"this process ignores {how}, as under nohup, and so would the run")
     flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16, "--background"
-    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok.motion_loss
+    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok_plus.motion_loss
 
     def signalled(*arguments):
         if next(steps) == 2:
             signal.raise_signal(getattr(signal, how))
         return real(*arguments)
 
-    monkeypatch.setattr(motok, "motion_loss", signalled)
+    monkeypatch.setattr(motok_plus, "motion_loss", signalled)
     with pytest.raises(SystemExit, match="saved at step 3"):
         run(*flags, name="cut")
     assert len(log(tmp_path / "cut")) == 3
@@ -157,8 +154,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeypatch):
-    factors, real = iter([1, 1, float("nan")]), motok.motion_loss
-    monkeypatch.setattr(motok, "motion_loss", lambda *x: real(*x) * next(factors))
+    factors, real = iter([1, 1, float("nan")]), motok_plus.motion_loss
+    monkeypatch.setattr(motok_plus, "motion_loss", lambda *x: real(*x) * next(factors))
     assert "not finite at step 3" in fails(run, "--steps", 5, "--eval_every", 9)
     assert checkpoint.load(tmp_path / "run")["step"] == 2 and all(
         x.isfinite().all() for x in weights(tmp_path / "run").values()
@@ -220,7 +217,7 @@ def test_a_bad_array_is_named(run, npy, damage):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model", checkpoint.MODELS)
+@pytest.mark.parametrize("model", train.MODELS)
 def test_half_precision_agrees_with_full(run, encoder, resnet50, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
     frozen = dict.fromkeys(["dinosaur", "dinosaur_ablation", "common_fate"], encoder) | {"dinosaur_resnet": resnet50}
@@ -252,11 +249,11 @@ def test_compile_agrees_with_eager(run, encoder, monkeypatch):
 
 def test_schedules():
     config = SimpleNamespace(steps=1000, warmup=10, half_life=100, schedule="exponential")
-    assert [optimize.rate(step, config) for step in (0, 100, 200)] == [0.1, 0.5, 0.25]
+    assert [optimize.lr_share(step, config) for step in (0, 100, 200)] == [0.1, 0.5, 0.25]
     config.schedule = "linear"
-    assert [optimize.rate(step, config) for step in (500, 800)] == approx([1, 0.5])
+    assert [optimize.lr_share(step, config) for step in (500, 800)] == approx([1, 0.5])
     config.schedule = "cosine"
-    assert optimize.rate(500, config) == approx(0.5)
+    assert optimize.lr_share(500, config) == approx(0.5)
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
@@ -287,7 +284,7 @@ def test_removal_leaves_out_the_slot_of_the_largest_object(tmp_path):
     def draw(slots, masks):  # each slot paints its number on its mask, and a twentieth of it everywhere
         return torch.einsum("bkd,bkhw->bdhw", slots, masks + 0.05).expand(-1, 3, -1, -1)
 
-    drawings = evaluate.Drawings(SimpleNamespace(draws_frames=True, draw=draw))
+    drawings = drawings.Drawings(SimpleNamespace(draws_frames=True, draw=draw))
     drawings.add(data.Clip({"video": tmp_path / "rgb.npy", "truth": tmp_path / "ids.npy"}), 0, out)
     error = (5 * 0.06**2 + 3 * 0.14**2) / 8 / np.var([0, 0, 0.4, 1, 1, 1, 0, 0])
     assert drawings.report()["drawing"] == approx({"error": error, "worst_frame": error, "removal": 21}, abs=1e-3)

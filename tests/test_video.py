@@ -15,17 +15,13 @@ from pytest import approx
 from test_own_files import SHIPPED, segment, write_video
 from torch.testing import assert_close
 
-import checkpoint
-import common_fate
 import data
-import dinosaur
-import features
-import inference
-import media
 import predict
-import toy
-import visualize
-from plumbing import results
+from additions import common_fate, dinosaur_plus
+from nanoslots import checkpoint, media, toy, visualize
+from nanoslots.datasets import features
+from nanoslots.media import results
+from nanoslots.prediction import inference, objects, writer
 
 RGB = toy.make_clip(0)["rgb"]
 
@@ -88,10 +84,10 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
     np.save(tmp_path / "rgb.npy", RGB[:8])
     clip = data.Clip({"video": tmp_path / "rgb.npy"}, range(8))
     with model.frozen.patchify.register_forward_hook(lambda _, inputs, out: calls.append(len(out))):
-        streamed = np.stack([maps["masks"] for _, maps in predict.track(model, RGB[:8])])
+        streamed = np.stack([maps["masks"] for _, maps in objects.track(model, RGB[:8])])
     assert sum(calls) == 3 and len(np.unique(streamed)) > 1
     for _ in range(2):
-        ids = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run(model, clip)])
+        ids = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         assert (ids.numpy() == streamed).mean() > 0.98
         assert features.attach(model, [clip], None, False, tmp_path)
 
@@ -114,7 +110,7 @@ def test_refine_moves_an_outline_onto_the_edge():
 
 
 def test_an_image_models_slots_follow_its_masks(encoder):
-    model = dinosaur.Model(replace(dinosaur.preset("quick", "toy"), encoder=encoder, slots=4)).eval()
+    model = dinosaur_plus.Model(replace(dinosaur_plus.preset("quick", "toy"), encoder=encoder, slots=4)).eval()
     orders = iter([[0, 1, 2, 3], [2, 0, 3, 1]])
 
     def shuffle(module, inputs, out):
@@ -122,7 +118,7 @@ def test_an_image_models_slots_follow_its_masks(encoder):
         return {"masks": torch.eye(4).view(1, 1, 4, 2, 2)[:, :, order], "slots": out["slots"][:, :, order]}
 
     model.register_forward_hook(shuffle)
-    first, second = inference.stream(model, [{"video": torch.rand(1, 3, 32, 32)}] * 2)
+    first, second = inference.run_samples(model, [{"video": torch.rand(1, 3, 32, 32)}] * 2)
     assert_close(first, second)
 
 
@@ -169,7 +165,7 @@ def test_a_gif_lasts_as_long_as_its_clip(tmp_path, rate):
 def test_the_background_is_drawn_plain_and_objects_are_boxed():
     ids = np.zeros((30, 30), np.uint8)
     ids[5:20, 5:8], ids[17:20, 5:20] = 2, 2
-    drawn = predict.draw(np.full((30, 30, 3), 100, np.uint8), ids, 640, background=True)
+    drawn = writer.draw(np.full((30, 30, 3), 100, np.uint8), ids, 640, background=True)
     assert drawn[25, 25].tolist() == [50] * 3 and drawn[5, 19].tolist() == visualize.PALETTE[2].tolist()
 
 

@@ -1,0 +1,344 @@
+"""Common fate: the two papers in one model, for real video. What moves together is one thing.
+
+DINOSAUR's features know where surfaces end, but not which of them make a whole: a dog falls into
+head and body, and no slot knows that it holds an object. MoTok's motion masks give wholes, but
+they miss and smear, and a few videos cannot teach a ResNet to see. So here motion teaches a model
+that already sees. After training it needs no motion: it has learned what moving things look like.
+
+    frames -> frozen ViT -> features -> foreground <- motion masks
+                               |            |
+                               |      things cut out with it, and pasted over each other
+                               |            |  whose is each patch?
+                               +-> embedding, in which an object is one cluster -> slots -> masks
+
+Most clips show one moving thing, so motion teaches what an object is, but never where one ends and
+the next begins. The pasted pictures do (nanoslots/datasets/paste.py). In them we know which patch is whose,
+and the model learns an embedding in which each thing is one tight cluster. A slot is such a cluster:
+it follows its object from frame to frame, and starts and ends with it.
+
+Shapes: B clips, T frames, h x w = N patches, features of dimension E, K slots of dimension D, C segments.
+Slot 0 is the background. The ViT, slot attention and the decoder come from the two papers' files.
+
+The ideas have sources. Slots over frozen features through time are VideoSAUR's (Zadaianchuk et al.
+2023). A background slot taught by motion masks is DIOD's (Kara et al. 2024). That appearance corrects
+the motion that taught it is RCF's (Lian et al. 2023). Learning from one's own pasted masks is CutLER's
+(Wang et al. 2023), and objects as clusters of an embedding are Neven et al.'s (2019).
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from additions.dinosaur_plus import SampledMLP
+from additions.motok_plus import FAR, Centroids, biased_read, motion_loss, with_background
+from dinosaur import ViT
+from motok import SlotAttention, coordinates, mlp, segments, self_attention
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """Each comment is also its flag's help."""
+
+    encoder: str = "dinov2_small"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
+    block: int = 9  # take the features after this block; the last ones say more of kinds and less of outlines
+    early_block: int = 6  # also take those after this block, which know more of colour and texture; 0 is off
+    slots: int = 16  # the most objects in a frame, plus one for the background
+    dim: int = 64  # the slot dimension; a multiple of 8
+    hidden: int = 128  # width of the decoder
+    sample: int = 32  # patches that the slots must reconstruct in each frame
+    motion: Literal["flow", "parallax", "salient", "files", "gt", "all"] = "salient"  # its masks; see motion.py
+    motion_weight: float = 4.0  # of the loss that the masks teach, against reconstruction
+    decay: float = 0.003  # keeps the foreground's weights small; less for many videos, or many kinds of object
+    regroup: bool = True  # slots start and end with their objects, which get lasting ids; see `regroup`
+    paste: int = 3000  # train on this many pictures of things pasted over each other; with 0, on the clips themselves
+    photo_bias: float = 2.5  # in a photo, add this to the foreground's logits, so that it takes what never moves too
+    locality: float = 2.0  # how much nearness counts at first; more for small objects
+    refine: int = 120  # outside training, fit masks to the frame's edges, at this short side; 0 is off
+    vit_every: int = 3  # the ViT sees every nth frame; the masks between are blended
+    height: int = 238  # frames are resized to this many rows
+    width: int = 420  # and this many columns; both are multiples of the encoder's patch
+    frames: int = 1  # frames in a training clip, of those that the ViT sees
+    flip: bool = False  # mirror half of the training samples; doubles the feature cache
+    steps: int = 1500  # updates of the weights
+    batch_size: int = 8  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "muon"  # muon gets further in a short run
+    lr: float = 1e-3  # peak learning rate; lower it if the loss jumps
+    warmup: int = 20  # steps over which the rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "linear"  # how the rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    clip: float = 1.0  # largest gradient norm allowed
+    background: ClassVar[bool] = True  # slot 0 is the background
+
+    def __post_init__(self) -> None:
+        if self.dim % 8 or self.slots < 2 or self.block < 1 or self.sample < 1:
+            raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
+
+
+INHERITED = "regroup", "early_block", "paste"  # --init_from takes these from its checkpoint
+
+
+def preset(name: str, data: str) -> Config:
+    """`quick` is for a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
+    config = Config()
+    if data in ("toy", "shapes", "scenes", "npy", "tri_pd", "kitti") or data.startswith("movi"):
+        # In crowded scenes the motion masks themselves show several objects, so nothing need be pasted.
+        slots = {"toy": 8, "shapes": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
+        config = Config(slots=slots, locality=4.0, frames=2, steps=1000)
+        config = replace(config, regroup=False, paste=0, early_block=0, photo_bias=0.0)
+        if data in ("tri_pd", "kitti"):
+            config = replace(config, motion="files" if data == "tri_pd" else "flow", height=196, width=490)
+        else:
+            config = replace(config, motion="parallax", height=224, width=224, refine=128)
+    if name == "quick":
+        return config
+    height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
+    config = replace(config, height=height, width=width, dim=128, hidden=512, batch_size=16, steps=20_000)
+    return replace(config, paste=10_000) if config.paste else replace(config, frames=4)
+
+
+# ---- What is an object? ------------------------------------------------------------------------
+
+
+class Foreground(nn.Module):
+    """One number for each patch: does it look like the things that were seen to move?
+
+    It is a single linear layer, on purpose. The motion masks are wrong in ways that follow no
+    look: they miss a resting leg, and take in some road. A layer this weak cannot learn those
+    mistakes, so its masks come out better than the ones that taught it.
+    """
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, 1)
+        nn.init.zeros_(self.linear.weight)
+
+    def loss(self, features: Tensor, moving: Tensor, decay: float) -> Tensor:
+        """Features (B, N, E), against the share of each patch that moves (B, N)."""
+        logits = self.linear(features)[..., 0].float()
+        # A patch that moves is surely an object. One that does not may be an object at rest, so it counts half.
+        error = F.binary_cross_entropy_with_logits(logits, moving, pos_weight=logits.new_full([], 2.0))
+        # Unchecked, the layer learns the few dogs and cars that it is shown. Small weights leave it
+        # only what they all share, which is also what a new kind of object has.
+        return error + decay * sum(p.square().sum() for p in self.parameters())
+
+    def forward(self, features: Tensor, bias: float = 0.0) -> Tensor:
+        """Features (B, N, E) give 0 to 1, (B, N)."""
+        chance = (self.linear(features)[..., 0].float() + bias).sigmoid()
+        # An unfamiliar object scores lower all over, but still above its ground. So each patch is
+        # measured against the frame's best, unless even that is more likely ground.
+        return chance / chance.amax(1, keepdim=True).clamp(min=0.5)
+
+
+# ---- Where does one end and the next begin? ----------------------------------------------------
+
+REACH = 3.0  # the squared distance, in the embedding, at which a patch is as likely a slot's as not
+TWIN = 3.3  # and below which two slots hold one object
+LEAST = 0.004  # the share of a frame that an object must cover
+
+
+def distances(centres: Tensor, x: Tensor) -> Tensor:
+    """|centre - x|^2 for centres (B, K, 16) and embeddings (B, N, 16): (B, K, N)."""
+    with torch.autocast(x.device.type, enabled=False):
+        return centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
+
+
+def cluster_loss(x: Tensor, moving: Tensor) -> Tensor:
+    """Teach embeddings (B, N, 16) to make each segment (B, C, N) one cluster, which no other is near."""
+    areas = moving.sum(-1)  # (B, C)
+    present = areas > 0.5
+    centres = F.normalize(moving.square(), p=1, dim=2) @ x
+    gaps = distances(centres.float(), x)  # (B, C, N)
+
+    # Alone, a centre should reach its own patches and no others: the Dice loss of the mask that it would make.
+    reached = (REACH - gaps).sigmoid() * moving.sum(1, keepdim=True)
+    overlaps = 2 * (reached * moving).sum(-1) / (reached.square().sum(-1) + moving.square().sum(-1) + 1e-3)
+    # Together, each patch should be nearest to its own centre.
+    nearest = (-gaps).masked_fill(~present[..., None], -1e4).log_softmax(dim=1)
+    mistakes = -(nearest * moving).sum(-1) / (areas + 1e-3)
+    return ((1 - overlaps + mistakes / 2) * present).sum() / present.sum().clamp(min=1)
+
+
+def settle(x: Tensor, solid: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Two rounds of k-means over the `solid` patches (B, 1, N) within reach. Returns the centres, and their areas."""
+    for _ in range(2):
+        gaps = distances(centres, x)
+        held = (-2 * gaps).softmax(dim=1) * (REACH - gaps).sigmoid() * solid  # (B, K, N)
+        areas = held.sum(-1, keepdim=True)
+        means = (held @ x).float() / (areas + 1e-8)
+        centres = torch.where(areas > LEAST * x.shape[1] / 2, means, FAR)  # a slot with nothing left is idle
+    return centres, areas
+
+
+def regroup(x: Tensor, foreground: Tensor, centres: Tensor) -> Tensor:
+    """Bring the last frame's centres (B, K, 16) up to date, so that each cluster in the foreground (B, 1, N) has one.
+
+    Slot attention shares a frame out among all its slots, however few the objects. Here the number follows the scene.
+    In this section K counts the objects' slots only, without slot 0.
+    """
+    solid = foreground.square() * (foreground > 0.5)
+    centres, areas = settle(x, solid, centres)  # the slots follow their objects
+
+    # An idle slot starts where the patches that no slot reaches lie thickest, if they are enough for an object.
+    neighbours = (REACH / 2 - distances(x, x)).sigmoid()  # (B, N, N)
+    for _ in range(centres.shape[1]):
+        unclaimed = solid * (distances(centres, x).amin(1, keepdim=True) - REACH).sigmoid()  # (B, 1, N)
+        crowds, where = ((unclaimed @ neighbours) * (unclaimed > 0.2)).max(2, keepdim=True)  # (B, 1, 1) each
+        idle = centres[..., :1] == FAR
+        starts = idle & (idle.cumsum(1) == 1) & (crowds > LEAST * x.shape[1])  # (B, K, 1): the first idle slot
+        if not starts.any():
+            break
+        centres, areas = settle(x, solid, torch.where(starts, x.take_along_dim(where, 1), centres))
+
+    # Of two slots on one object, the smaller gives it up.
+    for _ in range(2):
+        is_twin = (distances(centres, centres) < TWIN) & (areas < areas.mT)  # (B, K, K)
+        centres, areas = settle(x, solid, centres.masked_fill(is_twin.any(2, keepdim=True), FAR))
+    return centres
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """A batch holds "video" (B, T, 3, H, W) in 0..1 or its "features", and for training "motion" ids."""
+
+    temporal = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.needs = ["video", "motion"]
+        self.frozen = ViT(c.encoder)
+        del self.frozen.blocks[c.block :]
+        width, patch = self.frozen.dim * (2 if c.early_block else 1), self.frozen.patch
+        if c.height % patch or c.width % patch:
+            raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
+        self.foreground = Foreground(width)
+        self.project = nn.Linear(width, c.dim)
+        self.position = nn.Linear(2, c.dim)
+        self.mlp = mlp(c.dim, c.dim)
+        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.predictor = nn.Identity() if c.regroup else self_attention(c.dim)
+        self.centroids = Centroids(c.dim, c.locality)
+        self.slot_attention = SlotAttention(c.dim)
+        self.decoder = SampledMLP(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch, c.sample)
+        self.feature_key, self.feature_dim = (c.block, c.early_block), width  # for the cache of features
+
+    def frozen_encoder(self) -> ViT:
+        return self.frozen
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """The features, (B, T, h, w, E). Each is brought to one scale: a few of a ViT's patches are far louder."""
+        B, T, _, H, _ = video.shape
+        outputs = [self.frozen.embed(video.flatten(0, 1))]
+        for block in self.frozen.blocks:
+            outputs.append(block(outputs[-1]))
+        early = min(self.config.early_block, len(self.frozen.blocks))
+        kept = [outputs[early], outputs[-1]] if early else [outputs[-1]]
+        features = torch.cat([F.layer_norm(x[:, 1:], x.shape[-1:]) for x in kept], dim=-1)  # without the class token
+        return features.view(B, T, H // self.frozen.patch, -1, features.shape[-1])
+
+    def embed(self, features: Tensor) -> Tensor:
+        """Features (B, h, w, E) give the embedding (B, N, 16). Like the foreground it is linear: a deeper one
+        does better on pasted pictures, and worse on real ones."""
+        _, h, w, _ = features.shape
+        grid = coordinates(h, w, features.device) * features.new_tensor([h, w]) / min(h, w)  # as far across as down
+        return self.centroids.embedding(self.project(features.flatten(1, 2)), grid)
+
+    def track_clusters(self, features: Tensor, state: Any, bias: float = 0.0) -> tuple[Tensor, Any]:
+        """One frame's features (B, h, w, E) give masks (B, K, N), and the next state, whose first item is the slots."""
+        B, h, w, _ = features.shape
+        slots = self.first_slots.expand(B, -1, -1)
+        centres = state[1] if state else features.new_full((B, slots.shape[1] - 1, 16), FAR)
+        # Detached: the foreground and the embedding have losses of their own, which no other must bend.
+        x, patches = self.embed(features).detach(), features.flatten(1, 2)
+        odds = -math.log(2) if self.config.paste else 0.0  # pasted masks miss nothing, so undo the loss's doubling
+        foreground = self.foreground(patches, odds).detach()[:, None]  # (B, 1, N)
+        if bias:  # a photo's wider foreground, unless the photo is empty
+            is_empty = foreground.amax(2, keepdim=True) < 0.5
+            foreground = torch.where(is_empty, foreground, self.foreground(patches, odds + bias)[:, None])
+        centres = regroup(x, foreground, centres)
+
+        gaps = distances(centres, x)  # (B, K - 1, N)
+        foreground = foreground * (4 * REACH - gaps.amin(1, keepdim=True)).sigmoid()  # far from all slots is ground
+        masks = torch.cat([1 - foreground, foreground * (-2 * gaps).softmax(dim=1)], dim=1)
+
+        # A centre says where its object is. For a vector that says what it is, each slot reads its patches.
+        read = self.mlp(self.project(patches).detach() + self.position(coordinates(h, w, x.device)))
+        slots, _ = biased_read(self.slot_attention, slots, read, masks.clamp(min=1e-20).log())
+        return masks, (slots, centres)
+
+    def track_fixed_slots(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """The same under --no-regroup: MoTok's slots, all of which are always in use. It suits crowded scenes."""
+        B, h, w, _ = features.shape
+        grid = coordinates(h, w, features.device)  # (N, 2)
+        features = features.flatten(1, 2)  # (B, N, E)
+        foreground = self.foreground(features).detach()[:, None]  # (B, 1, N)
+        x = self.mlp(self.project(features) + self.position(grid))  # (B, N, D)
+        slots, centres = state or (self.first_slots.expand(B, -1, -1), None)
+
+        for _ in range(1 if state else 2):  # as in MoTok, the first frame gets a second look
+            slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+            embedded, pull = self.centroids(x, grid, centres, slots.shape[1], among=foreground[:, 0] > 0.5)
+            # Slot 0 is offered the background. The others compete for the foreground alone, so none
+            # of them is wasted on the sky, and none can wander off onto it.
+            offered = with_background(foreground, pull).clamp(min=1e-20)
+            slots, attention = biased_read(self.slot_attention, slots, x, offered.log())  # (B, K, D), (B, K, N)
+            shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
+            masks = torch.cat([1 - foreground, foreground * shares], dim=1)
+            weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
+            centres = weights @ embedded  # (B, K, 16)
+        return masks, (slots, centres)
+
+    def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
+        """Slots (B, T, K, D), masks (B, T, K, h, w), the features and the state; with "motion", also the losses."""
+        c = self.config
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        features = features.float()
+        B, T, h, w, _ = features.shape
+
+        bias = c.photo_bias if "photo" in batch else 0.0
+        all_slots, all_masks = [], []
+        for frame in features.unbind(1):
+            if c.regroup:
+                masks, state = self.track_clusters(frame, state, bias)
+            else:
+                masks, state = self.track_fixed_slots(frame, state)
+            all_slots.append(state[0])
+            all_masks.append(masks)
+        slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
+        out = {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state, "features": features}
+        if "motion" not in batch:
+            return out
+
+        # From here on frames are independent: B and T become one axis.
+        slots, masks, target = slots.flatten(0, 1), masks.flatten(0, 1), features.reshape(B * T, h * w, -1)
+        moving = segments(batch["motion"].flatten(0, 1), count=2 * c.slots, cell=self.frozen.patch)  # (BT, C, N)
+        losses = {"foreground": self.foreground.loss(target, moving.sum(1), c.decay)}
+
+        if c.regroup:
+            losses["motion"] = cluster_loss(self.embed(features.flatten(0, 1)), moving)
+        else:  # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best
+            losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
+
+        # DINOSAUR's Eq. 1: the slots reconstruct the features, of a random few patches. This asks a
+        # slot to keep what its object looks like.
+        y, _ = self.decoder(slots, features.flatten(0, 1))
+        losses["features"] = F.mse_loss(y.float(), target[:, self.decoder.drawn])
+
+        loss = losses["foreground"] + c.motion_weight * losses["motion"] + losses["features"]
+        return out | {"loss": loss, "losses": losses}
+
+
+if __name__ == "__main__":
+    model = Model(preset("quick", "toy"))  # downloads DINOv2-small once, 88 MB
+    out = model({"video": torch.rand(2, 2, 3, 112, 112), "motion": torch.randint(3, (2, 2, 112, 112))})
+    out["loss"].backward()
+    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -1,0 +1,197 @@
+"""What `quick` and `gpu` add to DINOSAUR, so that minutes of training are enough.
+
+Each addition has a flag, and overrides one small step of dinosaur.Dinosaur. Shapes and letters are as in dinosaur.py.
+"""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dinosaur
+from dinosaur import BroadcastMLP, Dinosaur, PatchTransformer
+
+
+@dataclass
+class Config(dinosaur.Config):
+    """The paper's settings, and these. The defaults change nothing."""
+
+    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
+    input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
+    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
+    top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
+    zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
+    extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
+    smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
+    refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
+    target_scale: float = 1.0  # Transformer decoder: train it on a map with sides this much shorter, as in Table 12
+    narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
+    hide: float = 0.0  # Transformer decoder: share of the earlier patches that training hides from it
+    supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is its last; see `encode`
+    vit_block: int = 0  # the same for any other ViT
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.target_scale <= 1 or self.hide > 1:
+            raise ValueError("--target_scale must be above 0, and it and --hide at most 1")
+
+
+def preset(name: str, data: str) -> Config:
+    """The sizes of dinosaur.preset, with the additions that suit the data."""
+    c = Config(**asdict(dinosaur.preset(name, data)))
+    if name == "paper":
+        return c
+    c = replace(c, optimizer="muon", final_norm=True, input_mlp=False, supervised_block=9, extra_iterations=4)
+    c = replace(c, sample=64 if name == "gpu" else 32)
+    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
+        return c  # smoothing would join their small objects, and a zoom on their small frames would show nothing new
+    return replace(c, zoom=1.5, smooth=12, refine=160)
+
+
+def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
+    """Smooth masks (B, K, N) by a random walk on the features (B, h, w, E).
+
+    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
+    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
+    """
+    h, w = features.shape[1:3]
+    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, E)
+    likeness = x @ x.mT  # (B, N, N)
+    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
+    distance = torch.cdist(grid, grid).square()
+    walk = (10 * (likeness - distance)).softmax(dim=-1)
+    for _ in range(steps):
+        masks = masks @ walk.mT
+    return masks
+
+
+class SampledMLP(BroadcastMLP):
+    """Patches are drawn independently, so a random few give the same gradient on average, for far less work."""
+
+    def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int, sample: int) -> None:
+        super().__init__(dim, features, hidden, layers, h, w)
+        self.sample = sample
+        self.drawn: Tensor | slice = slice(None)  # the patches of the last call
+
+    def positions(self, h: int, w: int) -> Tensor:
+        self.drawn = slice(None)
+        if self.sample and self.training:
+            self.drawn = torch.randperm(h * w, device=self.table.device)[: self.sample]
+        return super().positions(h, w)[self.drawn]
+
+
+class Hide(nn.Module):
+    """A patch is much like the one before it, so the Transformer first learns to copy
+    its neighbours, and needs the slots only far later. With most neighbours hidden it needs them at once."""
+
+    def __init__(self, dim: int, share: float) -> None:
+        super().__init__()
+        self.share = share
+        self.waves = nn.Parameter(torch.randn(2, dim) * 2)
+        self.phases = nn.Parameter(torch.rand(dim) * 6.28)
+
+    def forward(self, x: Tensor, grid: tuple[int, ...]) -> Tensor:
+        if self.training:
+            x = x * (torch.rand_like(x[..., :1]) >= self.share)
+        rows, columns = (torch.linspace(-1, 1, n, device=x.device) for n in grid)
+        places = torch.cartesian_prod(rows, columns)  # (N, 2): a hidden patch must still know where it is
+        return x + torch.sin(places @ self.waves + self.phases)
+
+
+class TransformerDecoder(PatchTransformer):
+    """It can work at a `narrow` width, which is cheaper than the features', and `hide` a share of the patches."""
+
+    def __init__(self, dim: int, features: int, layers: int, heads: int, narrow: int = 0, hide: float = 0.0) -> None:
+        width = narrow or features
+        super().__init__(dim, features, width, layers, heads)
+        self.widen = nn.Linear(width, features) if narrow else nn.Identity()
+        self.hide = Hide(width, hide) if hide else None
+
+    def earlier_patches(self, target: Tensor) -> Tensor:
+        x = super().earlier_patches(target)
+        return x if self.hide is None else self.hide(x, target.shape[1:3])
+
+    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        y, masks = super().forward(slots, target)
+        return self.widen(y), masks
+
+
+class Model(Dinosaur):
+    """Dinosaur with the additions that its Config turns on. With none, the two are equal to the last bit."""
+
+    config: Config
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.block = config.supervised_block if self.frozen.supervised else config.vit_block
+        self.feature_key = config.final_norm, self.block  # what cached features depend on, besides the encoder
+
+    def make_projection(self, features: int) -> nn.Module:
+        c = self.config
+        if c.input_mlp and not c.final_norm:
+            return super().make_projection(features)
+        layers = nn.Sequential()
+        if not c.final_norm:
+            layers.append(nn.LayerNorm(features))
+        if c.input_mlp:
+            layers.extend([nn.Linear(features, features), nn.ReLU()])
+        return layers.append(nn.Linear(features, c.dim))
+
+    def make_decoder(self, features: int, h: int, w: int) -> Any:
+        c = self.config
+        if c.decoder == "mlp" and (c.sample or c.top_k):
+            return SampledMLP(c.dim, features, c.hidden, c.layers, h, w, c.sample)
+        if c.decoder == "transformer" and (c.narrow or c.hide):
+            return TransformerDecoder(c.dim, features, c.layers, c.heads, c.narrow, c.hide)
+        return super().make_decoder(features, h, w)
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        # A classifier reads only its class token, so in its last blocks the patches forget where they
+        # are. Slots made from them cannot tell the MLP decoder where to draw. Earlier blocks still know.
+        features = self.frozen(video.flatten(0, 1), depth=self.block or None)  # (BT, h, w, E)
+        if self.config.final_norm:  # it also tames the few patches that some ViTs make ten times as long
+            features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
+        return features.unflatten(0, video.shape[:2])
+
+    def rounds(self) -> int:
+        return super().rounds() + (0 if self.training else self.config.extra_iterations)
+
+    def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A sample or a smaller map has no whole masks, so there slot attention's stand in."""
+        c = self.config
+        _, h, w, _ = target.shape
+        if c.decoder == "transformer" and c.target_scale != 1 and self.training:  # it then leans more on the slots
+            smaller = math.ceil(h * c.target_scale), math.ceil(w * c.target_scale)
+            target = F.interpolate(target.movedim(3, 1), smaller, mode="bicubic").movedim(1, 3)
+            y, _ = self.decoder(slots, target)
+            return y, target.flatten(1, 2), attention
+        if not isinstance(self.decoder, SampledMLP):
+            return super().decode(slots, target, attention)
+
+        if 0 < c.top_k < c.slots:
+            y, masks = self.decode_top(slots, attention)
+        else:
+            y, masks = self.decoder(slots, target)
+        target = target.flatten(1, 2)[:, self.decoder.drawn]
+        if c.sample and self.training:
+            return y, target, attention
+        return y, target, masks.reshape(attention.shape)
+
+    def decode_top(self, slots: Tensor, attention: Tensor) -> tuple[Tensor, Tensor]:
+        """Only a patch's k most attentive slots draw it, which saves the others' work."""
+        positions = self.decoder.positions(*attention.shape[2:])
+        attention = attention.flatten(2)[..., self.decoder.drawn]  # (B, K, N)
+        top = attention.topk(self.config.top_k, dim=1).indices  # (B, k, N)
+        chosen = [F.embedding(ids, own) for ids, own in zip(top, slots, strict=True)]  # each photo's own slots
+        y, masks = self.decoder.paint(torch.stack(chosen), positions)  # (B, N, E), (B, k, N)
+        return y, torch.zeros_like(attention).scatter(1, top, masks)
+
+    def choose_masks(self, attention: Tensor, decoder_masks: Tensor, features: Tensor) -> Tensor:
+        masks = super().choose_masks(attention, decoder_masks, features)
+        if self.config.smooth and not self.training and masks.shape == attention.shape:
+            return spread(masks.flatten(2), features.float(), self.config.smooth).view_as(masks)
+        return masks

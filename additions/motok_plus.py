@@ -1,0 +1,404 @@
+"""What `quick` and `gpu` add to MoTok, so that minutes of training are enough. None of it is in the paper.
+
+Each addition has a flag, and overrides one small step of motok.MoTok. Shapes and letters are as in motok.py.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import motok
+from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config(motok.Config):
+    """The paper's settings, and these. By default all are off."""
+
+    dice: float = 0.0  # weight of an overlap term in the motion loss; see motion_loss
+    link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
+    head_start: bool = False  # initial weights from which drawing is learned sooner; see head_start
+    colour: bool = False  # slots are told their mean colour and place; see with_colour
+    guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
+    swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
+    redraw_clips: int = 0  # only so many clips of a batch are reconstructed, which saves time; 0 is all
+    centroids: bool = False  # k-means guides the attention; see Centroids
+    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    background: bool = False  # slot 0 takes the ground, and no other does; see Background
+    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
+    context: int = 0  # the ResNet also looks at this many coarser grids; see Context
+    forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
+    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
+    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.motion == "none" or self.slots == 1:  # then nothing teaches what an object is
+            self.background = False
+        if self.decoder != "perceiver":
+            self.guide = False
+
+
+INHERITED = "token_dim", "guide", "colour"  # --init_from takes these from its checkpoint, whose weights depend on them
+
+
+def preset(name: str, data: str) -> Config:
+    """The sizes of motok.preset, with the additions that suit the data."""
+    c = Config(**asdict(motok.preset(name, data)))
+    c = replace(c, colour=True, commitment=0.1)
+    if name == "paper":
+        return c
+
+    c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0)
+    if data == "shapes":  # plain enough for the paper's own network
+        c = replace(c, link=True, swap_idle=True, redraw_weight=8.0, refine=64)
+    else:
+        c = replace(c, motion_weight=8.0, centroids=True, guide=True)
+    if data.startswith(("movi", "scenes")):
+        c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
+        c = replace(c, context=2, forget=True, redraw_clips=4, weight_decay=0.05)
+    if name == "gpu":
+        c = replace(c, context=2, redraw_clips=0)
+    return c
+
+
+# ---- Additions to the losses -------------------------------------------------------------------
+
+
+def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
+    """The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K)."""
+    with torch.autocast(masks.device.type, enabled=False):
+        overlaps = moving @ masks.mT
+        areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
+        return 1 - 2 * overlaps / (areas + 1)
+
+
+def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor | None = None) -> Tensor:
+    """Eq. 1-2 for masks (B, K, N) and segments (B, C, N), with two additions.
+
+    L_seg is a mean over positions, so to miss a small object costs next to nothing. The `dice` term
+    weighs it like a large one. And Eq. 1 matches each frame alone, so slots may swap objects in every
+    frame for free. Given the masks of the frame `before`, a segment prefers the slot that was there.
+    """
+    masks = motok.softened(masks)
+    cost = motok.seg_loss(masks, moving)
+    if dice:
+        cost = cost + dice * dice_loss(masks, moving)
+    if before is None:
+        return motok.matched_loss(cost, moving)
+
+    # The hint only steers the matching. It has no gradient, and what it adds to the loss is taken off again.
+    hint = 0.3 * dice_loss(before, moving)
+    matched = motok.match(cost + hint, present=moving.sum(-1) > 0)
+    return motok.matched_loss(cost + hint, moving) - (hint * matched).sum() / len(cost)
+
+
+def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
+    """Replace each slot that holds nothing by an idle one from anywhere in the batch.
+
+    An idle slot still reads a little of the frame, and the decoder would let it help to draw some object.
+    With that object's own slot left out, a ghost would remain. Swapped, idle slots are of no use to it.
+    """
+    idle = masks.flatten(3).amax(3).flatten() < 0.25  # (BTK,)
+    rows = slots.flatten(0, 2)  # (BTK, D)
+    others = torch.multinomial(idle + 1e-6, len(rows), replacement=True)
+    return torch.where(idle[:, None], rows[others], rows).view_as(slots)
+
+
+# ---- Additions to the decoder ------------------------------------------------------------------
+
+
+def head_start(model: MoTok) -> None:
+    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens, and the perceiver's gaze sharp."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Residual) and name.startswith("vqvae"):
+            nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
+        if type(layer) is PerceiverDecoder:
+            nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
+
+
+def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
+    """Write into five of each slot's dimensions the mean colour and place of what it holds in a frame (B, 3, H, W).
+
+    Outlines can be found without knowing colours, so the encoder soon drops them, before
+    the decoder has learned a use for them. The slots would then draw every object in one shade.
+    """
+    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
+    places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
+    cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
+    means = F.normalize(masks + 1e-8, p=1, dim=2) @ cells  # (B, K, 5)
+    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
+
+
+def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
+    """`with_colour`, and in 15 more dimensions how that colour changes across the frame, as from sky to grass."""
+    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
+    y, x = coordinates(colours.shape[2], colours.shape[3], frame.device).T
+    trends = torch.stack([y, x, y * x, y * y - 1 / 3, x * x - 1 / 3], dim=1)  # (N, 5)
+    colours = colours.flatten(2).mT  # (B, N, 3)
+
+    # The covariance of each colour with each trend, under each mask.
+    weights = F.normalize(masks + 1e-8, p=1, dim=2)
+    products = (colours[..., None] * trends[:, None]).flatten(2)  # (B, N, 15)
+    expected = ((weights @ colours)[..., None] * (weights @ trends)[:, :, None]).flatten(2)  # (B, K, 15)
+    shading = (weights @ products - expected).float()
+    slots = with_colour(slots, masks, frame)
+    shaded = torch.cat([slots[..., :5], 40 * shading, slots[..., 20:]], dim=2)
+    return shaded[..., : slots.shape[2]]  # a small slot has room for only some
+
+
+class GuidedDecoder(PerceiverDecoder):
+    """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
+    asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
+
+    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
+        super().__init__(dim, outputs, h, w)
+        self.shade = nn.Linear(dim, dim)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
+        # Detached, or the masks would bend so as to smuggle the picture past the slots.
+        hint = (masks.detach().flatten(2).mT + 1e-6).log()  # (B, N, K)
+        x = F.scaled_dot_product_attention(queries, keys, values, attn_mask=hint[:, None].to(keys.dtype))
+        # Each position weighs a slot's dimensions its own way, or an object would be of one flat colour.
+        return x * (1 + self.shade(self.queries(masks)))
+
+
+# ---- Additions to the encoder and the slots ----------------------------------------------------
+
+FAR = 100.0  # a centre with this in every dimension attracts nothing
+
+
+class Centroids(nn.Module):
+    """A head start for short runs, from k-means.
+
+    Slot attention must first learn how to cluster and how to track. Here each position also gets a
+    small embedding, and a slot is drawn to the positions near the mean of those it held last. That
+    clusters and tracks from the first step on, so only the embedding is left to learn.
+    """
+
+    def __init__(self, dim: int, locality: float = 1.0) -> None:
+        super().__init__()
+        self.embed = nn.Linear(dim, 16)
+        self.place = nn.Parameter(torch.eye(2, 16) * locality)  # near positions start out with near embeddings
+
+    def embedding(self, features: Tensor, grid: Tensor) -> Tensor:
+        return (self.embed(features) + grid @ self.place).float()
+
+    def forward(
+        self, features: Tensor, grid: Tensor, centres: Tensor | None, slots: int, among: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N)."""
+        x = self.embedding(features, grid)
+        if centres is None:
+            centres = self.seeds(x, slots, among)
+        return x, self.pull(x, centres)
+
+    def pull(self, x: Tensor, centres: Tensor) -> Tensor:
+        # -|x - centre|^2, less the term |x|^2, which is the same for all slots. The two
+        # terms left are large and nearly cancel, so they are taken in float32.
+        with torch.autocast(x.device.type, enabled=False):
+            centres = centres.float()
+            return 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
+
+    def move(self, x: Tensor, masks: Tensor, tidying: bool) -> Tensor:
+        """Each centre goes to the mean of what its slot now holds: (B, K, 16)."""
+        # The masks are detached, since gradients through a chain of these means make training erratic.
+        weights = masks.detach().square() if tidying else masks.detach()
+        centres = F.normalize(weights + 1e-8, p=1, dim=2) @ x
+        if tidying:  # an idle slot stays aside
+            centres = centres.masked_fill(masks.sum(-1, keepdim=True) < 1e-4, FAR)
+        return centres
+
+    def tidy(self, x: Tensor, centres: Tensor, foreground: Tensor) -> Tensor:
+        """Over a long clip, spare slots creep into objects and split them, and a new object finds none
+        free. So before each read, slots with nothing of their own step aside, and one may start anew."""
+        # A round of k-means lets the centres catch up with things that move fast.
+        weights = with_background(foreground, -torch.cdist(centres, x).square()).square()  # (B, K, N)
+        areas = weights.sum(-1, keepdim=True)
+        centres = weights @ x / (areas + 1e-8)
+
+        # Of two slots in one cluster, the smaller steps aside: far from every position.
+        is_twin = (torch.cdist(centres, centres[:, 1:]) < 1.2) & (areas < areas[:, 1:].mT)
+        idle = is_twin.any(-1) | (areas[..., 0] < 0.05)  # (B, K)
+        idle[:, 0] = False  # the background
+        centres = centres.masked_fill(idle[..., None], FAR)
+
+        # An idle slot starts on the position that is surely an object, yet farthest from any centre.
+        gaps = torch.cdist(centres[:, 1:], x).amin(1).square().clamp(max=10)  # (B, N)
+        gap, pick = (gaps * foreground[:, 0] ** 8).max(1)
+        starts = idle & (idle.cumsum(1) == 1) & (gap[:, None] > 3.5)
+        return torch.where(starts[..., None], x[torch.arange(len(x)), pick][:, None], centres)
+
+    def seeds(self, x: Tensor, slots: int, among: Tensor | float) -> Tensor:
+        """The first centres (B, K, 16): the most ordinary position, then always the farthest from those taken."""
+        clips, points, picks = torch.arange(len(x), device=x.device), x.detach(), []
+        pick = (points - points.mean(1, keepdim=True)).square().sum(-1).argmin(1)  # (B,)
+        gap = torch.full_like(points[..., 0], torch.inf)  # (B, N): how far the nearest seed is
+        for _ in range(slots):
+            picks.append(pick)
+            distances = (points - points[clips, pick][:, None]).square().sum(-1)
+            gap = gap.minimum(distances)
+            pick = (gap * among).argmax(1)  # `among` (B, N) can rule positions out
+        return x[clips[:, None], torch.stack(picks, 1)]
+
+
+class Context(nn.Module):
+    """A small ResNet sees too little to tell where a large object ends. This looks again on coarser
+    grids, where a block costs a quarter as much and reaches twice as far, and adds what it finds."""
+
+    def __init__(self, channels: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.down = Residual(channels, width, stride=2)
+        self.coarser = Context(width, width, depth - 1) if depth > 1 else nn.Identity()
+        self.up = conv(width, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        coarse = self.coarser(self.down(x))
+        return F.relu(x + F.interpolate(self.up(coarse), x.shape[2:], mode="bilinear"))
+
+
+class Background(nn.Module):
+    """Keeps slot 0 for the ground, which spare slots would otherwise cut up among them.
+
+    Each position learns to predict whether a motion mask covers it. Those masks miss many objects,
+    so even a true object may score low. But the ground scores far lower, and that is enough.
+    """
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.score = nn.Linear(dim, 1)
+        self.typical = nn.Buffer(torch.ones(()))  # the running mean of the scores under the motion masks
+
+    def loss(self, features: Tensor, moving: Tensor) -> Tensor:
+        """For features (B, N, D) and segments (B, C, N)."""
+        logits, covered = self.score(features)[..., 0].float(), moving.sum(1)  # (B, N) each
+        if self.training:
+            known = (logits.detach().sigmoid() * covered).sum() / (covered.sum() + 1e-3)
+            self.typical.lerp_(known, 0.02 * (covered.sum() > 0))
+        # What is covered is surely an object. What is not may be one that was missed, so it counts half.
+        return F.binary_cross_entropy_with_logits(logits, covered, pos_weight=logits.new_full([], 2.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """How much of each position is not ground: (B, 1, N), 0 to 1."""
+        logits = self.score(features).mT.float()
+        if not self.training:  # move the line to a third of what a known object scores, however low that is
+            logits = logits - (self.typical / 3).logit(eps=1e-4)
+        return logits.sigmoid()
+
+
+def with_background(foreground: Tensor, logits: Tensor) -> Tensor:
+    """Masks (B, K, N) in which slot 0 has the ground, and the others compete for the foreground (B, 1, N)."""
+    shares = logits[:, 1:].softmax(dim=1)
+    return torch.cat([1 - foreground, foreground * shares], dim=1)
+
+
+def biased_read(layer: motok.SlotAttention, slots: Tensor, features: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Slot attention, with a bias (B, K, N) added to its logits."""
+    logits, values = layer.compare(slots, features)
+    return layer.compete(slots, logits + bias, values)
+
+
+# ---- The model ---------------------------------------------------------------------------------
+
+
+class Model(MoTok):
+    """MoTok with the additions that its Config turns on. With none, the two are equal to the last bit."""
+
+    config: Config
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.background = Background(config.dim) if config.background else None
+        if config.head_start:
+            head_start(self)
+
+    def make_backbone(self) -> nn.Module:
+        c, layers = self.config, super().make_backbone()
+        if c.context and isinstance(layers, nn.Sequential):  # a ViT sees the whole frame anyway
+            layers.insert(len(layers) - 1, Context(2 * c.channels, 4 * c.channels, c.context))
+        return layers
+
+    def add_slots(self) -> None:
+        super().add_slots()
+        self.centroids = Centroids(self.config.dim, self.config.locality) if self.config.centroids else None
+
+    def make_decoder(self, h: int, w: int) -> nn.Module:
+        if self.config.guide:
+            return GuidedDecoder(self.config.dim, self.config.token_dim, h, w)
+        return super().make_decoder(h, w)
+
+    def recall(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        return super().recall(encoded, None if self.config.forget else memory)
+
+    def read(self, slots: Tensor, state: State) -> State:
+        c = self.config
+        if c.centroids or c.background:
+            new = self.read_with_help(slots, state)
+        else:
+            new = super().read(slots, state)
+        if c.colour and not c.guide:
+            new["slots"] = with_colour(new["slots"], new["masks"], state["frame"])
+        return new
+
+    def read_with_help(self, slots: Tensor, state: State) -> State:
+        """The pull of --centroids and the ground of --background are added to slot attention's logits."""
+        features, centres = state["features"], state.get("centres")
+        (B, K, _), (H, W) = slots.shape, state["frame"].shape[2:]
+        grid = coordinates(H // 4, W // 4, features.device)
+        tidying = self.config.tidy and self.config.background and not self.training
+        foreground = features.new_ones(B, 1, len(grid)) if self.background is None else self.background(features)
+        bias = features.new_zeros(B, K, len(grid))
+        if self.centroids is not None:
+            embedded = self.centroids.embedding(features, grid)
+            if centres is None:  # seeds go where an object surely is
+                centres = self.centroids.seeds(embedded, K, among=foreground[:, 0].detach() ** 8)
+            elif tidying:
+                centres = self.centroids.tidy(embedded, centres, foreground)
+            bias = self.centroids.pull(embedded, centres)
+        if self.background is not None:
+            bias = with_background(foreground.detach(), bias).clamp(min=1e-20).log()
+
+        slots, masks = biased_read(self.slot_attention, slots, features, bias)
+
+        if self.background is not None:  # the slots say whose a position is, but not whether it is ground
+            masks = with_background(foreground, masks.clamp(min=1e-20).log())
+        if self.centroids is not None:
+            centres = self.centroids.move(embedded, masks, tidying)
+        return {"slots": slots, "masks": masks, "centres": centres}
+
+    def report(self, state: State) -> State:
+        if self.config.colour and self.config.guide:  # these colours are not handed on to the next frame
+            return state | {"slots": with_shading(state["slots"], state["masks"].detach(), state["frame"])}
+        return state
+
+    def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
+        c = self.config
+        if c.swap_idle and self.training:
+            slots = swap_idle(slots, masks)
+        if c.redraw_clips and self.training:
+            slots, masks = slots[: c.redraw_clips], masks[: c.redraw_clips]
+            batch = {name: x[: c.redraw_clips] for name, x in batch.items()}
+        return super().reconstruct(slots, masks, batch)
+
+    def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
+        c = self.config
+        if not (c.dice or c.link or c.background):
+            return super().motion_losses(out, moving)
+        masks = out["masks"].flatten(3)  # (B, T, K, N)
+        if c.background:  # slot 0 is kept for the ground
+            masks = masks[:, :, 1:]
+        before = None
+        if c.link:  # the first frame has only itself to go by
+            before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1).detach().flatten(0, 1)
+        losses = {"motion": motion_loss(masks.flatten(0, 1), moving, c.dice, before)}
+        if self.background is not None:
+            losses["background"] = self.background.loss(out["features"].flatten(0, 1), moving)
+        return losses
+
+    def loss_weights(self) -> dict[str, Any]:
+        return super().loss_weights() | {"background": self.config.motion_weight}

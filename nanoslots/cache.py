@@ -1,0 +1,100 @@
+"""Files that are made once and kept: never half written, and never stale."""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+
+class WriteError(OSError):
+    """A write has failed, and the message names the file."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in a failed write, and not its draft. NumPy and Pillow report a full disk as a short write."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or free_space(path.parent) < 2**20:
+            raise WriteError(f"the disk is full: cannot write {path}") from None
+        if error.errno == errno.EFBIG or Path(error.filename or "").name.startswith((".draft", ".nanoslots")):
+            raise WriteError(f"cannot write {path}: {error.strerror}") from None
+        raise
+
+
+@contextmanager
+def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Write a file or folder under another name, and rename it only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{os.getpid()}-{key(path.name)}{path.suffix[:12]}")  # the name itself may be long
+    try:
+        with writing(path):
+            yield draft
+        if not overwrite:
+            path.touch(exist_ok=False)  # of two commands that try this at once, the system lets one succeed
+        try:
+            draft.replace(path)
+        except OSError:
+            if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
+                raise
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def key(*inputs: object) -> str:
+    """A name for what is made from these files and settings. If any changes, so does the name."""
+    facts = []
+    for x in inputs:
+        if isinstance(x, Path):
+            stat = x.stat()
+            x = os.path.abspath(x), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        facts.append(x)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def stacked(folder: Path, inputs: Iterable[object], frames: Iterable[np.ndarray]) -> Path:
+    """The .npy file of these frames. Pass a generator: it runs only if the file is not there yet."""
+    path = folder / f"{key(*inputs)}.npy"
+    if not path.exists():
+        write_frames(path, frames)
+    return path
+
+
+def write_frames(path: Path, frames: Iterable[np.ndarray]) -> None:
+    """Write a .npy file one frame at a time, as a clip may not fit in memory."""
+    with atomic(path) as draft, draft.open("wb") as file:
+        for count, frame in enumerate(frames, 1):
+            # NumPy leaves room in the header for the first axis to grow.
+            header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, os.SEEK_END)
+            file.write(frame.tobytes())
+
+
+def free_space(folder: Path) -> int:
+    """Free bytes on the disk where this folder is, or will be."""
+    return shutil.disk_usage(next(path for path in [folder, *folder.absolute().parents] if path.exists())).free
+
+
+def reserve(folder: Path, size: float, what: str) -> None:
+    """Say what is about to be written, and refuse if it cannot fit."""
+    plan = f"{what}: about {size / 1e9:.2f} GB into {folder}, where {free_space(folder) / 1e9:.1f} GB are free"
+    if size > free_space(folder):
+        raise OSError(f"not enough disk for {plan}")
+    print(plan)

@@ -1,0 +1,203 @@
+"""What checkpoint.pt holds, and the model that it stands for.
+
+python -m nanoslots.checkpoint RUN small.pt    # a copy to share: half precision, no optimiser, no paths
+"""
+
+import io
+import os
+import re
+import sys
+import zlib
+from dataclasses import fields
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from additions import common_fate, dinosaur_plus, motok_plus
+from nanoslots import IS_INSTALLED, ROOT, cache, cli
+from nanoslots.cli import Parser, Settings
+from nanoslots.errors import InputError, plain_errors
+from nanoslots.interface import Model, Pretrained, Recipe
+
+FORMAT = 2
+# For each model of format 1: its file, what a setting that it lacks meant, and the settings that no longer exist.
+FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
+    "motok": ("additions.motok_plus", {}, ["cluster_weight"]),
+    "dinosaur": ("additions.dinosaur_plus", {}, []),
+    "common_fate": (
+        "additions.common_fate",
+        {"regroup": False, "paste": 0, "early_block": 0, "photo_bias": 0.0},
+        ["wholes", "zoom", "background"],
+    ),
+    **{name: (f"baselines.{name}", {}, []) for name in "savi steve slate dinosaur_resnet dinosaur_ablation".split()},
+}
+LIMITS = {"slots": 255, "refine": 2048, "zoom": 8, "height": 4096, "width": 4096}  # id maps have 8 bits
+AFTER_TRAINING = {  # the settings that a trained model may be given anew
+    dinosaur_plus.Config: ["slots", "masks", "zoom", "extra_iterations", "smooth", "refine", "encoder"],
+    motok_plus.Config: ["tidy"],
+    common_fate.Config: ["vit_every", "photo_bias"],
+}
+Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
+
+
+def upgraded(settings: Settings) -> Settings:
+    module, was, gone = FORMAT_1.get(settings["model"], (settings["model"], {}, []))
+    kept = {name: x for name, x in settings.items() if name not in [*gone, "share_cores"]}
+    return was | kept | {"module": module}
+
+
+def module_of(settings: Settings) -> Any:
+    """The model's file. A checkpoint may come from a stranger, so it can name only ours, and those in use."""
+    name = settings["module"]
+    if re.fullmatch(r"(additions\.|baselines\.)?\w+", name) and (ROOT / f"{name.replace('.', '/')}.py").is_file():
+        return import_module(f"nanoslots.{name}" if IS_INSTALLED else name)
+    if name not in sys.modules:
+        raise InputError(f"this run's model, {settings['model']}, is in the module {name}; import that first")
+    return sys.modules[name]
+
+
+def build(settings: Settings) -> Model:
+    for name, most in LIMITS.items():
+        if settings.get(name, 0) > most:
+            raise InputError(f"--{name} can be {most} at most")
+    module = module_of(settings)
+    config = cli.fill(module.Config, settings)
+    for name in Recipe.__annotations__.keys() - vars(config).keys():
+        raise TypeError(f"{module.__name__}.Config lacks {name}, which the loop needs; see interface.Recipe")
+    return module.Model(config)
+
+
+def weights(model: Model) -> dict[str, Tensor]:
+    """All but a frozen encoder, which is large and can be downloaded again."""
+    everything = model.state_dict()
+    if not isinstance(model, Pretrained):
+        return dict(everything)
+    return {name: x for name, x in everything.items() if not name.startswith("frozen.")}
+
+
+def encoder_checksum(model: Model) -> int:
+    """It stands in a checkpoint for the frozen encoder. It is the same for a copy in half precision."""
+    checksum = 0
+    if isinstance(model, Pretrained):
+        for p in model.frozen_encoder().parameters():
+            checksum = zlib.crc32(p.half().cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def check_encoder(model: Model, saved: Saved) -> None:
+    if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
+        raise InputError(f"--encoder has other weights than {saved['settings']['encoder']} had when this model trained")
+
+
+def save(path: Path, content: Saved, overwrite: bool = True) -> None:
+    buffer = io.BytesIO()
+    torch.save(content | {"format": FORMAT}, buffer)
+    with cache.atomic(path, overwrite) as draft, draft.open("wb") as file:
+        file.write(buffer.getbuffer())  # unlike torch.save, this says so when the disk is full
+        file.flush()
+        os.fsync(file.fileno())  # on the disk before it replaces the last one
+
+
+def locate(run: str | Path) -> Path:
+    """A run's folder or file. The shipped checkpoints are found from any folder."""
+    path = cli.path(run)
+    return ROOT / path if not path.exists() and path.parent == Path("checkpoints") else path
+
+
+def load(run: str | Path) -> dict[str, Any]:
+    """The checkpoint of a run's folder, or a checkpoint file."""
+    path = locate(run)
+    path = path / "checkpoint.pt" if path.is_dir() else path
+    if not path.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {path}")
+    try:
+        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        if content["format"] == 1:
+            content["settings"] = upgraded(content["settings"])
+    except Exception:  # a damaged file can fail in many ways
+        raise InputError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
+    if content["format"] > FORMAT:
+        raise InputError(f"{path} needs a newer nanoslots: it has format {content['format']}")
+    return content
+
+
+def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> None:
+    """Load weights, also into a model with another frame size or number of slots. With `partial`, those that fit."""
+    own, fitted, others = weights(model), dict(saved), []
+    if not any(name.startswith("frozen.") for name in saved):  # such a checkpoint leaves them to the model
+        own = {name: x for name, x in own.items() if not name.startswith("frozen.")}
+    for name in sorted(own.keys() | saved.keys()):
+        if name in own and name in saved and own[name].shape != saved[name].shape:
+            if name.endswith(".table"):  # a learned code for each position
+                fitted[name] = F.interpolate(saved[name].float(), own[name].shape[2:], mode="bilinear")
+            if name == "first_slots":  # keep the learned ones, and draw any more as at the start of training
+                more = torch.randn(len(own[name]), saved[name].shape[1], generator=torch.Generator().manual_seed(0))
+                fitted[name] = torch.cat([saved[name], more])[: len(more)]
+        if name not in own or name not in saved or own[name].shape != fitted[name].shape:
+            if not partial:
+                cures = "use its --model, --preset and widths, or with --init_from add --partial"
+                raise InputError(f"the checkpoint does not fit this model, at {name}; {cures}")
+            why = "of another shape" if name in saved else "new"
+            if name not in own:
+                why = "not in this model"
+            others.append(f"  {name}: {why}")
+            fitted.pop(name, None)
+    if partial:
+        if not fitted:
+            raise InputError("--partial has nothing to take: no weight of the checkpoint fits this model")
+        print("\n".join([f"took {len(fitted)} of this model's {len(own)} tensors; the rest start at random", *others]))
+    model.load_state_dict(fitted, strict=False)
+
+
+def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
+    """A trained model, ready to use, and its settings. `changes` overrides some: slots=5."""
+    content = load(run)
+    known = {field.name for field in fields(module_of(content["settings"]).Config)} | content["settings"].keys()
+    for name in changes.keys() - known:
+        raise InputError(f"--{name} does not apply to {content['settings']['model']}")
+    settings = content["settings"] | changes
+    model = build(settings)
+    check_encoder(model, content)
+    restore(model, content["weights"])
+    model.to(device)
+    model.eval()
+    return model, settings
+
+
+def add_changes(parser: Parser) -> None:
+    for config, names in AFTER_TRAINING.items():
+        title = f"changes to the trained model, for each model that has them, as {config.__module__.split('.')[-1]}.py"
+        parser.add_settings(title, config(), names, defaults=False)
+
+
+def changes(settings: object) -> Settings:
+    """Those of these flags, or of this Config's settings, that may change after training."""
+    return {name: x for name, x in vars(settings).items() if name in chain(*AFTER_TRAINING.values())}
+
+
+@plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("run", help="a run's folder or checkpoint")
+    parser.add_argument("out", type=cli.path, help="the file to write")
+    parser.add_argument("--about", help="a note to keep in it: what it trained on, under which licence")
+    args = parser.parse_args(argv)
+    full = load(args.run)
+    paths = "out", "data_dir", "cache_dir", "data_url", "init_from", "mask_dir", "photos"
+    shared = {name: value for name, value in full["settings"].items() if name not in paths}
+    if Path(shared.get("encoder", "")).is_absolute():
+        shared["encoder"] = Path(shared["encoder"]).name
+    halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
+    kept = {name: full[name] for name in ("step", "encoder", "about") if name in full}
+    if args.about:
+        kept["about"] = args.about
+    save(args.out, kept | {"settings": shared, "weights": halved}, overwrite=False)
+
+
+if __name__ == "__main__":
+    main()

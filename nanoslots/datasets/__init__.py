@@ -1,0 +1,1 @@
+"""Each data set's download and conversion, into the files that data.py reads."""

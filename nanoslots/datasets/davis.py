@@ -1,0 +1,101 @@
+"""DAVIS 2016 and 2017 in their official layouts, and the two parts of them that --subset names."""
+
+import copy
+import shutil
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from data import Clip
+from nanoslots import cache, media
+from nanoslots.datasets import download, folders
+from nanoslots.datasets.source import Source, Wanted, subset
+from nanoslots.errors import InputError, progress
+from nanoslots.media import mask_rule
+
+URL = "https://data.vision.ee.ethz.ch/csergi/share/davis"
+SHORT_SIDE = 240  # of a subset's frames
+
+
+def read(source: Source, wanted: Wanted) -> list[Clip]:
+    if source.subset == "none":
+        paths = listed(wanted.split, source.root, source.data_url)
+    else:
+        paths = [
+            cut_down(clip, source) for clip in progress(subset(source.subset)[wanted.split][: wanted.limit], "cutting")
+        ]
+    labels = source
+    if paths and not source.mask_dir and "Annotations_unsupervised" in [p.name for p in folders.counterparts(paths[0])]:
+        labels = copy.copy(source)  # DAVIS 2017 may have both kinds
+        labels.mask_dir, labels.left_out = "Annotations_unsupervised", source.left_out
+    return folders.convert_all(paths, labels, replace(wanted, temporal=True))
+
+
+def listed(split: str, root: Path, url: str | None) -> list[Path]:
+    """The clip folders on a split's official list: 2017's if it is there, else 2016's. An empty `root` gets 2017."""
+    if not (root / "JPEGImages").is_dir():
+        if not (root / "DAVIS").is_dir():
+            download.unpack(f"{url or URL}/DAVIS-2017-Unsupervised-trainval-480p.zip", root / "DAVIS", "DAVIS", root)
+        root = root / "DAVIS"
+    lists = [root / "ImageSets" / year / f"{split}.txt" for year in ("2017", "2016", "480p")]
+    file = next(filter(Path.exists, lists), None)
+    if file is None:
+        raise FileNotFoundError(f"{lists[0]} is missing, and so is 2016's {lists[2]}; without lists, use --data folder")
+    # 2017 has a clip's name on each line. 2016 has a line for each frame: /JPEGImages/480p/bear/00000.jpg, its mask.
+    words = [line.split()[0] for line in media.read_text(file).splitlines() if line.strip()]
+    if not words:
+        raise InputError(f"{file} names no clip")
+    clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
+    sizes = chain([root / "JPEGImages" / "480p"], media.listing(root / "JPEGImages"))
+    frames = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
+    for clip in clips:
+        if not (frames / clip).is_dir():
+            raise FileNotFoundError(f"{file} names {clip}, but {frames / clip} is missing")
+    return [frames / clip for clip in clips]
+
+
+def with_2017_masks(clip: str, root: Path, url: str | None) -> list[Path]:
+    """Its frames and masks. The archive that --data davis downloads has other masks, so this one gets its own place."""
+    own = root / "DAVIS-2017"
+    for folder in (root, root / "DAVIS", own):
+        for size in ("480p", ""):
+            found = [folder / kind / size / clip for kind in ("JPEGImages", "Annotations")]
+            if all(map(Path.is_dir, found)):
+                return found
+    if own.exists():
+        raise FileNotFoundError(f"{own} lacks the frames or masks of {clip}")
+    download.unpack(f"{url or URL}/DAVIS-2017-trainval-480p.zip", own, "DAVIS", keep=root)
+    return with_2017_masks(clip, root, url)
+
+
+def cut_down(clip: str, source: Source) -> Path:
+    """The folder of a subset's frames, cut to length and at 240p, with their masks in Annotations beside them."""
+    length = subset(source.subset).get("frames")
+    frames, masks = (
+        media.files_in(x, media.PHOTOS)[:length] for x in with_2017_masks(clip, source.root, source.data_url)
+    )
+    place = source.cache / "subsets" / cache.key(source.subset, *frames, *masks)
+    if not place.exists():
+        with cache.atomic(place) as draft:
+            (draft / "JPEGImages" / clip).mkdir(parents=True)
+            (draft / "Annotations" / clip).mkdir(parents=True)
+            for file in frames:
+                to, frame = draft / "JPEGImages" / clip / file.name, media.read_photo(file)
+                if min(frame.shape[:2]) <= SHORT_SIDE:
+                    shutil.copyfile(file, to)  # to save a JPEG again would change it
+                else:
+                    Image.fromarray(smaller(frame)).save(to, quality=95)
+            for file in masks:
+                ids = smaller(mask_rule.stored_numbers(file).astype(np.int32))
+                if source.subset == "davis16":  # it counts a rider and a bike as one, so all of 2017's objects are one
+                    ids = ids > 0
+                Image.fromarray(ids.astype(np.uint8)).save(draft / "Annotations" / clip / file.name)
+    return place / "JPEGImages" / clip
+
+
+def smaller(picture: np.ndarray) -> np.ndarray:
+    scale = min(1, SHORT_SIDE / min(picture.shape[:2]))
+    return media.resized(picture, (round(picture.shape[0] * scale), round(picture.shape[1] * scale)))

@@ -1,0 +1,88 @@
+"""Labels of any data set, checked against their frames and converted once for data.py."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from metrics import VOID
+from nanoslots import cache, media
+from nanoslots.errors import InputError
+from nanoslots.media import mask_rule
+from nanoslots.media.mask_rule import GUESS, KNOWN, Mask, Rule
+
+VERSION = 2  # part of the cache's key: raise it when the rule for labels changes
+
+
+def renumbered(maps: Callable[[], Iterable[np.ndarray]], name: object, void: bool) -> Iterator[np.ndarray]:
+    """A published data set's id maps, which `maps` gives anew at each call. `void` says whether 255 is void."""
+    rule = replace(KNOWN, ignore=str(VOID) if void else "none")
+    return mask_rule.ids(lambda: (Mask(ids, void=True) for ids in maps()), name, rule)
+
+
+def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
+    """Labels checked against their photo, and turned upright if they were drawn on it as it is stored."""
+    turn, stored, shown = media.orientation(photo)
+    if turn not in range(2, 9) or not same_proportions(ids.shape, stored):
+        check_proportions(ids.shape, shown, name, photo)
+        return ids
+    if same_proportions(ids.shape, shown):
+        raise InputError(f"{photo} has an EXIF rotation, and {name} may show it either way up; save the photo upright")
+    turned = {5: ids.T, 6: np.rot90(ids, -1), 7: ids[::-1, ::-1].T, 8: np.rot90(ids)}
+    return np.ascontiguousarray(turned[turn])
+
+
+def same_proportions(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a[:2], *b[:2])  # up to a pixel's rounding
+
+
+def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: object, video: Path) -> None:
+    if not same_proportions(shape, frame):
+        sizes = ["{1}x{0}".format(*size) for size in (shape, frame)]
+        raise InputError(f"{name} is {sizes[0]}, which does not fit {video}, of {sizes[1]}")
+
+
+def mask_files(masks: list[Path | None], photos: list[Path], rule: Rule = GUESS) -> Iterator[np.ndarray]:
+    """The ids of these files, each checked against its photo."""
+
+    @lru_cache(maxsize=1)  # the rule goes through a clip more than once, and a photo need not be decoded again
+    def fitted(file: Path, photo: Path) -> Mask:
+        mask = mask_rule.read(file)
+        return replace(mask, values=upright(mask.values, photo, file))
+
+    def read() -> Iterator[Mask | None]:
+        return (fitted(file, photo) if file else None for file, photo in zip(masks, photos, strict=True))
+
+    return mask_rule.ids(read, next(filter(None, masks)), rule)
+
+
+def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarray]) -> Path:
+    """One id map as an image file, to be cropped like its photo. `maps` runs only if that is not there yet."""
+    path = cache_dir / "labels" / f"{cache.key(VERSION, *inputs)}.png"
+    if not path.exists():
+        ids = next(maps)
+        with cache.atomic(path) as draft:
+            Image.fromarray(ids).save(draft, compress_level=1)
+    return path
+
+
+def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
+    """Unlike an object, a class keeps its number, which means the same in every photo."""
+
+    def maps() -> Iterator[np.ndarray]:
+        ids = upright(mask_rule.stored_numbers(mask), photo, mask)
+        if ids.max() > VOID:
+            raise InputError(f"{mask} has colours or ids past 255; a class mask must be a grey or palette image")
+        yield ids.astype(np.uint8)
+
+    return photo_labels(cache_dir, [mask, photo, "classes"], maps())
+
+
+def npy_labels(path: Path, cache_dir: Path, rule: Rule = KNOWN) -> Path:
+    array = np.load(path, mmap_mode="r")
+    array = array.view(np.uint8) if array.dtype == bool else array
+    maps = mask_rule.ids(lambda: (Mask(ids, void=True) for ids in array.reshape(array.shape[:3])), path, rule)
+    return cache.stacked(cache_dir / "labels", [VERSION, rule, path], maps)

@@ -1,0 +1,77 @@
+"""The npy layout, in which a clip is a folder of arrays. The built-in clips and MOVi are converted to it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from data import Clip
+from nanoslots import cache, media, motion, toy
+from nanoslots.datasets import ground_truth
+from nanoslots.datasets.source import Source, Wanted
+from nanoslots.errors import InputError, progress
+from nanoslots.media.mask_rule import KNOWN, Rule
+
+FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
+MOTION_FILES = dict.fromkeys(FROM_FLOW, "forward_flow") | {"files": "estimated", "gt": "moving", "all": "segment"}
+
+
+def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rule = KNOWN) -> Clip:
+    """One folder of the npy layout. Its files are checked now, not when training first meets them."""
+    stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment")
+    stems["motion"] = MOTION_FILES.get(source, "")
+    files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
+    if "truth" in names:  # to score and draw, the frames alone will do
+        files["classes"] = folder / "classes.npy"
+        files = {name: path for name, path in files.items() if name == "video" or path.exists()}
+    arrays = {}
+    for name, path in files.items():
+        if not path.exists():
+            why = f"; --motion {source} needs it" if name == "motion" else ""
+            raise FileNotFoundError(f"{path} is missing{why}")
+        try:
+            arrays[name] = array = np.load(path, mmap_mode="r")
+        except (ValueError, EOFError):
+            raise InputError(f"{path} is damaged, or is not a NumPy array") from None
+        if array.dtype.kind not in "buif":
+            raise InputError(f"{path} holds {array.dtype.name} values, which are not numbers")
+        channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
+        shaped = array.ndim >= 3 and array.size and (array.shape[3:] or (1,)) == (channels,)
+        if not shaped or len(array) != len(arrays["video"]):
+            raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
+        if name == "video" and array.dtype != np.uint8:
+            raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
+        ground_truth.check_proportions(array.shape[1:], arrays["video"].shape[1:], path, files["video"])
+        if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
+            raise InputError(f"{path} holds inf or NaN; give such pixels, the sky's for one, a finite value")
+        if name == "classes" and (array.dtype.kind == "f" or not 0 <= array.min() <= array.max() <= 255):
+            raise InputError(f"{path} must hold integers from 0 to 255")
+        if name == "depth" and array.min() < 0:
+            raise InputError(f"{path} holds {array.min():.3g}; a depth cannot be negative")
+
+    for name in files.keys() & {"truth", "motion"}:
+        if name == "motion" and source in FROM_FLOW:
+            find = FROM_FLOW[source]
+            key = [files[name], motion.VERSION, find.__name__]
+            files[name] = cache.stacked(cache_dir / "motion", key, map(find, arrays[name]))
+        else:
+            taught = Rule(rule.background or "0", rule.ignore, exact=True)  # an estimate may be ragged, or all object
+            files[name] = ground_truth.npy_labels(files[name], cache_dir, rule if name == "truth" else taught)
+    return Clip(files, range(len(arrays["video"])), folder.name)
+
+
+def clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]:
+    names = wanted.names if wanted.split == "train" else [*wanted.names, "truth"]
+    folders = progress(folders, f"preparing {wanted.split}")
+    return [clip(folder, names, wanted.motion, source.cache, source.rule) for folder in folders]
+
+
+def built_in(source: Source, wanted: Wanted) -> list[Clip]:
+    folders = toy.write(source.data, wanted.split, source.cache / f"{source.data}{toy.VERSION}", wanted.limit)
+    return clips(folders, source, wanted)
+
+
+def read(source: Source, wanted: Wanted) -> list[Clip]:
+    for name in ["train"] if wanted.split == "train" else ["val", "validation", "test"]:
+        if (source.root / name).is_dir():
+            return clips(list(filter(Path.is_dir, media.listing(source.root / name)))[: wanted.limit], source, wanted)
+    return []

@@ -1,0 +1,105 @@
+"""What every data set's function is given: which data there is, and what is wanted of it."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from data import Size
+from nanoslots.errors import InputError
+from nanoslots.media.mask_rule import GUESS, KNOWN, Rule
+
+WHERE = {  # the data sets that must be fetched by hand
+    "tri_pd": "https://drive.google.com/drive/folders/1q5AjqhoivJb67h9MZCgUtqb4CooDrZhC "
+    "(test set: https://drive.google.com/drive/folders/19NNo-EiTEXwFMFifugRakCGCxP6WcqB4)",
+    "kitti": "https://www.cvlibs.net/datasets/kitti/ (the synced raw drives, and data_semantics.zip to score)",
+}
+
+
+@dataclass
+class Source:
+    """Which data, where it is, and how much of it to use."""
+
+    data: str = "toy"
+    data_dir: str | None = None  # where the data is, or is to go; default for downloads: in the cache
+    data_url: str | None = None  # a mirror to download from; for MOVi, the address that ends in /tfds
+    cache_dir: str = "~/.cache/nanoslots"  # for converted data and features; safe to delete
+    train_samples: int | None = None  # use only the first so many clips or photos to train
+    val_samples: int | None = None  # and to score
+    protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
+    mask_dir: str | None = None  # folder, davis: the folder of masks, by name or path; none if there are none
+    mask_background: str | None = None  # folder, npy: the background's value in the masks, as 0 or 255,255,255
+    mask_ignore: str | None = None  # folder, npy: the value that no score counts, or none
+    mask_exact: bool = False  # folder, npy: every value in a mask is an object, even if it looks like a blend
+    photos: str | None = None  # common_fate with --paste: a folder of photos to cut more things from
+    subset: Literal["none", "coco", "davis16", "davis17"] = "none"  # take just the samples behind docs/results.md
+    skip_seen: bool = False  # coco: score no photo that --subset coco trains on; on for a model that saw them
+
+    def __post_init__(self) -> None:
+        if self.protocol == "motok" and not self.data.startswith("movi_"):
+            raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
+        if self.subset != "none" and not self.subset.startswith(self.data):
+            raise InputError(f"--subset {self.subset} is not a part of --data {self.data}")
+        if self.subset != "none" and self.mask_dir:
+            raise InputError("--subset has masks of its own, and takes no --mask_dir")
+        if self.mask_dir and self.data not in ("folder", "davis"):
+            raise InputError(f"--mask_dir is for --data folder or davis, not for {self.data}")
+        if (self.mask_background or self.mask_ignore) and self.data not in ("folder", "npy", "davis"):
+            raise InputError(f"--mask_background and --mask_ignore are for --data folder or npy, not for {self.data}")
+        self.rule  # noqa: B018  # a bad value is refused before any work
+
+    @property
+    def rule(self) -> Rule:
+        """How its masks become ids. Those of a published data set are as its makers say."""
+        given = Rule(self.mask_background, self.mask_ignore, self.mask_exact)
+        if self.data in ("folder", "npy") or self.data == "davis" and given != GUESS:
+            return given
+        return KNOWN
+
+    @property
+    def cache(self) -> Path:
+        path = Path(self.cache_dir).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    @property
+    def root(self) -> Path:
+        downloads = self.data.split("_")[0] in ("movi", "coco", "voc", "davis")
+        if self.data_dir is None and downloads:
+            return self.cache / "downloads" / self.data.split("_")[0]
+        where = f"; get the files from {WHERE[self.data]}" if self.data in WHERE else ""
+        if self.data_dir is None:
+            raise InputError(f"--data {self.data} needs --data_dir{where}")
+        if not (downloads or Path(self.data_dir).expanduser().exists()):
+            raise FileNotFoundError(f"{self.data_dir} does not exist{where}")
+        return Path(self.data_dir).expanduser()
+
+    @property
+    def whole_clips(self) -> bool:
+        """Is an image model, too, scored on whole clips?"""
+        return self.protocol != "own" or self.data == "davis"
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """Why each validation sample that could not be used was not. Every report repeats it."""
+        return []
+
+
+@dataclass
+class Wanted:
+    """What a data set's function is asked for. It returns a list of data.Clip, which have these files."""
+
+    split: str  # "train", or "val", whose clips also get "truth" if there is any
+    limit: int | None  # so many clips at most
+    names: list[str]  # the files besides "video": "motion", "flow", "depth"
+    size: Size  # the model's; data.py resizes, so convert to it only to save disk
+    motion: str = "none"  # the value of --motion
+    temporal: bool = True  # if not, photos are wanted, and a folder of frames is so many photos
+    any_shape: bool = False  # the model takes a clip in its own proportions
+
+
+@lru_cache
+def subset(name: str) -> dict[str, Any]:
+    """The lists of --subset: the parts of COCO and DAVIS behind docs/results.md."""
+    return dict(tomllib.loads(Path(__file__).with_name("subsets.toml").read_text("utf-8"))[name])

@@ -1,0 +1,136 @@
+"""Where the results of predict.py go, and how they are told from inputs. Only --overwrite replaces anything."""
+
+import colorsys
+import os
+import shutil
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+
+from nanoslots import cache
+
+# Steps of the golden ratio around the colour wheel keep near ids far apart.
+PALETTE = np.array(
+    [colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)], np.uint8
+)
+# What follows the input's name in each of its results.
+EXTRAS = {"tracks": "_tracks.csv", "slots": "_slots.npz", "cutouts": "_cutouts", "explained": "_explained.png"}
+OF_PHOTO = {"masks": ".png", "tokens": "_tokens.png", "overlay": "_overlay.jpg"} | EXTRAS
+OF_CLIP = {"masks": "", "tokens": "_tokens", "overlay": "_overlay.gif", "video": "_overlay.mp4"} | EXTRAS
+
+
+def save_ids(ids: np.ndarray, path: Path) -> None:
+    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey."""
+    if ids.max() < 256:
+        image = Image.fromarray(ids.astype(np.uint8))
+        image.putpalette(PALETTE.tobytes())
+    else:
+        image = Image.fromarray(ids.astype(np.uint16))
+    path.parent.mkdir(exist_ok=True)
+    image.save(path, compress_level=3)
+
+
+def is_id_map(path: Path) -> bool:
+    """Is this a PNG with our palette, which no camera or other program uses?"""
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
+        return image.palette is not None and bytes(image.palette.palette).startswith(PALETTE[:8].tobytes())
+    return False
+
+
+def is_result(path: Path) -> bool:
+    """An id map of ours is no input. Nor is anything that goes with it by name."""
+    for ending in OF_PHOTO.values():
+        if path.name.endswith(ending) and is_id_map(path.parent / f"{path.name.removesuffix(ending)}.png"):
+            return True
+    for ending in OF_CLIP.values():
+        clip = path.parent / path.name.removesuffix(ending)
+        if path.name.endswith(ending) and os.path.exists(f"{clip}_overlay.gif"):
+            if any(map(is_id_map, clip.glob("*.png"))):
+                return True
+    return False
+
+
+def comparable(path: Path) -> str:
+    """A path as file systems see it that ignore case, and how accents are encoded."""
+    return unicodedata.normalize("NFC", str(path.resolve())).casefold()
+
+
+def claim(moves: dict[Path, Path]) -> bool:
+    """Create each draft's place, empty. Of two runs that try this at once, the system lets only one succeed."""
+    claimed = []
+    try:
+        for draft, place in moves.items():
+            if draft.is_dir():
+                place.mkdir()
+            else:
+                place.touch(exist_ok=False)
+            claimed.append(place)
+    except FileExistsError:
+        for place in claimed:
+            cache.remove(place)
+        return False
+    return True
+
+
+class Folder:
+    """The folder --out. An input's results are written as drafts, and get their name once they are whole."""
+
+    def __init__(self, path: Path, inputs: list[Path], overwrite: bool) -> None:
+        self.path, self.overwrite = path, overwrite
+        self.spared = {comparable(place) for given in inputs for place in (given, given.parent)}
+        self.tries: Counter[str] = Counter()
+        for drafts in path.glob(".drafts-*/files"):  # if nobody holds their lock, their run was killed
+            with suppress(OSError):
+                FileLock(drafts.with_name("lock"), timeout=0).acquire().lock.release()
+                shutil.rmtree(drafts.parent)
+
+    @contextmanager
+    def drafts(self, endings: dict[str, str]) -> Iterator[dict[str, Path]]:
+        """A hidden place for each kind of result."""
+        hidden = self.path / f".drafts-{uuid4().hex}"
+        hidden.mkdir(parents=True)
+        try:
+            with FileLock(hidden / "lock"):
+                (hidden / "files").mkdir()
+                yield {kind: hidden / "files" / f"x{ending}" for kind, ending in endings.items()}
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def is_free(self, place: Path) -> bool:
+        """Even --overwrite spares the inputs, this run's own results, and a folder with more than PNGs in it."""
+        if comparable(place) in self.spared:
+            return False
+        if not self.overwrite:
+            return not os.path.lexists(place)
+        return not place.is_dir() or all(entry.suffix == ".png" and entry.is_file() for entry in place.iterdir())
+
+    def publish(self, drafts: dict[str, Path], name: str) -> str:
+        """Move the drafts into place under this name, or else name_2 and so on. Returns the name that they got."""
+        while True:
+            self.tries[name] += 1
+            numbered = name if self.tries[name] == 1 else f"{name}_{self.tries[name]}"
+            places = {draft: self.path / (numbered + draft.name.removeprefix("x")) for draft in drafts.values()}
+            if not all(map(self.is_free, places.values())):
+                continue
+            if self.overwrite:  # also the kinds that this run did not write, which would not match its masks
+                for place in places.values():
+                    cache.remove(place)
+            moves = {draft: place for draft, place in places.items() if draft.exists()}
+            if claim(moves):
+                break
+
+        for draft, place in moves.items():
+            if draft.is_dir():
+                for file in draft.iterdir():
+                    file.rename(place / file.name)
+            else:
+                draft.replace(place)
+        self.spared.update(map(comparable, moves.values()))
+        return numbered

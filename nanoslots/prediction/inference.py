@@ -1,0 +1,231 @@
+"""A trained model at work: a clip goes in frame by frame, and id maps come out."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+import data
+from data import Clip, Crop, Size
+from nanoslots import interface, media
+from nanoslots.errors import InputError
+from nanoslots.interface import Model, Pretrained
+from nanoslots.prediction import tracks
+
+Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
+Sample = dict[str, Tensor]  # as in data.py, of one frame
+KEPT = "masks", "slots", "tokens", "reconstruction", "features"
+
+# ---- Sizes -------------------------------------------------------------------------------------
+
+
+def input_size(model: Model, shape: Size | None = None) -> Size:
+    """The size at which a model takes frames outside training.
+
+    A model with a ViT takes any grid of patches, so it can look closer (`zoom`) and keep the
+    proportions of a frame of this `shape`, up to 4 to 1. The others take what they trained on.
+    """
+    size = model.config.height, model.config.width
+    if not isinstance(model, Pretrained):
+        return size
+    sides = [min(size) * min(side / min(shape), 4) for side in shape] if shape else size
+    patch, zoom = model.frozen_encoder().patch, interface.options(model).zoom
+    height, width = (max(1, round(side * zoom / patch)) * patch for side in sides)
+    return height, width
+
+
+def clip_size(model: Model, clip: Clip) -> Size:
+    """`input_size` for a sample of a data set: a photo is cropped, and a whole clip keeps its proportions."""
+    if len(clip.frames) == 1 and (clip.is_photo or not model.temporal):
+        return input_size(model)
+    return input_size(model, np.load(clip.files["video"], mmap_mode="r").shape[1:3])
+
+
+def guide_size(model: Model, size: Size) -> Size:
+    """The size at which the masks of an input of this size are fitted to its edges."""
+    short = interface.options(model).refine
+    return short * size[0] // min(size), short * size[1] // min(size)
+
+
+# ---- Through time ------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def run_samples(model: Model, samples: Iterable[Sample]) -> Iterator[Frame]:
+    """A clip's frames give the model's output for each."""
+    state, device = None, interface.device_of(model)  # the state is all that is kept of the past
+    at_once = 6 if model.temporal and not isinstance(model, Pretrained) else 1  # faster, with the same result
+    samples = iter(samples)
+    while some := list(islice(samples, at_once)):
+        batch = {name: torch.cat([sample[name] for sample in some])[None].to(device) for name in some[0]}
+        if model.temporal:
+            out = model(batch, state)
+            state = out["state"]
+        else:
+            out = model(batch)
+            order, state = slot_order(out["masks"][0, 0], state)
+            out |= {"masks": out["masks"][:, :, order], "slots": out["slots"][:, :, order]}
+        for t in range(len(some)):
+            yield {name: out[name][0, t] for name in KEPT if name in out}
+
+
+def slot_order(masks: Tensor, recent: Tensor | None) -> tuple[list[int], Tensor]:
+    """An image model numbers its slots anew in each frame. Returns the order in which its masks
+    (K, h, w) overlap the recent ones most, and their new running mean."""
+    if recent is None:
+        return list(range(len(masks))), masks
+    overlap = recent.flatten(1) @ masks.flatten(1).T  # (K, K)
+    _, order = linear_sum_assignment(overlap.cpu().numpy(), maximize=True)
+    return order.tolist(), recent.lerp(masks[order.tolist()], 0.3)
+
+
+class Input(NamedTuple):
+    sample: Sample
+    guide: Tensor | None  # the picture (3, H, W) to fit the masks to
+    rgb: Any = None
+
+
+def is_unlike(a: Input, b: Input) -> bool:
+    """Do two frames differ by more than half of their contrast? Unrelated pictures differ by more than all of it."""
+    x, y = (F.interpolate(one.sample["video"], (16, 16), mode="area") for one in (a, b))
+    contrast = (x - x.mean((2, 3), keepdim=True)).abs().mean()
+    return bool((x - y).abs().mean() > contrast / 2 + 0.005)
+
+
+def groups(inputs: Iterable[Input], every: int) -> Iterator[list[Input]]:
+    """The model sees only the first frame of a group. One starts at every nth frame, and at any that is unlike it."""
+    group: list[Input] = []
+    for t, one in enumerate(inputs):
+        if group and (t % every == 0 or is_unlike(group[0], one)):
+            yield group
+            group = []
+        group.append(one)
+    if group:
+        yield group
+
+
+def run_inputs(model: Model, inputs: Iterable[Input]) -> Iterator[tuple[Input, Frame]]:
+    """Each input with its output, also those that the model does not see under --vit_every.
+
+    The masks as the model gave them stay under "coarse". If its slots come and go, each mask's id is in "ids".
+    """
+    options = interface.options(model)
+    waiting: deque[list[Input]] = deque()  # the model reads a few frames ahead of its output
+
+    def seen() -> Iterator[Sample]:
+        for group in groups(inputs, options.vit_every):
+            waiting.append(group)
+            yield group[0].sample
+
+    outputs = tracks.follow(model, seen()) if options.regroup else run_samples(model, seen())
+    for before, after in pairwise(chain(outputs, [{}])):
+        group = waiting.popleft()
+        for t, one in enumerate(group):
+            blends = t > 0 and after and not before.get("cut") and not is_unlike(waiting[0][0], one)
+            towards, share = (after, t / len(group)) if blends else (before, 0.0)
+            if options.regroup:
+                out = tracks.blended(before, towards, share)
+            else:
+                out = before | {"masks": before["masks"].lerp(towards["masks"], share)}
+            out["coarse"] = out["masks"]
+            if one.guide is not None:
+                out["masks"] = refine(out["masks"], one.guide.to(out["masks"].device))
+            yield one, out
+
+
+def run_frames(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Frame]]:
+    """RGB frames of any size, each of which is given back with its output."""
+
+    def read(frame: np.ndarray) -> Input:
+        size = input_size(model, frame.shape[:2])
+        guide = as_tensor(frame, guide_size(model, size)) if interface.options(model).refine else None
+        return Input({"video": as_tensor(frame, size)[None]}, guide, frame)
+
+    return ((one.rgb, out) for one, out in run_inputs(model, map(read, frames)))
+
+
+def as_tensor(frame: np.ndarray, size: Size) -> Tensor:
+    return torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1) / 255
+
+
+def run_clip(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
+    """The output for each frame of a data set's clip."""
+    options, size = interface.options(model), clip_size(model, clip)
+    names = [name for name in model.needs if name in clip.files and name != "motion"]
+    cached = data.thinned(clip, options.vit_every)
+
+    def read(t: int) -> Input:
+        sample = {name: data.read(clip, name, size, [t], crop) for name in names}
+        if "features" in clip.files and t in cached.frames:
+            sample["features"] = data.read(cached, "features", size, [t])
+        guide = data.read(clip, "video", guide_size(model, size), [t], crop)[0] if options.refine else None
+        return Input(sample, guide)
+
+    return (out for _, out in run_inputs(model, map(read, clip.frames)))
+
+
+@torch.no_grad()
+def drawing(model: Any, out: Frame, without: int | None = None) -> Tensor:
+    """What the slots of a frame paint, (3, H, W); all of them, or all but one."""
+    kept = [k for k in range(len(out["slots"])) if k != without]
+    return model.draw(out["slots"][None, kept], out["coarse"][None, kept])[0].float().cpu()
+
+
+# ---- From a coarse grid to pixels --------------------------------------------------------------
+
+
+def refine(masks: Tensor, picture: Tensor) -> Tensor:
+    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges.
+
+    Each pixel takes the mean mask of its neighbours, weighted by how alike their colours are, so
+    a mask spreads through a surface and stops at its edge. The neighbours are far at first, then near.
+    """
+    size = picture.shape[1:]
+    cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
+    refined = picture.new_zeros(len(masks), *size)
+    used = masks.flatten(1).any(1)  # an empty slot would cost as much as any other
+    masks = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
+    for share in (1, 0.5, 1, 0.5, 0.25, 0.125):
+        reach = max(1, round(cell * share))
+        total, weights = torch.zeros_like(masks), torch.zeros_like(masks[0])
+        for colour, neighbour in zip(shifted(picture, reach), shifted(masks, reach), strict=True):
+            likeness = (colour - picture).abs_().sum(0).mul_(-12).exp_()  # (H, W)
+            total.addcmul_(neighbour, likeness)
+            weights += likeness
+        masks = total / weights
+    refined[used] = masks
+    return refined
+
+
+def shifted(x: Tensor, reach: int) -> list[Tensor]:
+    """Nine views of x (channels, H, W): each pixel itself, and its eight neighbours `reach` away."""
+    H, W = x.shape[1:]
+    padded = F.pad(x, [reach] * 4, mode="replicate")
+    offsets = 0, reach, 2 * reach
+    return [padded[:, top : top + H, left : left + W] for top in offsets for left in offsets]
+
+
+def id_map(out: Frame, size: Size) -> Tensor:
+    """A frame's ids at any size: the objects' if the model follows objects, and else the slots'."""
+    winners = harden(out["masks"], size)
+    if "ids" not in out:
+        return winners
+    if out["ids"].max() >= 2**16:
+        raise InputError("this clip has more objects than the 65,535 that a PNG can tell apart; use --start and --end")
+    ids = out["ids"].numpy().astype(np.uint8 if out["ids"].max() < 256 else np.int32)
+    return torch.from_numpy(ids[winners.numpy()])
+
+
+def harden(masks: Tensor, size: Size) -> Tensor:
+    """Soft masks (K, h, w) to ids of another size. Resized before the argmax, outlines fall between cells."""
+    # In strips: all slots at the size of a phone's photo would take gigabytes.
+    wide = F.interpolate(masks[None], (masks.shape[1], size[1]), mode="bilinear")  # (1, K, h, W)
+    strips = (strip.contiguous(memory_format=torch.channels_last) for strip in wide.split(512, dim=3))
+    ids = torch.cat([F.interpolate(x, (size[0], x.shape[3]), mode="bilinear")[0].max(0)[1].byte() for x in strips], 1)
+    return ids.cpu()

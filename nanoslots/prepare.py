@@ -1,0 +1,105 @@
+"""From a data set's name to the list of clips that data.py reads, downloading and converting as needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from PIL import Image
+
+from data import Clip
+from nanoslots import cache, interface, media
+from nanoslots.datasets import coco_voc, davis, folders, movi, npy, tri_pd_kitti
+from nanoslots.datasets.source import WHERE, Source, Wanted
+from nanoslots.errors import InputError
+from nanoslots.interface import Model, Pretrained
+
+Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
+
+
+@dataclass
+class DataSet:
+    read: Callable[[Source, Wanted], list[Clip]]
+    quick: Slice = (None, None)
+    gpu: Slice = (None, None)  # within 30 GB of disk
+    cost: str = ""  # what all of it takes, for `paper` to say before it starts
+
+
+DATASETS = {
+    "toy": DataSet(npy.built_in, gpu=(10_000, 64)),
+    "shapes": DataSet(npy.built_in, gpu=(10_000, 64)),
+    "scenes": DataSet(npy.built_in, gpu=(2000, 64)),
+    # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
+    **dict.fromkeys(
+        movi.NAMES, DataSet(movi.read, (190, 32), (1400, 100), "up to 80 GB to download and 150 GB of disk")
+    ),
+    "tri_pd": DataSet(tri_pd_kitti.tri_pd, (24, 8), (100, 51), "no download, and about 340 GB of disk"),
+    "kitti": DataSet(tri_pd_kitti.kitti, (16, 200), (60, 200), "no download, and about 170 GB of disk"),
+    "coco": DataSet(coco_voc.coco, (3000, 500), (40_000, 2000), "20 GB to download and up to 95 GB of disk"),
+    "voc": DataSet(coco_voc.voc, (3000, 500), cost="2 GB to download and 4 GB of disk"),
+    "davis": DataSet(davis.read, quick=(30, 10)),
+    "npy": DataSet(npy.read),
+    "folder": DataSet(folders.read),
+}
+
+
+def preset(name: str, data: str) -> Source:
+    entry = DATASETS[data]
+    train, val = {"quick": entry.quick, "gpu": entry.gpu}.get(name, (None, None))
+    return Source(data, train_samples=train, val_samples=val)
+
+
+def cost(source: Source, steps: int) -> str:
+    """What `paper` is about to spend."""
+    whole = DATASETS[source.data].cost
+    data = f"; all of {source.data} takes {whole}" if whole else ""
+    return f"preset paper is {steps:,} steps{data}. --preset gpu is sized for an hour on one card and 30 GB of disk."
+
+
+def wanted_by(model: Model, source: Source, split: str) -> Wanted:
+    """Training takes what the model needs. Validation takes labels in place of motion masks."""
+    names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
+    size = model.config.height, model.config.width
+    wanted = Wanted(split, source.train_samples, names, size, interface.options(model).motion, model.temporal)
+    if split == "train":
+        return wanted
+    temporal = model.temporal or source.whole_clips
+    any_shape = temporal and isinstance(model, Pretrained)
+    return replace(wanted, limit=source.val_samples, temporal=temporal, any_shape=any_shape)
+
+
+def plain_photo(path: Path, cache_dir: Path) -> Path:
+    """data.py takes 8 bits without transparency. Any other photo is converted, once."""
+    with media.opened(path) as image:
+        if image.format == "JPEG" or path.is_relative_to(cache_dir):
+            return path
+    copy = cache_dir / "footage" / f"{cache.key(path, media.VERSION)}.png"
+    if not copy.exists():
+        with cache.atomic(copy) as draft:
+            Image.fromarray(media.read_photo(path)).save(draft, compress_level=1)
+    return copy
+
+
+def load(source: Source, wanted: Wanted) -> list[Clip]:
+    read = coco_voc.coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
+    found, cache_dir = read(source, wanted), source.cache
+    for clip in found:
+        if clip.is_photo:
+            clip.files["video"] = plain_photo(clip.files["video"], cache_dir)
+    return found
+
+
+def clips(source: Source, split: str, model: Model) -> list[Clip]:
+    """The clips of "train" or "val", for this model."""
+    wanted = wanted_by(model, source, split)
+    found = load(source, wanted)
+    if split == "train":
+        if source.subset != "none" and not found:
+            raise InputError(f"--subset {source.subset} is for scoring only")
+        if not found:
+            where = f"; get the files from {WHERE[source.data]}" if source.data in WHERE else ""
+            place = source.data_dir or f"--data {source.data}"
+            raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{where}")
+        for lacking in set(wanted.names) - set(found[0].files):
+            flag = {"motion": f"--motion {wanted.motion}", "truth": "--boxes"}.get(lacking, "this model's target")
+            raise InputError(f"--data {source.data} has no {lacking} for {flag}")
+    return found

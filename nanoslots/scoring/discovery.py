@@ -1,0 +1,185 @@
+"""Do the slots match the objects? The scores of a model, of the baselines beside it, and of its motion masks."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.cluster.vq import kmeans2
+from torch import Tensor
+
+import data
+import metrics
+from additions import dinosaur_plus
+from data import Clip, Size
+from metrics import VOID
+from nanoslots import interface, media, prepare
+from nanoslots.datasets import movi
+from nanoslots.datasets.source import Source
+from nanoslots.errors import InputError, progress
+from nanoslots.interface import Model, Pretrained
+from nanoslots.prediction import inference
+from nanoslots.scoring import drawings, samples
+from nanoslots.scoring.samples import Report, percent
+from nanoslots.scoring.tally import Tally, add
+
+# The code of both papers gives a sample without objects an FG-ARI of 100 on these.
+EMPTY_IS_PERFECT = "coco", "voc", *movi.NAMES
+# For a clip and the size of its labels: each frame's ids, by the name of the method that found them.
+Finder = Callable[[Clip, Size], Iterator[dict[str, Any]]]
+
+
+def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
+    """The cluster of each point (N, E), from the restart with the least squared error."""
+    points, tries = x.double().numpy(), []
+    with warnings.catch_warnings(action="ignore"):  # of a cluster that stays empty
+        for seed in range(restarts):
+            some = points[:: math.ceil(len(points) / 2000)]  # on more, SciPy's k-means++ takes very long
+            first, _ = kmeans2(some, k, iter=1, minit="++", seed=seed)
+            centres, nearest = kmeans2(points, first, iter=50, minit="matrix")
+            tries.append((np.square(points - centres[nearest]).sum(), nearest))
+    return torch.from_numpy(min(tries, key=lambda found: found[0])[1]).long()
+
+
+def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
+    """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
+    slots, smooth = model.config.slots, interface.options(model).smooth
+    found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
+    if isinstance(model, Pretrained) and len(clip.frames) == 1:
+        if "features" in clip.files:
+            x = data.read(clip, "features").float()  # (1, h, w, E)
+        else:
+            video = data.read(clip, "video", inference.clip_size(model, clip))
+            x = model.encode(video[None].to(interface.device_of(model)))[0].cpu()
+        masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
+        if smooth:  # what the model gains by smoothing, k-means may gain too
+            masks["k_means_smooth"] = dinosaur_plus.spread(masks["k_means"], x, smooth)
+        found |= {name: inference.harden(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
+    return {name: ids.expand(len(clip.frames), -1, -1) for name, ids in found.items()}
+
+
+def label_size(clip: Clip, source: Source, crop: Size) -> Size:
+    if clip.is_photo:
+        return crop
+    height, width = np.load(clip.files["truth"], mmap_mode="r").shape[1:3]
+    return (height // 4, width // 4) if source.protocol == "motok" else (height, width)
+
+
+def read_labels(clip: Clip, t: int, size: Size, source: Source) -> dict[str, np.ndarray]:
+    if source.protocol == "motok":  # its authors take the first pixel of each 4x4 cell
+        return {"truth": data.read(clip, "truth", None, [t])[0, ::4, ::4].numpy()}
+    return {name: data.read(clip, name, size, [t])[0].numpy() for name in ("truth", "classes") if name in clip.files}
+
+
+def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndarray:
+    """Purity needs classes. Where there are none, the two classes are object and background."""
+    classes = labels.get("classes")
+    if classes is None:
+        classes = np.where(labels["truth"] == VOID, VOID, labels["truth"] > 0)
+    return metrics.overlaps(tokens, media.resized(classes.astype(np.int32), tokens.shape))
+
+
+def score(find: Finder, clips: list[Clip], source: Source, crop: Size, background: bool, outlines: bool) -> Report:
+    """The scores of "model" and of any other method that `find` gives, and what was counted."""
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    sizes, objects, empty, blank_frames, token_table = set(), 0, 0, 0, np.zeros((1, 1))
+    for clip in progress(clips, "scoring"):
+        size = label_size(clip, source, crop)
+        sizes.add("{}x{}".format(*size))
+        wanted = samples.count_objects(clip) if outlines and len(clip.frames) > 1 else 0
+        tallies: dict[str, Tally] = {}
+        for t, found in zip(clip.frames, find(clip, size), strict=True):
+            labels = read_labels(clip, t, size, source)
+            blank_frames += all((ids == VOID).all() for ids in labels.values())
+            if "tokens" in found:
+                token_table = add(token_table, token_overlaps(found.pop("tokens"), labels))
+            for who, ids in found.items():
+                tally = tallies.setdefault(who, Tally(background and who == "model", wanted))
+                tally.add(np.asarray(ids), labels)
+
+        there = int(tallies["model"].tables["truth"][1:].any(1).sum())
+        objects += there
+        empty += "truth" in clip.files and not there
+        for who, tally in tallies.items():
+            for name, values in tally.scores().items():
+                if name != "fg_ari_per_frame" or len(clip.frames) > 1:
+                    scores[who][name] += values
+
+    if not percent(scores["model"]):
+        raise InputError(f"there is no score: no object is in the {len(clips)} samples, as they are scored")
+    perfect = empty and objects and source.data in EMPTY_IS_PERFECT
+    if perfect:
+        for found in scores.values():
+            found["fg_ari_with_objects"] = found["fg_ari"]
+            found["fg_ari"] = found["fg_ari"] + [1.0] * empty
+    if token_table.any():
+        tokens, classes, counts = metrics.cells(token_table)
+        scores["model"]["token_purity"] = [metrics.purity(tokens, classes, counts)]
+        scores["model"]["chance_purity"] = [metrics.purity(0 * tokens, classes, counts)]  # that of a single token
+
+    facts = {
+        "data": source.data,
+        "split": samples.split_name(source),
+        "samples": len(clips),
+        "with_instances": sum("truth" in clip.files for clip in clips),
+        "objects": objects,
+        "without_objects": f"{empty}, each 100 in fg_ari as in the papers' code" if perfect else f"{empty}, left out",
+        "frames_without_masks": blank_frames,
+        "left_out": list(dict.fromkeys(source.left_out)),
+        "sample": {"photo": "centre crop of a photo", "clip": "whole clip", "frame": "frame"}[samples.kind_of(clips)],
+        "mask_size": ", ".join(sorted(sizes)),
+    }
+    if "j" in scores["model"]:
+        facts["j_and_f"] = "of every object in every frame; DAVIS's toolkit ignores an object that frame 0 lacks"
+    own: Report = percent(scores.pop("model"))
+    return own | {who: percent(found) for who, found in scores.items()} | {"protocol": facts}
+
+
+def report(model: Model, clips: list[Clip], source: Source, compare: bool = True) -> Report:
+    """The model's scores. With `compare`, also J and F on real video, the baselines', and its motion masks'."""
+    drawn = drawings.Drawings(model)
+
+    def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
+        others = baselines(model, clip, size) if compare else {}
+        for t, out in enumerate(inference.run_clip(model, clip)):
+            drawn.add(clip, t, out)
+            found: dict[str, Any] = {"model": inference.id_map(out, size)}
+            found |= {who: ids[t] for who, ids in others.items()}
+            if "tokens" in out:
+                found["tokens"] = out["tokens"].cpu().numpy()
+            yield found
+
+    options = interface.options(model)
+    outlines = compare and source.data in ("davis", "folder")
+    scores = score(find, clips, source, samples.crop_size(model), options.background, outlines)
+    facts = scores.pop("protocol")
+    if compare and options.motion != "none":
+        scores |= motion_masks(model, source)
+    return scores | drawn.report() | {"protocol": samples.protocol(model, **facts)}
+
+
+def motion_masks(model: Model, source: Source) -> Report:
+    """How good is the teaching? The validation clips' motion masks against their visible objects, frame by frame."""
+    if source.data in ("tri_pd", "kitti", "coco", "voc"):  # their labelled samples have no motion
+        return {}
+    wanted = replace(prepare.wanted_by(model, source, "val"), names=["motion"], temporal=True)
+    counts, foreground = np.zeros(3), []
+    for clip in prepare.load(replace(source), wanted):
+        if not {"truth", "motion"} <= clip.files.keys():
+            continue
+        for t in clip.frames:
+            truth = data.read(clip, "truth", None, [t])[0]
+            table = metrics.overlaps(data.read(clip, "motion", (len(truth), truth.shape[1]), [t]), truth)
+            counts += metrics.detections(table, background=True)
+            if table[1:].any():
+                foreground.append(table[1:, 1:].sum() / (table.sum() - table[0, 0]))
+    hits, masks, objects = counts
+    if not objects:
+        return {}
+    found = {"precision": [hits / max(masks, 1)], "recall": [hits / objects], "foreground_iou": foreground}
+    return {"motion_masks": percent(found)}

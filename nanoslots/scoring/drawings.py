@@ -1,0 +1,69 @@
+"""What the slots draw. Good masks do not show that a slot holds its object, and these two scores do."""
+
+import numpy as np
+
+import data
+import metrics
+from data import Clip
+from nanoslots import interface
+from nanoslots.interface import Model
+from nanoslots.prediction import inference
+from nanoslots.scoring.samples import Report
+from nanoslots.scoring.tally import add
+
+
+def drawing_errors(drawn: np.ndarray, frame: np.ndarray) -> tuple[float, float]:
+    """The squared error of a drawing (3, H, W), and that of the frame's mean colour: the error to beat."""
+    flat = frame.mean((1, 2), keepdims=True)
+    return float(np.square(drawn - frame).mean()), float(np.square(flat - frame).mean())
+
+
+def removal(drawn: np.ndarray, without: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
+    """How much a drawing (3, H, W) changes inside an object (H, W), and outside it, `without` that object's slot."""
+    change = abs(drawn - without).mean(0)
+    return float(change[inside].mean()), float(change[~inside].mean())
+
+
+class Drawings:
+    """How well the slots reconstruct their frames. It takes no labels, but for `removal`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.errors = np.zeros((0, 2))  # of the drawing and of the flat colour, by the frame's place in its clip
+        self.changes = np.zeros(2)
+
+    def add(self, clip: Clip, t: int, out: inference.Frame) -> None:
+        if not interface.options(self.model).draws_frames:
+            return
+        drawn = inference.drawing(self.model, out).numpy()
+        size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
+        self.errors = add(self.errors, np.zeros((len(clip.frames), 2)))
+        self.errors[t] += drawing_errors(drawn, data.read(clip, "video", size, frames)[0].numpy())
+
+        if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
+            truth = data.read(clip, "truth", size, frames)[0].numpy()
+            table = metrics.overlaps(inference.harden(out["masks"], size), truth)
+            if table[1:].any() and (truth != truth[0, 0]).any():
+                largest = 1 + table[1:].sum(1).argmax()
+                without = inference.drawing(self.model, out, without=int(table[largest].argmax()))
+                self.changes += removal(drawn, without.numpy(), truth == largest)
+
+    def report(self) -> Report:
+        """Ratios, not percent. A frame of one colour has no error to beat, and gives none."""
+        errors = self.errors[self.errors[:, 1] > 1e-8]
+        if not len(errors):
+            return {}
+        ratios = {"error": errors[:, 0].sum() / errors[:, 1].sum(), "worst_frame": max(errors[:, 0] / errors[:, 1])}
+        if self.changes[1]:
+            ratios["removal"] = self.changes[0] / self.changes[1]
+        return {"drawing": {name: round(float(ratio), 3) for name, ratio in ratios.items()}}
+
+
+def report(model: Model, clips: list[Clip]) -> Report:
+    """`Drawings` alone, for clips that have no labels."""
+    drawn = Drawings(model)
+    if interface.options(model).draws_frames:
+        for clip in clips:
+            for t, out in enumerate(inference.run_clip(model, clip)):
+                drawn.add(clip, t, out)
+    return drawn.report()

@@ -1,0 +1,114 @@
+"""Which samples a score is of, and how a report says so."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import data
+from data import Clip
+from metrics import VOID
+from nanoslots import checkpoint, interface
+from nanoslots.datasets import features, folders
+from nanoslots.datasets.source import Source
+from nanoslots.errors import InputError, warn
+from nanoslots.interface import Model, Pretrained
+
+Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
+
+
+def crop_size(model: Model, short: int = 320) -> data.Size:
+    """Photos are scored on the centre crop that the model sees, with this short side."""
+    height, width = model.config.height, model.config.width
+    return short * height // min(height, width), short * width // min(height, width)
+
+
+def percent(scores: dict[str, list[float]]) -> dict[str, float]:
+    """Means over the samples that have a score; a sample without objects has no mBO."""
+    return {name: round(100 * float(np.nanmean(x)), 2) for name, x in scores.items() if not np.isnan(x).all()}
+
+
+def protocol(model: Model, **facts: Any) -> Report:
+    options = interface.options(model)
+    facts |= {name: x for name, x in checkpoint.changes(model.config).items() if name not in ("masks", "encoder")}
+    source = options.masks or options.mask_source or ("attention" if model.temporal else "decoder")
+    if "truth" in model.needs:
+        facts["uses_labels"] = "it is given the true boxes of each clip's first frame"
+    return facts | {"mask_source": source, "motion": options.motion}
+
+
+def split_name(source: Source) -> str:
+    if source.subset != "none":
+        return f"validation, of --subset {source.subset}"
+    if source.data == "folder" and not folders.held_out(source.root):
+        return "not held out: the folder has no val/, so these are its training samples"
+    if source.protocol == "motok" or source.data == "tri_pd":
+        return "test"
+    return "held out" if source.data in ("npy", "folder") else "validation"
+
+
+def kind_of(clips: list[Clip]) -> str:
+    if clips[0].is_photo:
+        return "photo"
+    return "clip" if any(len(clip.frames) > 1 for clip in clips) else "frame"
+
+
+def pixel_counts(clip: Clip) -> Iterator[np.ndarray]:
+    """How many pixels each id has, in each frame that has a mask."""
+    for t in clip.frames:
+        ids = data.read(clip, "truth" if "truth" in clip.files else "classes", None, [t]).numpy()
+        if (ids != VOID).any():
+            yield np.bincount(ids.ravel(), minlength=VOID + 1)
+
+
+def objects_in(counts: np.ndarray) -> set[int]:
+    return set(np.flatnonzero(counts).tolist()) - {0, VOID}
+
+
+def count_objects(clip: Clip) -> int:
+    return len(set().union(*map(objects_in, pixel_counts(clip))))
+
+
+def labelled(clips: list[Clip], source: Source) -> list[Clip]:
+    """The clips that can be scored. The others are noted in `source.left_out`."""
+    kept = [clip for clip in clips if "truth" in clip.files or "classes" in clip.files]
+    if kept and not any(map(count_objects, kept)):
+        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
+    if source.left_out and not kept:
+        raise InputError(f"there is no score: {source.left_out[0]}")
+    if 0 < len(kept) < len(clips):
+        source.left_out.append(f"{len(clips) - len(kept)} without masks")
+    if source.data in ("tri_pd", "kitti") or source.protocol == "motok":
+        clips, kept = kept, [clip for clip in kept if count_objects(clip) > 1]
+        if len(kept) < len(clips):
+            source.left_out.append(f"{len(clips) - len(kept)} with fewer than two objects, as by MoTok's authors")
+    return kept
+
+
+def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
+    """The labelled validation clips as this model is scored on them: whole, or as photos."""
+    clips = labelled(clips, source)
+    if not (model.temporal or source.whole_clips):
+        clips = data.as_photos(clips, model.config.frames)
+    if isinstance(model, Pretrained):
+        features.attach(model, clips, None, False, source.cache)
+    return clips
+
+
+def announce(clips: list[Clip], source: Source) -> None:
+    """Say what the labels were read as, before any score rests on them."""
+    objects = ignored = pixels = 0
+    for clip in clips:
+        frames: Counter[int] = Counter()  # in how many each object is labelled
+        labelled_frames = 0
+        for counts in pixel_counts(clip):
+            frames.update(objects_in(counts))
+            labelled_frames += bool(objects_in(counts))
+            ignored, pixels = ignored + counts[VOID], pixels + counts.sum()
+        objects += len(frames)
+        if labelled_frames > 1 and max(frames.values()) == 1:
+            hint = "as a tracker's prompts are; in the other labelled frames it counts as absent"
+            warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
+    facts = f"{len(clips)} {kind_of(clips)}s, {objects} objects, background {source.rule.background or 0}"
+    print(f"labels: {facts}, {100 * ignored / max(pixels, 1):.2g}% ignored", flush=True)

@@ -1,0 +1,99 @@
+"""One method's scores on one clip, added up frame by frame. J and F are DAVIS's (Perazzi et al. 2016)."""
+
+from collections import defaultdict
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial import KDTree
+
+import metrics
+from metrics import VOID
+
+
+def add(table: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The sum of two tables of any sizes. A clip's table is that of its frames, so it need not fit in memory."""
+    total = np.zeros(np.maximum(table.shape, other.shape))
+    for part in (table, other):
+        total[: len(part), : part.shape[1]] += part
+    return total
+
+
+def outline(mask: np.ndarray) -> np.ndarray:
+    """The (y, x) of the pixels that differ from their neighbour to the right, below, or between those."""
+    padded = np.pad(mask, [(0, 1), (0, 1)], mode="edge")
+    differs = (mask != padded[:-1, 1:]) | (mask != padded[1:, :-1]) | (mask != padded[1:, 1:])
+    return np.argwhere(differs)
+
+
+def j_and_f(preds: list[np.ndarray], truths: list[np.ndarray]) -> np.ndarray:
+    """J and F of every true mask with every predicted one, (2, truths, preds). Two empty masks agree.
+
+    J is the IoU. F is the F1 of the outlines, where a point counts as found if the other outline
+    passes within 0.8% of the frame's diagonal.
+    """
+    scores = np.ones((2, len(truths), len(preds)))
+    found, true = ([KDTree(outline(mask)) for mask in masks] for masks in (preds, truths))
+    for i, k in np.ndindex(len(truths), len(preds)):
+        union = np.count_nonzero(truths[i] | preds[k])
+        if union:
+            scores[0, i, k] = np.count_nonzero(truths[i] & preds[k]) / union
+        if true[i].n and found[k].n:
+            reach = np.ceil(0.008 * np.hypot(*truths[i].shape)) + 1e-6
+            precision = np.mean(true[i].query(found[k].data, distance_upper_bound=reach)[0] < reach)
+            recall = np.mean(found[k].query(true[i].data, distance_upper_bound=reach)[0] < reach)
+            scores[1, i, k] = 2 * precision * recall / max(precision + recall, 1e-9)
+        elif true[i].n or found[k].n:
+            scores[1, i, k] = 0
+    return scores
+
+
+class Tally:
+    """One method on one sample. Frames are added as they come, so a clip of any length takes the same memory."""
+
+    def __init__(self, background: bool, outlines: int) -> None:
+        self.background = background  # id 0 is the method's background
+        self.outlines = outlines  # with this many objects to find, J and F are taken too
+        self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
+        self.frame_scores: dict[str, list[float]] = defaultdict(list)
+        self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
+        self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
+        self.frames = 0
+
+    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
+        for name, truth in labels.items():
+            table = metrics.overlaps(pred, truth)
+            self.tables[name] = add(self.tables[name], table)
+            if name == "truth" and table[1:].any():
+                self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
+            if name == "truth" and table.any() and self.outlines:
+                self.add_outlines(pred, truth)
+
+    def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
+        known, first = truth != VOID, int(self.background)
+        objects = [truth == metrics.past_void(i) for i in range(1, self.outlines + 1)]
+        for _ in range(first + self.pairs.shape[2], max(int(pred.max()) + 1, first + self.outlines)):
+            so_far = np.stack([self.absent] * 2)[..., None]  # a new slot has been empty until now
+            self.pairs = np.concatenate([self.pairs, so_far], 2)
+        slots = [(pred == first + k) & known for k in range(self.pairs.shape[2])]
+        self.pairs += j_and_f(slots, objects)
+        self.absent += [not mask.any() for mask in objects]
+        self.frames += 1
+        if self.background:
+            j, f = j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
+            self.frame_scores["foreground_j"].append(j)
+            self.frame_scores["foreground_f"].append(f)
+
+    def scores(self) -> dict[str, list[float]]:
+        """Each has one value, but J and F have one for each object. A sample without objects has none."""
+        pred, truth, counts = metrics.cells(self.tables["truth"])
+        found = {}
+        if truth.any():
+            found["fg_ari"] = [metrics.fg_ari(pred, truth, counts)]
+            found["mbo"] = [metrics.mbo(pred, truth, counts)]
+            found["ari"] = [metrics.ari(pred, truth, counts)]
+            found["f1"] = [metrics.f1(pred, truth, self.background, counts)]
+            found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
+            if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
+                objects, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
+                found["j"], found["f"] = (self.pairs[:, objects, slots] / self.frames).tolist()
+        return found | {"mbo_class": [metrics.mbo(*metrics.cells(self.tables["classes"]))]}

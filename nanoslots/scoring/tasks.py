@@ -1,0 +1,113 @@
+"""DINOSAUR's other two tasks: localization and segmentation."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.ndimage import find_objects
+from scipy.optimize import linear_sum_assignment
+
+import data
+import metrics
+from data import Clip
+from metrics import VOID
+from nanoslots import media
+from nanoslots.datasets import coco_voc
+from nanoslots.datasets.source import Source
+from nanoslots.errors import InputError, progress
+from nanoslots.interface import Model
+from nanoslots.prediction import inference
+from nanoslots.scoring import discovery
+from nanoslots.scoring.samples import Report, crop_size, percent, protocol
+
+
+def found_boxes(pred: metrics.Ids, boxes: np.ndarray) -> np.ndarray:
+    """Which true boxes (x0, y0, x1, y1) have an IoU over 0.5 with some slot's box?
+
+    CorLoc is the share of photos with any found; the detection rate is the mean share found.
+    """
+    spans = filter(None, find_objects(metrics.array(pred) + 1))
+    own = np.array([[x.start, y.start, x.stop - 1, y.stop - 1] for y, x in spans])  # (K, 4)
+    true = np.asarray(boxes, float)[:, None]  # (objects, 1, 4)
+
+    def area(top_left: np.ndarray, bottom_right: np.ndarray) -> np.ndarray:
+        return (bottom_right - top_left).clip(0).prod(-1)
+
+    shared = area(np.maximum(true, own)[..., :2], np.minimum(true, own)[..., 2:])  # (objects, K)
+    union = area(true[..., :2], true[..., 2:]) + area(own[:, :2], own[:, 2:]) - shared
+    return (shared > 0.5 * union).any(1)
+
+
+def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
+    """Mean IoU and pixel accuracy from a (classes, clusters) table, each class given one cluster.
+
+    Spare clusters are errors; with `background`, they all count as class 0 instead.
+    """
+    first = int(background)
+    classes, clusters = linear_sum_assignment(metrics.iou(table)[first:], maximize=True)
+    occurs = table.sum(1) > 0
+    keep = occurs[classes + first]  # a class that is nowhere in the truth must not use up a cluster
+    named = np.full(table.shape[1], 0 if background else -1)
+    named[clusters[keep]] = classes[keep] + first
+    confusion = table @ (named[:, None] == np.arange(len(table)))  # (classes, classes)
+    hits = confusion.diagonal()
+    union = table.sum(1) + confusion.sum(0) - hits
+    return float((hits[occurs] / union[occurs]).mean()), float(hits.sum() / table.sum())
+
+
+def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Source) -> Report:
+    """The whole photo is squashed to the model's size, and each slot proposes the box around its mask."""
+    scores = defaultdict(list)
+    for path, boxes in progress([pair for pair in boxed if len(pair[1])], "scoring"):
+        (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
+        found = found_boxes(inference.harden(out["masks"], media.upright_size(path)), boxes)
+        scores["corloc"].append(float(found.any()))
+        scores["detection_rate"].append(float(found.mean()))
+    if not scores:
+        raise InputError(f"found no photo with boxes in {source.root}")
+    facts = {"data": source.data, "samples": len(scores["corloc"]), "sample": "whole photo", "mask_size": "original"}
+    facts |= {"without_objects": f"{len(boxed) - len(scores['corloc'])}, left out", "left_out": source.left_out}
+    return percent(scores) | {"protocol": protocol(model, **facts)}
+
+
+@torch.no_grad()
+def segmentation(model: Model, clips: list[Clip], source: Source, kind: str, vit: Any) -> Report:
+    """DINOSAUR, Appendix C.3: describe each slot, cluster all slots, and give each class its best cluster."""
+    stuff = source.data == "coco_stuff"
+    labels = coco_voc.stuff_labels(kind) if stuff else np.arange(256)
+    clusters = {"voc": 105}.get(source.data, 27 if kind == "stuff27" else 172)
+    crop, mask_size, seen = None, None, (224, 224)
+    if kind != "objects":
+        crop, mask_size, seen = (0.5, 0.5), crop_size(model), crop_size(model, 224)
+    vectors, columns = [], []
+    for clip in progress(clips, f"scoring {kind}"):
+        (out,) = inference.run_clip(model, clip, crop)
+        classes = data.read(clip, "classes", mask_size)[0].numpy()
+        if classes.max() > VOID:
+            raise InputError(f"--task segmentation takes 254 classes at most, and {source.data} has more")
+        truth = labels[classes]
+        table = metrics.overlaps(inference.harden(out["masks"], truth.shape), truth)  # (classes, slots)
+        # A slot's vector is the sum of block 9's features under its mask, at unit length.
+        x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, E)
+        masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]
+        for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
+            vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu())
+            columns.append(np.pad(table[:, k], (0, 256 - len(table))))
+    members = F.one_hot(discovery.kmeans(torch.stack(vectors), clusters, restarts=20)).numpy()  # (all slots, clusters)
+    table = np.stack(columns, 1) @ members  # (classes, clusters)
+    if not table[int(kind == "objects") :].any():
+        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
+    miou, accuracy = matched_miou(table, background=kind == "objects")
+    facts = {
+        "data": source.data,
+        "samples": len(clips),
+        "left_out": source.left_out,
+        "clusters": clusters,
+        "classes_present": int(table.any(1).sum()),
+        "sample": "centre crop" if crop else "whole photo",
+        "mask_size": "{}x{}".format(*mask_size) if mask_size else "original",
+    }
+    return percent({"miou": [miou], "pixel_accuracy": [accuracy]}) | {"protocol": protocol(model, **facts)}

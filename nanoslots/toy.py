@@ -1,0 +1,355 @@
+"""The built-in clips, drawn on the spot. Run this file to write some in the npy layout (docs/data.md):
+
+    python -m nanoslots.toy shapes DIR --train 100 --val 10
+
+toy      flat textured blobs under a moving camera; 12 frames of 64x64
+shapes   3 to 6 plain solids on plain ground, with shadows, under a still camera; 8 frames of 64x64
+scenes   11 to 23 textured solids under a moving camera, like MOVi-E but not it; 12 frames of 128x128
+
+In each, some objects stand still, so motion alone does not find them all.
+"""
+
+import colorsys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from nanoslots import cache, cli
+from nanoslots.cli import Parser
+from nanoslots.errors import plain_errors, progress
+
+VERSION = 1  # part of the cache's key: raise it when the clips change
+FRAMES, SIZE = 12, 64  # of a toy clip
+Arrays = dict[str, np.ndarray]  # one clip, by the names of its files in the npy layout
+
+# ---- Flat blobs --------------------------------------------------------------------------------
+
+
+def paint(rng: np.random.Generator, z: np.ndarray) -> np.ndarray:
+    """A random texture at the points z: a colour with three ripples and a grid of spots, (..., 3)."""
+    waves = (rng.normal(size=5) + 1j * rng.normal(size=5)) * rng.uniform(0.15, 0.6)
+    ripples = np.sin((z[..., None] * waves.astype(np.complex64)).real + rng.random(5, np.float32) * 6.28)
+    ripples[..., 3] = np.sign(ripples[..., 3] * ripples[..., 4])
+    base, tints = rng.uniform(0.1, 0.9, 3), rng.normal(0, 0.08, (4, 3))
+    colours = base.astype(np.float32) + ripples[..., :4] @ tints.astype(np.float32)
+    return (colours.clip(0, 1) * 255).astype(np.uint8)
+
+
+def make_clip(seed: int) -> Arrays:
+    """A toy clip. Blobs and ground are painted from the same kind of texture, so no colour gives an object away."""
+    rng = np.random.default_rng([seed, VERSION])
+
+    def heading(low: float, high: float) -> complex:
+        return complex(rng.uniform(low, high) * np.exp(2j * np.pi * rng.random()))
+
+    # A point is the complex number x + iy, so that to turn or to zoom is to multiply.
+    t, y, x = np.mgrid[:FRAMES, :SIZE, :SIZE].astype(np.float32)
+    t, pixel = t - FRAMES / 2, x - SIZE / 2 + 1j * (y - SIZE / 2)
+    pan, zoom = heading(0.1, 0.9), 1 + rng.normal(0, 0.005)
+    world = pixel / zoom**t + pan * t  # where each pixel looks
+    goes_to = world.copy()  # where the thing that it sees will be in the next frame
+    rgb = paint(rng, world / 2)
+    segment, moving = np.zeros((2, *t.shape), np.uint8)
+
+    for i in range(1, rng.integers(3, 7) + 1):  # each blob lies on top of those before
+        centre, radius = complex(*rng.uniform(-22, 22, 2)), rng.uniform(6, 10.5)
+        moves = rng.random() < 0.6
+        velocity, spin = moves * heading(0.9, 2), moves * rng.uniform(-0.03, 0.03)
+        offset = world - centre - velocity * t
+        near = np.nonzero(abs(offset) < 1.3 * radius)
+        own = offset[near] * np.exp(-1j * spin * t[near])  # in the blob's own coordinates
+        outline = radius * (1 + rng.uniform(0, 0.25) * np.sin(rng.integers(2, 6) * np.angle(own * heading(1, 1))))
+        inside = abs(own) < outline
+        at = tuple(index[inside] for index in near)
+        rgb[at], segment[at], moving[at] = paint(rng, own[inside]), i, i * moves
+        goes_to[at] = centre + velocity * (t[at] + 1) + offset[at] * np.exp(1j * spin)
+
+    flow = (goes_to - pan * (t + 1)) * zoom ** (t + 1) - pixel
+    return {
+        "rgb": rgb,
+        "segment": segment[..., None],
+        "moving": moving[..., None],
+        "forward_flow": np.stack([flow.imag, flow.real], -1).astype(np.float16),
+        "depth": ((8 - segment) / zoom**t)[..., None].astype(np.float16),
+    }
+
+
+# ---- Solids and how they move ------------------------------------------------------------------
+# The ground is z = 0. Time counts frames, and has one more than the clip, for the last frame's flow.
+
+BOX, CYLINDER, BALL = range(3)
+FOCAL = 35 / 16  # MOVi's lens, in half widths of the picture
+FARTHEST = 40.0  # a ray that meets no ground ends here
+
+
+@dataclass
+class Solid:
+    shape: int
+    half: np.ndarray  # (3,): half its length, width and height
+    label: int  # its class, from 1
+    skin: Callable[[np.ndarray], np.ndarray]  # from its own points (N, 3) to their colours, 0 to 1
+    places: np.ndarray  # (T + 1, 3): its centre
+    turns: np.ndarray  # (T + 1, 3, 3): its axes, as columns
+
+    def own(self, t: int, points: np.ndarray) -> np.ndarray:
+        """Points (N, 3) of the world in its own coordinates, in which it spans -1 to 1."""
+        return (points - self.places[t]) @ self.turns[t] / self.half
+
+
+def spread_out(rng: np.random.Generator, radii: np.ndarray, reach: float) -> np.ndarray:
+    """A place on the ground (n, 2) for each disc, clear of those before it if there is room."""
+    places = np.zeros((len(radii), 2))
+    for i, radius in enumerate(radii):
+        for _ in range(100):
+            places[i] = rng.uniform(-reach, reach, 2)
+            if (np.linalg.norm(places[:i] - places[i], axis=1) > radii[:i] + radius).all():
+                break
+    return places
+
+
+def slide(places: np.ndarray, speeds: np.ndarray, radii: np.ndarray, frames: int) -> np.ndarray:
+    """The paths (n, frames + 1, 2) of discs at steady speeds. One that meets another bounces off it."""
+    paths, speeds = [places], speeds.copy()
+    for _ in range(frames):
+        now = paths[-1]
+        for i in np.flatnonzero(speeds.any(1)):
+            apart = now - (now[i] + speeds[i])
+            distances = np.linalg.norm(apart, axis=1)
+            for j in np.flatnonzero(distances < radii + radii[i]):
+                way = apart[j] / distances[j]
+                if j != i and speeds[i] @ way > 0:
+                    speeds[i] -= 2 * (speeds[i] @ way) * way
+        paths.append(now + speeds)
+    return np.stack(paths, 1)
+
+
+def pose(
+    rng: np.random.Generator, shape: int, half: np.ndarray, path: np.ndarray, hop: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A solid's places and turns along a path. One that moves also spins; with a `hop`, it leaps and tumbles."""
+    t = np.arange(len(path))
+    spin = rng.normal(0, 0.06, 3) * [hop > 0, hop > 0, (path != path[0]).any()]
+    turns = (Rotation.from_rotvec(t[:, None] * spin) * Rotation.from_euler("z", rng.uniform(0, 6.28))).as_matrix()
+    x, y, z = (abs(turns[:, 2]) * half).T  # how far down each of its axes reaches
+    lowest = {BOX: x + y + z, CYLINDER: np.hypot(x, y) + z, BALL: np.sqrt(x**2 + y**2 + z**2)}[shape]
+    leap = hop * abs(np.sin(0.25 * t + rng.uniform(0, 3.14)))
+    return np.column_stack([path, lowest + leap]).astype(np.float32), turns.astype(np.float32)
+
+
+def towards(rng: np.random.Generator, lowest: float, highest: float) -> np.ndarray:
+    """A random direction, between two angles above the horizon, in degrees."""
+    around, up = rng.uniform(0, 2 * np.pi), np.radians(rng.uniform(lowest, highest))
+    return np.array([np.cos(around) * np.cos(up), np.sin(around) * np.cos(up), np.sin(up)], np.float32)
+
+
+# ---- A small ray tracer ------------------------------------------------------------------------
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i->...", a, b)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.sqrt(dot(vectors, vectors))[..., None]
+
+
+def meet(solid: Solid, t: int, starts: np.ndarray, ways: np.ndarray) -> np.ndarray:
+    """How far each ray (N, 3) goes until it meets the solid; infinity for a miss."""
+    start, way = np.broadcast_arrays(solid.own(t, starts), ways @ solid.turns[t] / solid.half + 1e-9)
+    # A box is where three slabs overlap, and a ray is inside each from one wall to the other.
+    walls = (-1 - start) / way, (1 - start) / way
+    enters, leaves = np.minimum(*walls).T, np.maximum(*walls).T  # (3, N)
+    if solid.shape != BOX:  # two of the slabs become a tube, or all three a sphere: |start + d way| = 1
+        axes = 2 if solid.shape == CYLINDER else 3
+        start, way = start[:, :axes], way[:, :axes]
+        a, b, c = dot(way, way), dot(start, way), dot(start, start) - 1
+        root = np.sqrt(np.maximum(b**2 - a * c, 0))  # 0 for a miss, which then leaves as it enters
+        enters[:axes], leaves[:axes] = (-b - root) / a, (-b + root) / a
+    enter, leave = np.maximum.reduce(list(enters)), np.minimum.reduce(list(leaves))
+    return np.where((enter < leave) & (enter > 0), enter, np.inf)
+
+
+def normals(solid: Solid, t: int, own: np.ndarray) -> np.ndarray:
+    """The way that the surface faces in the world, at its own points (N, 3)."""
+    outward = own
+    if solid.shape == BOX:
+        outward = own * (abs(own) > 0.999)
+    if solid.shape == CYLINDER:
+        outward = np.where(abs(own[:, 2:]) > 0.999, own * [0, 0, 1], own * [1, 1, 0])
+    return unit(outward / solid.half @ solid.turns[t].T + 1e-9)
+
+
+def look(solids: list[Solid], t: int, eye: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each ray from the eye: the number of the solid that it meets, or 0 for the ground, and how far that is."""
+    depth = np.minimum(eye[2] / np.maximum(-rays[:, 2], 1e-6), FARTHEST)
+    ids = np.zeros(len(rays), np.uint8)
+    for i, solid in enumerate(solids, 1):
+        to = solid.places[t] - eye
+        near = np.flatnonzero((rays @ to) ** 2 > to @ to - solid.half @ solid.half)  # the others pass far from it
+        found = meet(solid, t, eye[None], rays[near])
+        nearer = found < depth[near]
+        depth[near[nearer]], ids[near[nearer]] = found[nearer], i
+    return ids, depth
+
+
+def shaded(solids: list[Solid], t: int, points: np.ndarray, ids: np.ndarray, sun: np.ndarray) -> np.ndarray:
+    """Which points have a solid, other than their own, between them and the sun."""
+    across = points - (points @ sun)[:, None] * sun  # as the sun sees them
+    squares, shadow = dot(across, across), np.zeros(len(points), bool)
+    for i, solid in enumerate(solids, 1):
+        centre = solid.places[t] - (solid.places[t] @ sun) * sun
+        distances = squares - 2 * (across @ centre) + centre @ centre
+        near = np.flatnonzero((distances < solid.half @ solid.half) & (ids != i))
+        shadow[near] |= meet(solid, t, points[near], sun[None]) < np.inf
+    return shadow
+
+
+def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarray, size: int) -> Arrays:
+    """The clip of a camera that is at `eyes` (T + 1, 3) and faces the origin."""
+    ahead = unit(-eyes)
+    right = unit(np.cross(ahead, np.array([0, 0, 1], np.float32)))
+    views = np.stack([np.cross(ahead, right), right, ahead], 1)  # (T + 1, 3, 3), with rows down, right, ahead
+
+    # Rays pass through each pixel's centre, for its labels, and through its rim, for smooth edges.
+    side = 2 * size + 1
+    screen = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j].reshape(2, -1).T.astype(np.float32)  # (N, 2)
+    lens = unit(np.pad(screen, [(0, 0), (0, 1)], constant_values=FOCAL))
+    frames = []
+    for t in range(len(eyes) - 1):
+        rays = lens @ views[t]
+        ids, depth = look(solids, t, eyes[t], rays)
+        points = eyes[t] + rays * depth[:, None]  # (N, 3)
+
+        colours, light = ground(points), np.full_like(depth, sun[2])
+        goes_to = points.copy()  # where each point will be in the next frame
+        for i, solid in enumerate(solids, 1):
+            seen = np.flatnonzero(ids == i)
+            own = solid.own(t, points[seen])
+            colours[seen] = solid.skin(own)
+            light[seen] = np.maximum(normals(solid, t, own) @ sun, 0)
+            goes_to[seen] = solid.places[t + 1] + own * solid.half @ solid.turns[t + 1].T
+        light[shaded(solids, t, points, ids, sun)] = 0
+        colours *= 0.6 + 0.45 * light[:, None]
+
+        next_view = (goes_to - eyes[t + 1]) @ views[t + 1].T
+        flow = (FOCAL * next_view[:, :2] / np.maximum(next_view[:, 2:], 0.1) - screen) * size / 2
+        frames.append([x.reshape(side, side, -1) for x in (colours, ids, flow, depth)])
+
+    colours, *labels = (np.stack(x) for x in zip(*frames, strict=True))
+    colours = (colours[:, :-1:2] + 2 * colours[:, 1::2] + colours[:, 2::2]) / 4
+    colours = (colours[:, :, :-1:2] + 2 * colours[:, :, 1::2] + colours[:, :, 2::2]) / 4
+    ids, flow, depth = (np.ascontiguousarray(x[:, 1::2, 1::2]) for x in labels)
+    moves = np.array([False, *((solid.places != solid.places[0]).any() for solid in solids)])
+    return {
+        "rgb": (colours.clip(0, 1) * 255).round().astype(np.uint8),
+        "segment": ids,
+        "moving": ids * moves[ids],
+        "classes": np.array([0, *(solid.label for solid in solids)], np.uint8)[ids],
+        "forward_flow": flow.astype(np.float16),
+        "depth": depth.astype(np.float16),
+    }
+
+
+# ---- The two kinds of 3D clip ------------------------------------------------------------------
+
+
+def plain(colour: tuple[float, ...]) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda points: np.tile(np.array(colour, np.float32), (len(points), 1))
+
+
+def patterned(seed: int, scale: float, tint: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """`paint`, cast on a solid from aslant, so that every face has some of it. One seed is one look."""
+
+    def skin(points: np.ndarray) -> np.ndarray:
+        flat = points @ np.array([1, 1j, 0.7 + 0.7j], np.complex64) * scale
+        return (paint(np.random.default_rng(seed), flat) / np.float32(255) + tint).astype(np.float32)
+
+    return skin
+
+
+def make_shapes(seed: int) -> Arrays:
+    """A `shapes` clip. The classes are 1 for a box, 2 for a cylinder and 3 for a ball."""
+    rng = np.random.default_rng([seed, VERSION, 1])
+    count = rng.integers(3, 7)
+    sizes = rng.uniform(0.7, 1.15, count)
+    moves = rng.permutation([True, False, *(rng.random(count - 2) < 0.75)])
+    starts = spread_out(rng, 1.25 * sizes, reach=2.9)
+    aims = unit(rng.uniform(-3, 3, (count, 2)) - starts)  # across the scene, so that few leave it
+    paths = slide(starts, aims * rng.uniform(0.2, 0.35, (count, 1)) * moves[:, None], 1.15 * sizes, frames=8)
+
+    solids = []
+    for size, path in zip(sizes, paths, strict=True):
+        shape = int(rng.integers(3))
+        half = np.full(3, size * {BOX: 0.8, CYLINDER: 0.9, BALL: 1.05}[shape], np.float32)
+        colour = colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.7, 1))
+        solids.append(Solid(shape, half, shape + 1, plain(colour), *pose(rng, shape, half, path, hop=0)))
+    eyes = np.tile(10 * towards(rng, 40, 60), (9, 1))
+    return film(solids, plain((0.55, 0.55, 0.55)), eyes, towards(rng, 45, 70), size=64)
+
+
+def make_scenes(seed: int) -> Arrays:
+    """A `scenes` clip: 10 to 20 solids at rest and 1 to 3 that leap. Each of 12 classes has a shape and a look."""
+    rng = np.random.default_rng([seed, VERSION, 2])
+    still, thrown = rng.integers(10, 21), rng.integers(1, 4)
+    moves = np.arange(thrown + still) < thrown
+    sizes = rng.uniform(0.5, 1.4, len(moves))
+    starts = spread_out(rng, 1.1 * sizes, reach=6)
+    aims = unit(rng.uniform(-2, 2, starts.shape) - starts)
+    paths = slide(starts, aims * rng.uniform(0.2, 0.4, (len(moves), 1)) * moves[:, None], sizes, frames=12)
+
+    solids = []
+    for size, path, moving in zip(sizes, paths, moves, strict=True):
+        label = int(rng.integers(1, 13))
+        shape = label % 3
+        half = (size * np.random.default_rng(label).uniform(0.45, 1, 3)).astype(np.float32)
+        skin = patterned(label, scale=8, tint=rng.normal(0, 0.04, 3))
+        solids.append(Solid(shape, half, label, skin, *pose(rng, shape, half, path, hop=1.5 * moving)))
+    floor = patterned(100 + seed, scale=3, tint=np.zeros(3))
+    first_eye = rng.uniform(9, 12) * towards(rng, 20, 70)
+    eyes = np.linspace(first_eye, first_eye + rng.uniform(0, 2) * towards(rng, -30, 30), 13, dtype=np.float32)
+    return film(
+        solids, lambda points: 0.25 + floor(points) / 2, eyes, towards(rng, 40, 80), size=128
+    )  # a duller ground
+
+
+# ---- Writing them ------------------------------------------------------------------------------
+
+# Each kind's function, and how many clips there are by default, to train on and to score.
+KINDS = {"toy": (make_clip, 600, 64), "shapes": (make_shapes, 600, 64), "scenes": (make_scenes, 200, 32)}
+
+
+def write(kind: str, split: str, root: Path, count: int | None = None) -> list[Path]:
+    """The folders of a split's first clips under root/split. Those that are not there yet are drawn."""
+    make, train, val = KINDS[kind]
+    seeds = range(count or train) if split == "train" else range(10**6, 10**6 + (count or val))
+    folders = [root / split / str(seed) for seed in seeds]
+    for seed, folder in zip(progress(seeds, f"drawing {kind} clips"), folders, strict=True):
+        if not folder.exists():
+            with cache.atomic(folder) as draft:
+                draft.mkdir()
+                for name, array in make(seed).items():
+                    np.save(draft / name, array)
+    return folders
+
+
+@plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("folder", type=cli.path, help="gets the folders train and val")
+    parser.add_argument("--train", type=cli.number(int), metavar="N", help="clips to train on")
+    parser.add_argument("--val", type=cli.number(int), metavar="N", help="clips to score")
+    args = parser.parse_args(argv)
+    root = args.folder
+    for split in ("train", "val"):  # clips that were there would pass for these
+        if (root / split).exists():
+            raise FileExistsError(f"{root / split} exists already; choose another folder")
+    for split, count in ("train", args.train), ("val", args.val):
+        print(f"{len(write(args.kind, split, root, count))} clips in {root / split}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""Pictures: masks over frames, token maps, and training curves."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+import data
+from data import Clip
+from metrics import VOID
+from nanoslots import cache, interface, media
+from nanoslots.interface import Model
+from nanoslots.media import video
+from nanoslots.media.results import PALETTE
+from nanoslots.prediction import inference
+
+TILE = 160  # the height of one panel
+
+
+def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
+    """Each id's colour over the frame, with white outlines. With `background`, id 0 is only dimmed."""
+    picture = rgb // 2
+    coloured = np.nonzero(ids) if background else np.s_[:, :]
+    # On grey, a slot's colour stays its own.
+    picture[coloured] = picture[..., 1:2][coloured] + PALETTE.take(ids[coloured].astype(np.uint8), axis=0) // 2
+    picture[1:][np.nonzero(ids[1:] != ids[:-1])] = 255
+    picture[:, 1:][np.nonzero(ids[:, 1:] != ids[:, :-1])] = 255
+    return picture  # type: ignore[no-any-return]
+
+
+def boxed(picture: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The boxes (K, 4) of all ids but the background, each in its colour and with its number."""
+    image = Image.fromarray(picture)
+    pen, line = ImageDraw.Draw(image), 1 + min(image.size) // 400
+    for i in np.flatnonzero(boxes[1:, 2] > boxes[1:, 0]) + 1:
+        (x0, y0, x1, y1), colour = boxes[i].tolist(), tuple(PALETTE[i % 256].tolist())
+        pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=line)
+        if min(image.size) >= 64:  # a smaller picture would be all number
+            size = max(10, min(image.size) // 18)
+            corner = min(x0, image.width - size * len(str(i))), max(0, y0 - size - 2)
+            pen.text(corner, str(i), "white", font_size=size, stroke_width=line, stroke_fill="black")
+    return np.array(image)
+
+
+def pixels(x: Tensor, low: float = 0) -> np.ndarray:
+    """(channels, H, W) as an RGB frame. Flow and depth have no fixed range, and are stretched."""
+    x = x.float().cpu()
+    if len(x) == 3 and x.max() < 2:
+        x = (x - low) / (1 - low)
+    else:
+        x = (x - x.min()) / (x.max() - x.min() + 1e-8)
+    return (x[[0, 1 % len(x), -1]].clamp(0, 1) * 255).byte().permute(1, 2, 0).numpy()
+
+
+def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
+    images = [
+        Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255)) for panel in panels.values()
+    ]
+    for image, title in zip(images, panels, strict=True):
+        ImageDraw.Draw(image).text((1, 1), title, "black")
+    return np.hstack([np.asarray(image) for image in images])
+
+
+def panels(model: Model, clip: Clip) -> list[dict[str, np.ndarray]]:
+    """For each frame: input, truth, masks, what the slots draw, and the tokens with their own picture, if any."""
+    size, rows = (TILE, TILE * model.config.width // model.config.height), []
+    for t, out in zip(clip.frames, inference.run_clip(model, clip), strict=True):
+        rgb = pixels(data.read(clip, "video", size, [t])[0])
+        row = {"input": rgb}
+        if "truth" in clip.files:
+            row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
+        ids = inference.id_map(out, size).numpy()
+        row["the slots' masks"] = overlay(rgb, ids, interface.options(model).background)
+        if interface.options(model).draws_frames:
+            row["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
+        if "tokens" in out:
+            row["the true tokens"] = PALETTE[media.resized(out["tokens"].byte().cpu().numpy(), size)]
+        if "reconstruction" in out:  # a model with tokens makes it from those, and no slot has a part in it
+            title = "those tokens, decoded" if "tokens" in out else "what the slots draw"
+            row[title] = media.resized(pixels(out["reconstruction"], low=-1), size)
+        rows.append(row)
+    return rows
+
+
+def stack(rows: list[np.ndarray]) -> np.ndarray:
+    width = max(row.shape[1] for row in rows)  # a sample without labels has a panel less
+    return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)], constant_values=255) for row in rows])
+
+
+def write_png(path: Path, picture: np.ndarray) -> None:
+    with cache.atomic(path) as draft:
+        Image.fromarray(picture).save(draft)
+
+
+def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
+    with cache.atomic(path) as draft, video.gif_writer(draft, rate) as append:
+        for frame in frames:
+            append(frame)
+
+
+def masks(model: Model, clips: list[Clip], out: Path) -> None:
+    """masks.png of the first few samples and, for video, masks.gif."""
+    shown = clips[: 8 if clips[0].is_photo else 4]
+    shown = [replace(clip, frames=clip.frames[: 48 if model.temporal else 6]) for clip in shown]
+    drawn = [list(map(titled, panels(model, clip))) for clip in shown]
+    write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
+    length = max(map(len, drawn))
+    if length > 1:
+        write_gif(out / "masks.gif", (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
+
+
+def forming(model: Model, clips: list[Clip], path: Path, step: int, kept: int) -> int:
+    """Add a picture of a few first frames to a run's film, after the first `kept`. Returns how many it now has."""
+    columns = []
+    for clip in clips[:5]:
+        (row,) = panels(model, replace(clip, frames=clip.frames[:1]))
+        row[f"masks at step {step}"] = row["the slots' masks"]
+        titles = [title for title in ("input", f"masks at step {step}", "what the slots draw") if title in row]
+        columns.append(np.vstack([titled({title: row[title]}) for title in titles]))
+    pictures = list(islice(media.frames(path), kept)) if path.exists() else []  # a killed run may have left more
+    write_gif(path, [*pictures, np.hstack(columns)], rate=4)
+    return len(pictures) + 1
+
+
+def motion(batches: data.Batches, out: Path) -> None:
+    """motion.png: what the motion loss will teach, on the first 12 training samples."""
+    size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
+    for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
+        rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
+        tiles.append(overlay(media.resized(rgb, size), media.resized(ids, size), background=True))
+    write_png(out / "motion.png", np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)]))
+
+
+def labels(clips: list[Clip]) -> Image.Image:
+    """The first labelled frame of the first samples, as it was read. The background is dim, and void is white."""
+    rows = []
+    for clip in clips[:6]:
+        name, size = "truth" if "truth" in clip.files else "classes", (TILE, TILE * 3 // 2)
+        t = next((t for t in clip.frames if (data.read(clip, name, None, [t]) != VOID).any()), clip.frames[0])
+        rgb = pixels(data.read(clip, "video", size, [t], None)[0])
+        ids = data.read(clip, name, size, [t], None)[0].numpy()
+        drawn = overlay(rgb, ids, background=True)
+        drawn[ids == VOID] = 255
+        rows.append(titled({"input": rgb, "its labels; void is white": drawn}))
+    return Image.fromarray(stack(rows))
+
+
+def curves(log: list[dict[str, float]], out: Path) -> None:
+    groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
+    if "drawing_error" in log[-1]:
+        groups["drawing's error, over a flat colour's"] = ("drawing_error", "drawing_worst")
+    figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
+    for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
+        names = [name for name in log[-1] if name.startswith(prefixes)]
+        for name in names:
+            points = [(row["step"], row[name]) for row in log if name in row]
+            axes.plot(*zip(*points, strict=True), ".-", markersize=3, label=name)
+        axes.set(title=title, xlabel="step", yscale="log" if title == "losses" else "linear")
+        if "drawing_error" in names:
+            axes.axhline(1, color="grey", linestyle=":", label="one flat colour")
+            axes.set_ylim(bottom=0)
+        if names:
+            axes.legend()
+    with cache.atomic(out / "curves.png") as draft:
+        figure.savefig(draft)
+
+
+def bands(groups: dict[str, list[list[dict[str, float]]]], path: Path) -> None:
+    """A panel for the loss and for each main score. A group of runs is their mean, in a band of one deviation."""
+    figure = Figure(figsize=(14, 3.2), layout="constrained")
+    for axes, column in zip(figure.subplots(1, 4), ["loss", "fg_ari", "mbo", "ari"], strict=True):
+        for logs in groups.values():
+            runs = [{row["step"]: row[column] for row in log if column in row} for log in logs]
+            steps = [step for step in runs[0] if all(step in run for run in runs)]
+            values = np.array([[run[step] for step in steps] for run in runs])  # (runs, steps)
+            mean = values.mean(0)
+            (line,) = axes.plot(steps, mean, ".-", markersize=3)
+            if len(runs) > 1:
+                spread = values.std(0, ddof=1)
+                axes.fill_between(steps, mean - spread, mean + spread, color=line.get_color(), alpha=0.2)
+        axes.set(title=column, xlabel="step")
+    names = [name.replace("$", r"\$") for name in groups]  # or Matplotlib would read them as formulas
+    figure.axes[0].legend(figure.axes[0].lines, names)
+    figure.savefig(path)
