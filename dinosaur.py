@@ -313,6 +313,8 @@ class Dinosaur(nn.Module):
         return out | {"loss": sum(losses.values()), "losses": losses}
 
 
+Model = Dinosaur  # the name by which train.py builds a file's model
+
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
 # A standard ViT, and the loading of its published weights. There is no new idea in it.
 

@@ -623,6 +623,8 @@ class MoTok(nn.Module):
         return painted.repeat(1, 3, 1, 1)[:, :3].sigmoid()  # flow or depth, repeated to fill three false colours
 
 
+Model = MoTok  # the name by which train.py builds a file's model
+
 # ---- Lesser departures from the paper -----------------------------------------------------------
 # Where the authors' code adds to the paper or differs from it, this file follows the code in these:
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.

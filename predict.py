@@ -25,12 +25,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nanoslots import cache, checkpoint, cli, interface, media
+from nanoslots import cache, checkpoint, cli, interface
 from nanoslots.cli import Parser
 from nanoslots.errors import InputError, is_input_error, one_line, plain_errors
 from nanoslots.interface import Model
 from nanoslots.lab.explain import explain
-from nanoslots.media import results
+from nanoslots.media import footage, imaging, results
 from nanoslots.prediction import inference, objects, writer
 from nanoslots.prediction.objects import Part
 
@@ -72,11 +72,11 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
     again: Callable[[], Iterator[np.ndarray]]
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        is_video, frames, again = not media.is_photo(path), part.frames(path, taken), lambda: part.frames(path, [])
+        is_video, frames, again = not footage.is_photo(path), part.frames(path, taken), lambda: part.frames(path, [])
     elif part.start or part.end is not None:
         raise InputError("start and end are in seconds, which only a file has; slice the array")
     else:
-        frames = media.as_frames(source)[:: part.stride]
+        frames = imaging.as_frames(source)[:: part.stride]
         is_video, again = len(frames) > 1, partial(iter, frames)
         taken = [(t, t * part.stride / 24) for t in range(len(frames))]  # as for a folder of frames
     run = run or nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt")
@@ -97,7 +97,7 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
 def segment_file(model: Model, path: Path, name: str, out: results.Folder, args: argparse.Namespace) -> None:
     while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
         name = name[:-1]
-    endings = results.OF_PHOTO if media.is_photo(path) else results.OF_CLIP
+    endings = results.OF_PHOTO if footage.is_photo(path) else results.OF_CLIP
     with cache.writing(out.path / name), out.drafts(endings) as drafts:
         found = writer.write(model, path, drafts, args)
         given = out.publish(drafts, name)
@@ -128,14 +128,14 @@ def main(argv: list[str] | None = None) -> None:
 
     paths, problems = [], []
     for given in args.inputs:
-        found = list(media.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
+        found = list(footage.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
         if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
             found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
         if not found:
             problems.append(f"{given} holds no photo or video")
     out = results.Folder(args.out, paths, args.overwrite)
-    names = media.clip_names(paths)
+    names = footage.clip_names(paths)
     for path in dict.fromkeys(paths):
         try:
             segment_file(model, path, names[path], out, args)

@@ -29,6 +29,7 @@ class Config(motok.Config):
     redraw_clips: int = 0  # only so many clips of a batch are reconstructed, which saves time; 0 is all
     centroids: bool = False  # k-means guides the attention; see Centroids
     locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
     background: bool = False  # slot 0 takes the ground, and no other does; see Background
     tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
@@ -61,7 +62,7 @@ def preset(name: str, data: str) -> Config:
         c = replace(c, motion_weight=8.0, centroids=True, guide=True)
     if data.startswith(("movi", "scenes")):
         c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
-        c = replace(c, context=2, forget=True, redraw_clips=4, weight_decay=0.05)
+        c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
     if name == "gpu":
         c = replace(c, context=2, redraw_clips=0)
     return c
@@ -188,6 +189,16 @@ class Centroids(nn.Module):
 
     def embedding(self, features: Tensor, grid: Tensor) -> Tensor:
         return (self.embed(features) + grid @ self.place).float()
+
+    def loss(self, x: Tensor, moving: Tensor, foreground: Tensor) -> Tensor:
+        """Make each segment (B, C, N) one tight cluster, so that a second seed inside it has nothing to split off."""
+        with torch.autocast(x.device.type, enabled=False):
+            centres = F.normalize(moving.square(), p=1, dim=2) @ x  # (B, C, 16)
+            distances = centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
+            near = foreground * (-distances.clamp(min=0) / 2).exp()  # (B, C, N): the mask that its centre would make
+            overlaps = 2 * (near * moving).sum(-1) / (near.square().sum(-1) + moving.square().sum(-1) + 1e-3)
+        present = moving.sum(-1) > 0
+        return ((1 - overlaps) * present).sum() / len(x)
 
     def forward(
         self, features: Tensor, grid: Tensor, centres: Tensor | None, slots: int, among: Tensor | float = 1.0
@@ -387,7 +398,7 @@ class Model(MoTok):
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
         c = self.config
-        if not (c.dice or c.link or c.background):
+        if not (c.dice or c.link or c.background or c.cluster_weight):
             return super().motion_losses(out, moving)
         masks = out["masks"].flatten(3)  # (B, T, K, N)
         if c.background:  # slot 0 is kept for the ground
@@ -396,9 +407,18 @@ class Model(MoTok):
         if c.link:  # the first frame has only itself to go by
             before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1).detach().flatten(0, 1)
         losses = {"motion": motion_loss(masks.flatten(0, 1), moving, c.dice, before)}
+
+        features, foreground = out["features"].flatten(0, 1), moving.new_ones([])
         if self.background is not None:
-            losses["background"] = self.background.loss(out["features"].flatten(0, 1), moving)
+            losses["background"] = self.background.loss(features, moving)
+            foreground = 1 - out["masks"].flatten(0, 1)[:, :1].flatten(2)
+        if self.centroids is not None and c.cluster_weight:
+            grid = coordinates(out["masks"].shape[3], out["masks"].shape[4], moving.device)
+            losses["clusters"] = self.centroids.loss(self.centroids.embedding(features, grid), moving, foreground)
         return losses
 
     def loss_weights(self) -> dict[str, Any]:
-        return super().loss_weights() | {"background": self.config.motion_weight}
+        return super().loss_weights() | {
+            "background": self.config.motion_weight,
+            "clusters": self.config.cluster_weight,
+        }

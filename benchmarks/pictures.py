@@ -23,9 +23,10 @@ sys.path.insert(0, str(ROOT))
 
 import data
 import predict
-from nanoslots import checkpoint, media, prepare, toy, visualize
+from nanoslots import checkpoint, prepare, toy, visualize
 from nanoslots.lab import experiments
 from nanoslots.lab.explain import main_directions
+from nanoslots.media import footage, imaging
 from nanoslots.prediction import inference, writer
 
 SIZE = 160, 160
@@ -50,7 +51,7 @@ def features(run: Path, clip: data.Clip) -> np.ndarray:
     """The three main directions of a photo's features, as red, green and blue."""
     model, _ = checkpoint.load_model(run)
     x = model.encode(data.read(clip, "video", inference.input_size(model))[None])[0, 0]
-    return media.resized(main_directions(x)(x), SIZE)
+    return imaging.resized(main_directions(x)(x), SIZE)
 
 
 def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
@@ -83,7 +84,7 @@ def shapes(runs: Path) -> None:
     rows = zip(*(map(visualize.titled, visualize.panels(model, clip)) for clip in clips), strict=True)
     animate("motok.gif", rows)
     shutil.copy(runs / "shapes" / "curves.png", IMAGES)
-    film = media.frames(runs / "shapes_pixels" / "forming.gif")
+    film = footage.frames(runs / "shapes_pixels" / "forming.gif")
     animate("forming.gif", ((picture[:, : 3 * (visualize.TILE + 2)],) for picture in film))
     predict.find(toy.make_shapes(10**6 + 2)["rgb"], "checkpoints/shapes.pt").explain(3).save(IMAGES / "explained.png")
     experiments.edits(model).save(IMAGES / "edits.png")
@@ -97,7 +98,7 @@ def shapes(runs: Path) -> None:
             masks = visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
             row = {"a clip, with no labels": frame(clip, t), "each slot's mask": masks}
             for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
-                row[title] = media.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
+                row[title] = imaging.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
             yield visualize.titled(row)
 
     animate("slots.gif", zip(*map(panels, clips), strict=True))
@@ -107,7 +108,7 @@ def crossing(astronaut: Path, coffee: Path) -> None:
     """A made-up clip, in which things from three photos slide into each other, and what video.pt makes of it."""
     things = []
     for path, height in (get_sample_data("grace_hopper.jpg", asfileobj=False), 170), (astronaut, 180), (coffee, 105):
-        rgb = media.read_photo(Path(path))
+        rgb = imaging.read_photo(Path(path))
         inside = predict.find(rgb, "checkpoints/video.pt", photo_bias=0).ids[0] > 0
         thing = Image.fromarray(np.dstack([rgb, inside * np.uint8(255)]))
         things.append(thing.resize((height * thing.width // thing.height, height)))

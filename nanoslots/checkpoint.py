@@ -27,7 +27,7 @@ from nanoslots.interface import Model, Pretrained, Recipe
 FORMAT = 2
 # For each model of format 1: its file, what a setting that it lacks meant, and the settings that no longer exist.
 FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
-    "motok": ("additions.motok_plus", {}, ["cluster_weight"]),
+    "motok": ("additions.motok_plus", {}, []),
     "dinosaur": ("additions.dinosaur_plus", {}, []),
     "common_fate": (
         "additions.common_fate",

@@ -7,11 +7,12 @@ from pathlib import Path
 from PIL import Image
 
 from data import Clip
-from nanoslots import cache, interface, media
+from nanoslots import cache, interface
 from nanoslots.datasets import coco_voc, davis, folders, movi, npy, tri_pd_kitti
 from nanoslots.datasets.source import WHERE, Source, Wanted
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
+from nanoslots.media import footage, imaging
 
 Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
 
@@ -69,13 +70,13 @@ def wanted_by(model: Model, source: Source, split: str) -> Wanted:
 
 def plain_photo(path: Path, cache_dir: Path) -> Path:
     """data.py takes 8 bits without transparency. Any other photo is converted, once."""
-    with media.opened(path) as image:
+    with imaging.opened(path) as image:
         if image.format == "JPEG" or path.is_relative_to(cache_dir):
             return path
-    copy = cache_dir / "footage" / f"{cache.key(path, media.VERSION)}.png"
+    copy = cache_dir / "footage" / f"{cache.key(path, footage.VERSION)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
-            Image.fromarray(media.read_photo(path)).save(draft, compress_level=1)
+            Image.fromarray(imaging.read_photo(path)).save(draft, compress_level=1)
     return copy
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 import data
 from data import Clip
 from metrics import VOID
-from nanoslots import cache, interface, media
+from nanoslots import cache, interface
 from nanoslots.interface import Model
-from nanoslots.media import video
+from nanoslots.media import footage, imaging, video
 from nanoslots.media.results import PALETTE
 from nanoslots.prediction import inference
 
@@ -77,12 +77,12 @@ def panels(model: Model, clip: Clip) -> list[dict[str, np.ndarray]]:
         ids = inference.id_map(out, size).numpy()
         row["the slots' masks"] = overlay(rgb, ids, interface.options(model).background)
         if interface.options(model).draws_frames:
-            row["what the slots draw"] = media.resized(pixels(inference.drawing(model, out)), size)
+            row["what the slots draw"] = imaging.resized(pixels(inference.drawing(model, out)), size)
         if "tokens" in out:
-            row["the true tokens"] = PALETTE[media.resized(out["tokens"].byte().cpu().numpy(), size)]
+            row["the true tokens"] = PALETTE[imaging.resized(out["tokens"].byte().cpu().numpy(), size)]
         if "reconstruction" in out:  # a model with tokens makes it from those, and no slot has a part in it
             title = "those tokens, decoded" if "tokens" in out else "what the slots draw"
-            row[title] = media.resized(pixels(out["reconstruction"], low=-1), size)
+            row[title] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
         rows.append(row)
     return rows
 
@@ -122,7 +122,7 @@ def forming(model: Model, clips: list[Clip], path: Path, step: int, kept: int) -
         row[f"masks at step {step}"] = row["the slots' masks"]
         titles = [title for title in ("input", f"masks at step {step}", "what the slots draw") if title in row]
         columns.append(np.vstack([titled({title: row[title]}) for title in titles]))
-    pictures = list(islice(media.frames(path), kept)) if path.exists() else []  # a killed run may have left more
+    pictures = list(islice(footage.frames(path), kept)) if path.exists() else []  # a killed run may have left more
     write_gif(path, [*pictures, np.hstack(columns)], rate=4)
     return len(pictures) + 1
 
@@ -132,7 +132,7 @@ def motion(batches: data.Batches, out: Path) -> None:
     size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
     for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
         rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
-        tiles.append(overlay(media.resized(rgb, size), media.resized(ids, size), background=True))
+        tiles.append(overlay(imaging.resized(rgb, size), imaging.resized(ids, size), background=True))
     write_png(out / "motion.png", np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)]))
 
 

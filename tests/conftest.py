@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 import train
 from baselines import dinosaur_resnet
-from nanoslots import visualize
+from nanoslots import prepare, visualize
 from nanoslots.datasets import download
 
 ROOT = Path(__file__).parent.parent
@@ -94,6 +94,24 @@ def from_hub(repository, file="model.safetensors"):
         return hf_hub_download(repository, file)
     except LocalEntryNotFoundError:
         pytest.skip(f"needs a network, to download {repository}")
+
+
+def loaded(name, split, root, cache_dir, limit=None, size=(32, 32), names=(), motion="none", url=None, left_out=None):
+    """A data set's clips. The list `left_out` gets the causes."""
+    source = prepare.Source(name, str(root), url or "http://127.0.0.1:9", str(cache_dir))
+    clips = prepare.load(source, prepare.Wanted(split, limit, list(names), size, motion))
+    if left_out is not None:
+        left_out += source.left_out
+    return clips
+
+
+def as_eq_2(decoder, slots, positions):
+    """DINOSAUR's MLP decoder, written as its paper has it."""
+    x = slots[:, :, None] + positions
+    for layer in [decoder.first, *decoder.middle]:
+        x = layer(x).relu()
+    masks = decoder.alpha(x).softmax(dim=1)
+    return (decoder.feature(x) * masks).sum(dim=1), masks[..., 0]
 
 
 def scores(folder):

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import fails
+from conftest import as_eq_2, fails
 from pytest import approx
 from torch.testing import assert_close
 
@@ -47,7 +47,7 @@ def test_what_each_reads_redraws_and_learns(encoder, vit, target):
     if target == "pixels":
         drawn, wanted = model.decoder(out["slots"][0], 8, 8)[0], video[0] * 2 - 1
     else:
-        drawn, _ = model.decoder.plain(out["slots"][0], model.decoder.positions(2, 2))
+        drawn, _ = as_eq_2(model.decoder, out["slots"][0], model.decoder.positions(2, 2))
         wanted = pretrained.flatten(1, 2) + (vit == "tuned")
     assert_close(out["loss"], F.mse_loss(drawn, wanted))
     out["loss"].backward()
@@ -57,7 +57,7 @@ def test_what_each_reads_redraws_and_learns(encoder, vit, target):
 @pytest.mark.parametrize("optimizer, vit", list(product(["adam", "muon"], ["tuned", "new"])))
 def test_the_encoder_has_adam_and_a_rate_of_its_own(encoder, optimizer, vit):
     model = small(encoder, vit=vit, optimizer=optimizer, lr=4e-4)
-    found = optimize.optimizers(model, model.config)
+    found = optimize.optimizers(model)
     group = found[0].param_groups[1]
     assert group["peak"] == approx(4e-5 if vit == "tuned" else 4e-4)  # Appendix C.1
     assert set(group["params"]) == set(model.learner.parameters())
@@ -69,7 +69,7 @@ def test_a_tuned_encoder_collapses_and_a_frozen_one_cannot(encoder):
     def flat(vit):
         model = small(encoder, vit=vit, tuning=10.0, optimizer="adam", lr=1e-3)
         batches = iter([{"video": torch.rand(4, 1, 3, 2, 2).repeat_interleave(16, 3).repeat_interleave(16, 4)}] * 40)
-        steps = train.descend(model, batches, optimize.optimizers(model, model.config), [1.0] * 40)
+        steps = train.descend(model, batches, optimize.optimizers(model), [1.0] * 40)
         first, *_, last = (out["losses"]["flat"].item() for (out,) in steps)
         return last / first
 

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import fails, from_hub, picture, scores, vit_weights
+from conftest import as_eq_2, fails, from_hub, picture, scores, vit_weights
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from scipy import ndimage, stats
 from torch.testing import assert_close
 
+import dinosaur
 import motok
 import predict
 import slot_attention
@@ -56,7 +57,7 @@ def test_slot_attention_against_a_loop(kind):
         slots = layer.gru(read, slots)
         slots = slots + layer.mlp(slots)
     found = layer(first[None], features[None])
-    assert_close(found, slots[None] if kind is savi.Corrector else (slots[None], shares[None]))
+    assert_close(found, (slots[None], shares[None]))
 
 
 @pytest.mark.parametrize("module", [steve, slate, dinosaur_resnet])
@@ -140,8 +141,8 @@ def test_savis_loss_against_a_loop():
 
 def test_guided_slots_paint_where_they_attend_and_answer_for_their_own_errors():
     model, batch, read = quick(savi, slots=3), clip(1), []
-    attend, painted = model.corrector.attend, outputs_of(model.decoder.paint)
-    model.corrector.attend = lambda *inputs: read.append(attend(*inputs)) or read[-1]
+    attend, painted = model.corrector.forward, outputs_of(model.decoder.paint)
+    model.corrector.forward = lambda *inputs: read.append(attend(*inputs)) or read[-1]
     out, target = model(batch), F.avg_pool2d(savi.as_target("flow", batch["flow"])[0], 4)
     wishes = painted[0][:, 2].exp() * read[-1][1].view(3, 8, 8)
     assert_close(out["masks"][0, 0], wishes / wishes.sum(0), atol=1e-4, rtol=0)
@@ -273,7 +274,9 @@ def test_which_predictions_a_token_reaches(decoder, moved):
 def test_steve_ms_motion_loss_is_motoks(ids):
     masks = torch.randn(2, 4, 16).softmax(1)
     motion = torch.tensor(ids)[torch.randint(len(ids), (2, 16, 16))]
-    assert_close(steve.motion_loss(masks, motion), motok_plus.motion_loss(masks, motok.segments(motion)))
+    assert_close(
+        steve.motion_loss(masks, motion), motok_plus.motion_loss(masks, motok.segments(motion, int(motion.max())))
+    )
     out = quick(steve, motion="gt", motion_weight=3)(clip())
     assert_close(out["loss"], sum(out["losses"].values()) + 2 * out["losses"]["motion"])
 
@@ -303,7 +306,7 @@ def test_from_scratch_the_slots_read_the_photo_and_redraw_the_vit(encoder):
     video, features = clip(1)["video"], torch.randn(1, 1, 2, 2, 64)
     out, total = model({"video": video, "features": features}), 0
     for place, target in zip(model.decoder.positions(2, 2), features.view(4, 64), strict=True):
-        y, _ = model.decoder.plain(out["slots"][0], place[None])
+        y, _ = as_eq_2(model.decoder, out["slots"][0], place[None])
         total += (y - target).square().mean() / 4
     assert_close(out["loss"], total)
     assert_close(model({"video": video})["slots"], out["slots"])  # the target differs, the slots do not
@@ -318,8 +321,8 @@ def test_a_spotlight_is_the_gaussian_of_its_attention_and_biases_the_papers_deco
         gaussian = stats.multivariate_normal(np.average(grid, 0, weights), variance)
         assert bias[0, k].numpy() == approx(gaussian.logpdf(grid) + math.log(2 * math.pi), abs=1e-4)
 
-    decoder, slots = dinosaur_resnet.MLPDecoder(8, 6, 16, 3, 5, 7), torch.randn(1, 2, 8)
-    y, masks = decoder.plain(slots, positions := decoder.positions(5, 7))
+    decoder, slots = dinosaur.BroadcastMLP(8, 6, 16, 3, 5, 7), torch.randn(1, 2, 8)
+    y, masks = as_eq_2(decoder, slots, positions := decoder.positions(5, 7))
     assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, 0 * bias), (y, masks))
     assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, bias)[1], (masks.log() + bias).softmax(1))
 
@@ -359,7 +362,7 @@ def test_a_step_of_the_paper_preset_moves_every_weight(module, changes, masks, r
     before = {name: x.clone() for name, x in model.state_dict().items()}
     out = model({name: x for name, x in clip(1, config.height, config.width).items() if name in model.needs})
     out["loss"].backward()
-    optimize.optimizers(model, config)[0].step()
+    optimize.optimizers(model)[0].step()
     assert out["masks"].shape[2:] == masks
     still = [name for name, x in model.state_dict().items() if x.equal(before[name])]
     assert still == [name for name in before if name.startswith("frozen.")]

@@ -40,17 +40,35 @@ def test_seeds_train_apart_go_on_and_are_averaged(tmp_path, capsys):
 
 
 def saved(seed, mbo, step=9, **settings):
-    return {"settings": {"model": "m", "seed": seed, **settings}, "log": [{"step": step, "mbo": mbo}]}
+    return {"settings": {"model": "m", "seed": seed, **settings}, "log": [{"step": step, "mbo": mbo}], "split": "test"}
 
 
 def test_tables_keep_text_as_text_and_unfinished_runs_apart():
     runs = [saved(0, 1.0, data_dir="=a_b|5%"), saved(1, 3.0, data_dir="=a_b|5%"), saved(0, 7.0, data_dir="c")]
-    assert tables.table(runs, ["mbo"], "csv").splitlines()[1:] == ["'=a_b|5%,2,2.00,1.41", "c,1,7.00,"]
-    assert tables.table(runs, ["mbo"], "markdown").splitlines()[2] == r"| =a_b\|5% | 2 | 2.00 &plusmn; 1.41 |"
-    line = r"=a\_b\symbol{124}5\symbol{37} & 2 & 2.00 $\pm$ 1.41 \\"
-    assert tables.table(runs, ["mbo"], "latex").splitlines()[3] == line
-    lines = tables.table([saved(0, 1.0), saved(1, 3.0, step=4)], ["mbo"]).splitlines()
-    assert [line.split() for line in lines] == [["step", "seeds", "mbo"], ["9", "1", "1.00"], ["4", "1", "3.00"]]
+    runs = dict(zip("xyz", runs, strict=True))
+    assert tables.table(runs, "csv").splitlines()[1:] == ['\'=a_b|5%,2,2.00,1.41,test,"x, y"', "c,1,7.00,,test,z"]
+    assert " ".join(tables.table(runs, "markdown").splitlines()[2].split()).startswith(
+        r"| =a_b\|5% | 2 | 2.00 &plusmn; 1.41 |"
+    )
+    assert r"=a\_b\textbar{}5\% & 2 & 2.00 $\pm$ 1.41 & test & x, y \\" in " ".join(tables.table(runs, "latex").split())
+    lines = tables.table({"x": saved(0, 1.0), "y": saved(1, 3.0, step=4)}).splitlines()
+    assert [line.split()[:3] for line in lines] == [["step", "seeds", "mbo"], ["9", "1", "1.00"], ["4", "1", "3.00"]]
+
+
+def test_latex_prints_each_sign_as_typed():
+    typed = r"\textless{}a\textgreater{}\{\}\textbackslash{}\textasciitilde{}\textasciicircum{}-{}-{}-{[}"
+    assert tables.quoted("<a>{}\\~^---[", "latex") == typed
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_run_with_a_setting_that_the_others_lack_is_a_row_of_its_own(seed):
+    runs = {"old": saved(0, 1.0), "new": saved(seed, 3.0, aux_weight=0.1), "other": saved(0, 5.0, model="n", own=1)}
+    rows = list(csv.DictReader(io.StringIO(tables.table(runs, "csv"))))
+    assert [(row["aux_weight"], row["seeds"], row["runs"]) for row in rows[:2]] == [
+        ("", "1", "old"),
+        ("0.1", "1", "new"),
+    ]
+    assert "own" not in rows[0]
 
 
 def test_partial_takes_what_fits_and_lists_the_rest(tmp_path, capsys):
@@ -73,3 +91,13 @@ def test_a_film_changes_no_weight_goes_on_and_spares_a_users_file(run, tmp_path)
     assert Image.open(filmed / "forming.gif").n_frames == 3
     (plain / "forming.gif").write_text("mine")
     assert "of its own" in fails(train.main, ["--resume", str(plain), "--steps", "3", "--film"])
+
+
+def test_a_killed_run_repeats_no_picture_and_leaves_no_draft(run):
+    folder = run("--film")
+    saved = (folder / "checkpoint.pt").read_bytes()
+    train.main(["--resume", str(folder), "--steps", "4"])
+    (folder / "checkpoint.pt").write_bytes(saved)  # as if it was killed before it saved again
+    (folder / ".draft-1-abc.pt").touch()
+    train.main(["--resume", str(folder), "--steps", "4"])
+    assert Image.open(folder / "forming.gif").n_frames == 4 and not list(folder.glob(".*"))

@@ -15,7 +15,8 @@ from nanoslots import checkpoint
 SPY = """
 import sys, torch
 sys.path.insert(0, {root!r})
-import checkpoint, data, train
+import data, train
+from nanoslots import checkpoint
 models, seen, build, sample = [], [], checkpoint.build, data.Batches.__getitem__
 checkpoint.build = lambda settings: models.append(build(settings)) or models[-1]
 data.Batches.__getitem__ = lambda self, i: seen.append(sample(self, i)) or seen[-1]

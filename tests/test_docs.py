@@ -16,7 +16,7 @@ from test_own_files import write_video
 import evaluate
 import predict
 import train
-from nanoslots import checkpoint, cli, prepare, toy
+from nanoslots import checkpoint, prepare, toy
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
@@ -47,12 +47,15 @@ def test_commands_parse(script, flags, monkeypatch, tmp_path):
     class Parsed(Exception):
         pass
 
-    def parse_and_stop(parser, argv):
-        real(parser, argv)
+    def stop(*_, **__):
         raise Parsed
 
-    real, saved = cli.Parser.parse_args, checkpoint.load(ROOT / "checkpoints/motok.pt") | {"optimizers": []}
-    monkeypatch.setattr(cli.Parser, "parse_args", parse_and_stop)
+    saved = checkpoint.load(ROOT / "checkpoints/motok.pt") | {"optimizers": []}
+    monkeypatch.setattr(train, "train_all", stop)
+    monkeypatch.setattr(train.flags, "check_resume", stop)
+    for name in "score_run", "score_predictions":
+        monkeypatch.setattr(evaluate, name, stop)
+    monkeypatch.setattr(checkpoint, "load_model", stop)
     monkeypatch.setattr(checkpoint, "load", lambda _: saved)
     with pytest.raises(Parsed):
         SCRIPTS[script].main([word for word in shlex.split(flags) if word != "--help"])
@@ -77,7 +80,7 @@ def test_help_explains_every_flag(model, capsys):
 
 
 def copy_project(to):
-    for folder in ("checkpoints", "baselines", "lab", "plumbing"):
+    for folder in ("checkpoints", "additions", "baselines", "nanoslots"):
         shutil.copytree(ROOT / folder, to / folder)
     for file in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(file, to)
@@ -104,14 +107,14 @@ def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
 
 @pytest.mark.parametrize("model", train.MODELS)
 def test_a_model_file_runs_alone(model, tmp_path):
-    imports = {"common_fate": ["motok", "dinosaur"], "dinosaur_resnet": ["dinosaur"], "dinosaur_ablation": ["dinosaur"]}
-    if model in ("dinosaur", *imports):
+    """The three that are built from the papers' pieces run in a clone."""
+    if model.startswith(("dinosaur", "common_fate")):
         from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
-    if model == "dinosaur_ablation":
-        shutil.copytree(ROOT / "baselines", tmp_path / "baselines")
-    for name in [model, *imports.get(model, [])]:
-        shutil.copy(train.MODELS[name].__file__, tmp_path)
-    assert b"masks (2, " in subprocess.check_output([sys.executable, f"{model}.py"], cwd=tmp_path)
+    command, folder = ["-m", train.MODELS[model].__name__], ROOT
+    if model not in ("common_fate", "dinosaur_resnet", "dinosaur_ablation"):
+        file = next(file for file in (ROOT / f"{model}.py", ROOT / f"baselines/{model}.py") if file.exists())
+        command, folder = ["-I", shutil.copy(file, tmp_path)], tmp_path
+    assert b"masks (2, " in subprocess.check_output([sys.executable, *command], cwd=folder)
 
 
 @pytest.mark.parametrize("name, margin", [("motok", 35), ("dinosaur", 10), ("video", 10)])
@@ -141,12 +144,12 @@ USER = """
 import importlib, multiprocessing, pkgutil
 import nanoslots
 from nanoslots import predict, train
-import cache, data
+import metrics, data
 
 if __name__ == "__main__":
-    for module in pkgutil.iter_modules(nanoslots.__path__):
-        importlib.import_module(f"nanoslots.{module.name}")
-    assert cache.MINE and data.MINE
+    for module in pkgutil.walk_packages(nanoslots.__path__, "nanoslots."):
+        importlib.import_module(module.name)
+    assert metrics.MINE and data.MINE
     multiprocessing.set_start_method("spawn")  # as on macOS and Windows: a loader imports everything anew
     train.fit(steps=1, batch_size=2, train_samples=2, val_samples=1, workers=1, device="cpu", out="fitted")
     assert predict.find("fitted/masks.png", "checkpoints/motok.pt").ids.any()
@@ -160,8 +163,8 @@ def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
     subprocess.run([*pip, "--target", tmp_path / "site", tmp_path / "source"], check=True)  # it builds a wheel
     assert not (tmp_path / "site/data.py").exists() and (tmp_path / "site/nanoslots/checkpoints/video.pt").exists()
     shipped = {file.name for file in (tmp_path / "site/nanoslots").glob("*.py")}
-    assert shipped.isdisjoint({"my_notes.py", "setup.py"}) and {"toy.py", "tfrecord.py", "launch.py"} <= shipped
-    for name, text in {"data": "MINE = True", "cache": "MINE = True", "user": USER}.items():
+    assert shipped.isdisjoint({"my_notes.py", "setup.py"}) and {"toy.py", "motok.py", "data.py"} <= shipped
+    for name, text in {"data": "MINE = True", "metrics": "MINE = True", "user": USER}.items():
         (tmp_path / f"{name}.py").write_text(text)
     paths = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(tmp_path / "site")])}
     subprocess.run([sys.executable, "user.py"], cwd=tmp_path, env=paths, check=True)

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from conftest import fails, id_map, picture, scores
+from conftest import fails, id_map, loaded, picture, scores
 from PIL import Image
 from pytest import approx
 
 import data
-from nanoslots.datasets import tri_pd_kitti
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +46,7 @@ def kitti(tmp_path):
 
 @pytest.mark.parametrize("source, objects", [("files", 2), ("gt", 1), ("flow", 1)])
 def test_tri_pd_at_the_papers_size(tri_pd, tmp_path, source, objects):
-    (clip,) = tri_pd_kitti.tri_pd("train", tri_pd, tmp_path, None, (480, 968), ["motion", "flow", "depth"], source)
+    (clip,) = loaded("tri_pd", "train", tri_pd, tmp_path, None, (480, 968), ["motion", "flow", "depth"], source)
     motion = data.read(clip, "motion")[0]
     assert motion.max() == objects and motion[100:200, 200:400].all() and not motion[99].any()
     assert data.read(clip, "flow")[0, :, 150, 300].tolist() == approx([10, -20], abs=0.02)
@@ -55,17 +54,17 @@ def test_tri_pd_at_the_papers_size(tri_pd, tmp_path, source, objects):
 
 
 def test_tri_pd_protocol(tri_pd, tmp_path):
-    (clip,) = tri_pd_kitti.tri_pd("val", tri_pd, tmp_path, None, (48, 96), [], "files")
+    (clip,) = loaded("tri_pd", "val", tri_pd, tmp_path, None, (48, 96), [], "files")
     truth = data.read(clip, "truth")
     assert truth.shape == (2, 120, 242) and truth.unique().tolist() == [0, 1, 2]
 
 
 def test_kitti_instances_official_and_relabelled(kitti, tmp_path):
-    official = data.read(tri_pd_kitti.kitti("val", kitti, tmp_path, None, (32, 96), [], "none")[0], "truth")[0]
+    official = data.read(loaded("kitti", "val", kitti, tmp_path, None, (32, 96), [], "none")[0], "truth")[0]
     assert official.shape == (92, 312) and official[[0, 40, 40], [0, 50, 130]].tolist() == [0, 2, 1]
     picture(tmp_path / "ref/rgb/0.png", 92, 312)
     id_map(tmp_path / "ref/instance/0.png", official.byte().numpy() * 50)
-    assert data.read(tri_pd_kitti.kitti("val", tmp_path / "ref", tmp_path, None, (32, 96), [], "none")[0], "truth")[
+    assert data.read(loaded("kitti", "val", tmp_path / "ref", tmp_path, None, (32, 96), [], "none")[0], "truth")[
         0
     ].equal(official)
 
@@ -77,7 +76,7 @@ def test_a_kitti_mask_of_another_shape_or_depth_is_named(kitti, tmp_path, spoil,
     mask = kitti / "training/instance/000000_10.png"
     id_map(mask, spoil(np.array(Image.open(mask))))
     with pytest.raises(ValueError, match=f"000000_10.png.* {cause}"):
-        tri_pd_kitti.kitti("val", kitti, tmp_path, None, (32, 96), [], "none")
+        loaded("kitti", "val", kitti, tmp_path, None, (32, 96), [], "none")
 
 
 def test_tri_pd_masks_in_colour_or_of_another_shape(tmp_path):
@@ -85,11 +84,11 @@ def test_tri_pd_masks_in_colour_or_of_another_shape(tmp_path):
     colours[50:90, 20:60], colours[50:90, 100:140] = (255, 255, 0), (0, 0, 255)
     picture(scene / "rgb/camera_01/0.png", 152, 242)
     id_map(scene / "ari_masks/camera_01/0.png", colours)
-    (clip,) = tri_pd_kitti.tri_pd("val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
+    (clip,) = loaded("tri_pd", "val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
     assert data.read(clip, "truth").unique(return_counts=True)[1][1:].tolist() == [1600, 1600]
     id_map(scene / "ari_masks/camera_01/0.png", colours[:100])
     with pytest.raises(ValueError, match="does not fit"):
-        tri_pd_kitti.tri_pd("val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
+        loaded("tri_pd", "val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
 
 
 def test_from_tri_pd_to_kitti(tri_pd, kitti, run):

@@ -49,7 +49,7 @@ def test_dinosaurs_last_round_is_its_masks(rows, run, encoder):
     first, _, _, rounds = predict.find(RGB[0], folder, "cpu").explain()
     assert np.array_equal(rounds["round 7"], first["the slots' masks"])
     assert not np.array_equal(rounds["round 1"], rounds["round 7"])
-    assert not np.array_equal(first["all slots redraw"], first["the ViT's features"])
+    assert not np.array_equal(first["all slots reconstruct"], first["the ViT's features"])
 
 
 @pytest.mark.parametrize(

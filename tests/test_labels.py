@@ -7,15 +7,15 @@ import zipfile
 
 import numpy as np
 import pytest
-from conftest import ROOT, fails, id_map, picture, scores
+from conftest import ROOT, fails, id_map, loaded, picture, scores
 from PIL import Image, ImageFilter
 from pytest import approx
 from test_photos import SQUARE, WIDE, coco, voc  # noqa: F401
 
 import data
 import evaluate
-from nanoslots import checkpoint, prepare, scoring, toy
-from nanoslots.datasets import coco_voc, ground_truth
+from nanoslots import checkpoint, datasets, prepare, scoring, toy
+from nanoslots.datasets import coco_voc, folders, ground_truth
 from nanoslots.scoring import discovery
 
 SHIPPED = ROOT / "checkpoints/motok.pt"
@@ -25,7 +25,7 @@ TWO = DISC + np.uint8(2 * (X > 45))
 
 
 def report(tmp_path, *flags):
-    evaluate.main([str(x) for x in (*flags, "--device", "cpu", "--json", tmp_path / "report.json")])
+    evaluate.main([str(x) for x in (*flags, "--device", "cpu", "--overwrite", "--json", tmp_path / "report.json")])
     return next(iter(json.loads((tmp_path / "report.json").read_text()).values()))
 
 
@@ -33,7 +33,11 @@ def truth_of(tmp_path, image, name="x.png"):
     picture(tmp_path / "images/x.jpg")
     (tmp_path / "masks").mkdir(exist_ok=True)
     image.save(tmp_path / "masks" / name)
-    return np.array(Image.open(footage.davis_masks(tmp_path / "images/x.jpg", tmp_path / "cache")["truth"]))
+    photo, source = (
+        tmp_path / "images/x.jpg",
+        prepare.Source("folder", str(tmp_path), cache_dir=str(tmp_path / "cache")),
+    )
+    return np.array(Image.open(folders.truth_of(photo, data.Clip({"video": photo}), source)["truth"]))
 
 
 def grey(ids, dtype=np.uint8):
@@ -164,8 +168,8 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy, run, cap
 
 
 def test_two_kinds_of_motion_mask_do_not_share_a_cache(tmp_path):
-    (folder,) = prepare.toy_folders("train", tmp_path, 1)
-    files = [npy.clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
+    (folder,) = toy.write("toy", "train", tmp_path, 1)
+    files = [datasets.npy.clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
     assert files[0]["motion"] != files[1]["motion"]
 
 
@@ -244,7 +248,7 @@ def test_a_linked_clip_keeps_its_masks(tmp_path):
         (tmp_path / "in/JPEGImages/c").symlink_to(tmp_path / "elsewhere")
     except OSError:
         pytest.skip("this user may not make links")
-    (clip,) = footage.folder("val", tmp_path / "in", tmp_path / "cache", None, (32, 32), [], True)
+    (clip,) = loaded("folder", "val", tmp_path / "in", tmp_path / "cache")
     assert np.array_equal(data.read(clip, "truth"), toy.make_clip(0)["segment"][:3, ..., 0])
 
 
@@ -262,15 +266,15 @@ def test_davis_is_downloaded_and_both_years_lists_are_read(davis, server, tmp_pa
     with zipfile.ZipFile(server.root / "DAVIS-2017-Unsupervised-trainval-480p.zip", "w") as archive:
         for path in davis.rglob("*.*"):
             archive.write(path, path.relative_to(davis.parent))
-    assert davis.listed("val", tmp_path / "d", server.url) == [tmp_path / "d/DAVIS/JPEGImages/480p/cow"]
+    assert datasets.davis.listed("val", tmp_path / "d", server.url) == [tmp_path / "d/DAVIS/JPEGImages/480p/cow"]
     shutil.rmtree(davis / "ImageSets/2017")
     (davis / "ImageSets/480p").mkdir()
     lines = [f"/JPEGImages/480p/bear/{t:05d}.jpg /Annotations/480p/bear/{t:05d}.png \r\n" for t in range(3)]
     (davis / "ImageSets/480p/val.txt").write_text("".join(lines))
-    assert davis.listed("val", davis, server.url) == [davis / "JPEGImages/480p/bear"]
+    assert datasets.davis.listed("val", davis, server.url) == [davis / "JPEGImages/480p/bear"]
     (davis / "ImageSets/480p/val.txt").write_text("")
     with pytest.raises(ValueError, match="val.txt names no clip"):
-        davis.listed("val", davis, server.url)
+        datasets.davis.listed("val", davis, server.url)
 
 
 def test_an_image_model_is_scored_on_whole_clips(davis, run, encoder, tmp_path):
@@ -289,7 +293,7 @@ def test_another_programs_masks_are_scored(davis, coco, tmp_path):  # noqa: F811
     (tmp_path / "theirs/cow/1.png").unlink()
     assert "2 masks for cow, which has 3 frames" in fails(report, tmp_path, *flags)
 
-    for i, clip in enumerate(coco_voc.coco("val", coco, None, tmp_path, None)):
+    for i, clip in enumerate(loaded("coco", "val", coco, tmp_path, None)):
         id_map(tmp_path / f"photos/{i}.png", data.read(clip, "truth")[0].byte().numpy())
     assert report(tmp_path, "--data", "coco", "--data_dir", coco, "--predictions", tmp_path / "photos")["mbo"] == 100
 
@@ -324,7 +328,7 @@ def reshaped(how):
 )
 def test_coco_variants_give_the_clean_labels(coco, tmp_path, changes):  # noqa: F811
     def labels():
-        clip = coco_voc.coco("val", coco, None, tmp_path, None)[0]
+        clip = loaded("coco", "val", coco, tmp_path, None)[0]
         return data.read(clip, "truth").tolist(), data.read(clip, "classes").unique(return_inverse=True)[1].tolist()
 
     clean = labels()
@@ -347,14 +351,17 @@ def test_an_unusable_annotation_is_named_and_its_photo_left_out(coco, tmp_path, 
 
 def test_coco_boxes_and_lists(coco, tmp_path):  # noqa: F811
     picture(coco / "val2017/0.jpg", 20, 30)
-    assert coco_voc.coco_boxes(coco, None, 1, None)[0][1].tolist() == [[5, 2.5, 15, 12.5], [12.5, 10, 25, 17.5]]
+    assert coco_voc.coco_boxes(prepare.Source("coco", str(coco), val_samples=1), None)[0][1].tolist() == [
+        [5, 2.5, 15, 12.5],
+        [12.5, 10, 25, 17.5],
+    ]
     (listed := tmp_path / "list.txt").write_text("1.jpg\n", "utf-16")
     with pytest.raises(ValueError, match="UTF-16"):
-        coco_voc.coco_boxes(coco, None, None, listed)
+        coco_voc.coco_boxes(prepare.Source("coco", str(coco), val_samples=None), listed)
     for box in (None, [float("nan"), 5, 20, 20], [10, 5, float("inf"), 20], [10, None, 20, 20]):
         edit(coco, thing=lambda x, box=box: x | {"bbox": box, "id": 5})
-        with pytest.raises(ValueError, match='annotation 5 of 0.jpg has no "bbox"'):
-            coco_voc.coco_boxes(coco, None, None, None)
+        coco_voc.coco_boxes(source := prepare.Source("coco", str(coco)))
+        assert 'annotation 5 of 0.jpg has no "bbox"' in source.left_out[0]
 
 
 def test_a_photo_with_309_objects():
@@ -367,4 +374,4 @@ def test_a_photo_with_309_objects():
 def test_voc_without_its_lists(voc):  # noqa: F811
     shutil.rmtree(voc / "VOCdevkit/VOC2012/ImageSets")
     with pytest.raises(FileNotFoundError, match="val.txt is missing"):
-        coco_voc.voc("train", voc, None, None)
+        loaded("voc", "train", voc, voc)

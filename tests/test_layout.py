@@ -1,22 +1,30 @@
-"""Imports run one way, the paper's half of a model file stands alone, and moved names stay reachable."""
+"""Imports run one way, the five files stand alone, and the code that is read is the code that trains."""
 
 import ast
+import importlib
 import inspect
+import shutil
+import subprocess
+import sys
+import textwrap
 from graphlib import TopologicalSorter
 
 import pytest
 import torch
 from conftest import ROOT
 
+import dinosaur
 import metrics
+import motok
 import train
-from nanoslots import checkpoint, cli, errors, interface, prepare
+from nanoslots import checkpoint, prepare
 from nanoslots.scoring import discovery
-from nanoslots.scoring.tally import Tally
-from nanoslots.training import flags
 
-FILES = [*ROOT.glob("*.py"), *ROOT.glob("baselines/*.py"), *ROOT.glob("lab/*.py"), *ROOT.glob("plumbing/*.py")]
-MODULES = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in FILES}
+FILES = [
+    *ROOT.glob("*.py"),
+    *(x for name in ("additions", "baselines", "nanoslots") for x in (ROOT / name).rglob("*.py")),
+]
+MODULES = {".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file for file in FILES}
 
 
 def imports(module):
@@ -36,35 +44,62 @@ def reached(module):
 
 def test_there_is_no_circle():
     order = list(TopologicalSorter({module: imports(module) for module in MODULES}).static_order())
-    assert order.index("data") < order.index("prepare") < order.index("train")
+    assert order.index("data") < order.index("nanoslots.prepare") < order.index("train")
 
 
-def test_models_and_metrics_stand_alone_and_data_knows_no_checkpoint_or_flag():
-    assert not any(map(imports, ["motok", "dinosaur", "slot_attention", "metrics"]))
-    assert reached("common_fate") == {"motok", "dinosaur"}
-    assert {"footage", "toy", "data"} <= reached("prepare")
-    assert not (reached("prepare") | reached("features")) & {"cli", "checkpoint", "plumbing.flags", "motok"}
+def test_the_top_has_eight_scripts_and_data_knows_no_model():
+    alone = ["motok", "dinosaur", "slot_attention", "data", "metrics"]
+    assert {file.stem for file in ROOT.glob("*.py")} == {*alone, "train", "evaluate", "predict"}
+    assert not any(map(imports, alone))
+    assert not reached("nanoslots.prepare") & {"nanoslots.checkpoint", "motok", "dinosaur"}
 
 
-def test_moved_names_are_still_found():
-    assert (cli.plain_errors, cli.read_flags) == (errors.plain_errors, flags.read_flags)
-    assert (checkpoint.Options, Tally) == (interface.Options, Tally)
-    assert not hasattr(cli, "no_such_name")
+@pytest.mark.parametrize("name, said", [("data", "video (4, 2, 3, 32, 32)"), ("metrics", "FG-ARI 0.32")])
+def test_data_and_metrics_run_when_copied_alone(name, said, tmp_path):
+    shutil.copy(MODULES[name], tmp_path)
+    assert said in subprocess.check_output([sys.executable, "-I", f"{name}.py"], cwd=tmp_path, text=True)
+
+
+def test_a_file_is_one_module_however_it_is_reached():
+    for name in "train", "motok", "baselines.savi", "additions.motok_plus":
+        assert importlib.import_module(f"nanoslots.{name}") is importlib.import_module(name)
+
+
+@pytest.mark.parametrize("preset", ["quick", "gpu", "paper"])
+@pytest.mark.parametrize(
+    "name, kind", [("motok", "toy"), ("motok", "shapes"), ("motok", "scenes"), ("dinosaur", "toy")]
+)
+def test_a_term_planted_in_the_papers_forward_changes_the_weights(name, kind, preset, encoder, monkeypatch, tmp_path):
+    flags = dict(model=name, data=kind, preset=preset, steps=2, warmup=0, batch_size=2, height=32, width=32, frames=1)
+    flags |= dict(train_samples=1, val_samples=1, device="cpu", eval_every=9)
+    flags |= dict(encoder=encoder, hidden=16) if name == "dinosaur" else dict(channels=8)
+    monkeypatch.setattr(train.Record, "finish", lambda _: {})
+    train.fit(**flags, out=tmp_path / "plain")
+
+    paper = motok.MoTok if name == "motok" else dinosaur.Dinosaur
+    source = textwrap.dedent(inspect.getsource(paper.forward))
+    line = "    weights = self.loss_weights()" if name == "motok" else "    return out |"
+    term = "    losses['mine'] = 100 * out['slots'].square().mean()\n"
+    exec(source.replace(line, term + line), planted := dict(vars(inspect.getmodule(paper))))
+    monkeypatch.setattr(paper, "forward", planted["forward"])
+    train.fit(**flags, out=tmp_path / "planted")
+    plain, changed = (checkpoint.load(tmp_path / run) for run in ("plain", "planted"))
+    key = "slot_attention.gru.weight_hh"
+    assert changed["log"][0]["loss_mine"] > 0 and not torch.equal(plain["weights"][key], changed["weights"][key])
 
 
 @pytest.mark.parametrize("name", ["motok", "dinosaur"])
 def test_the_paper_and_the_loop_train_when_pasted(name, encoder):
-    paper, line, _ = MODULES[name].read_text("utf-8").partition("= the paper ends here =")
     pasted = {"__name__": __name__}
-    exec(paper, pasted)
+    exec(MODULES[name].read_text("utf-8"), pasted)
     exec("from collections.abc import Iterable, Iterator\nfrom contextlib import nullcontext", pasted)
     exec(inspect.getsource(train.descend), pasted)
     sizes = dict(slots=3, dim=16, height=16, width=16)
-    model = pasted["MoTok"](channels=8, **sizes) if name == "motok" else pasted["Dinosaur"](encoder, **sizes)
+    model = pasted["MoTok"](channels=8, **sizes) if name == "motok" else pasted["Dinosaur"](encoder=encoder, **sizes)
     batches = iter([{"video": torch.rand(2, 1, 3, 1, 1).expand(-1, -1, -1, 16, 16)}] * 20)
     steps = pasted["descend"](model, batches, [torch.optim.Adam(model.parameters(), 2e-3)], [1.0] * 20)
     losses = [out["loss"].item() for (out,) in steps]
-    assert line and "Config" not in pasted and losses[-1] < losses[0] / 2
+    assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.parametrize("name", ["fg_ari", "mbo", "ari", "f1", "purity"])

@@ -8,8 +8,6 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from itertools import count
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,7 +23,7 @@ import train
 from additions import common_fate, dinosaur_plus, motok_plus
 from nanoslots import cache, checkpoint, cli, interface, optimize, prepare, records
 from nanoslots.scoring import discovery
-from nanoslots.training import record
+from nanoslots.training import machine, record
 from nanoslots.training.machine import Machine
 
 FEW = dict(batch_size=2, device="cpu", train_samples=6, val_samples=1, eval_every=99)
@@ -92,15 +90,14 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     assert_close(saved["weights"][name], model.state_dict()[name], atol=2e-4, rtol=0)
 
 
-def test_each_process_has_noise_of_its_own_and_a_whole_gradient(monkeypatch):
-    monkeypatch.setattr(optimize, "PROCESSES", 2)
-    machine, draws = Machine(cli.Run(device="cpu", grad_accum=4), batch_size=8), set()
+def test_each_process_has_noise_of_its_own(monkeypatch):
+    monkeypatch.setattr(machine, "PROCESSES", 2)
+    one, draws = Machine(dict(device="cpu", precision="auto", grad_accum=4, batch_size=8, seed=0)), set()
     for rank, step in [(0, 0), (1, 0), (0, 1), (1, 1)]:
-        monkeypatch.setattr(optimize, "RANK", rank)
-        machine.seed(step)
+        monkeypatch.setattr(machine, "RANK", rank)
+        one.seed(step)
         draws.add(torch.rand(()).item())
-    machine.backward(loss := torch.ones((), requires_grad=True))
-    assert len(draws) == 4 and loss.grad == 1 / 4  # the mean over processes is DistributedDataParallel's to take
+    assert len(draws) == 4 and one.micro_batch_size == 1
 
 
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
@@ -111,7 +108,7 @@ def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
 
 
 def test_training_skips_the_frames_that_inference_skips(encoder):
-    model = common_fate.Model(common_fate.Config(encoder, height=32, width=32, vit_every=4))
+    model = common_fate.Model(common_fate.Config(encoder, height=32, width=32, vit_every=4, paste=0))
     batches = train.make_batches(model, prepare.Source(train_samples=1), 1, seed=0)
     assert list(batches.clips[0].frames) == [0, 4, 8]
 
@@ -121,26 +118,6 @@ def test_another_number_of_slots_keeps_the_learned_ones(slots):
     saved = checkpoint.load(ROOT / "checkpoints/motok.pt")["weights"]["first_slots"].float()
     model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt", slots=slots)
     assert len(model.first_slots) == slots and torch.equal(model.first_slots[:8], saved[:slots])
-
-
-def test_threads_give_way_to_other_programs_and_come_back(monkeypatch):
-    state = dict(threads=8, free=8)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: state["threads"])
-    monkeypatch.setattr(torch, "set_num_threads", lambda n: state.update(threads=n))
-    monkeypatch.setattr(optimize, "pace", lambda n: n if n <= state["free"] else 0.1 / n**2)
-    monkeypatch.setattr(optimize, "time", SimpleNamespace(perf_counter=count(step=6).__next__))
-
-    def threads_after(free):
-        state["free"] = free
-        for _ in range(4):
-            machine.share_cores()
-        return state["threads"]
-
-    with Machine(cli.Run(device="cpu"), 1) as machine:
-        assert threads_after(1) == 8  # not unless it is asked for
-        machine.run.share_cores = True
-        assert [threads_after(free) for free in (8, 5, 1, 99, 2)] == [8, 4, 1, 8, 2]
-    assert state["threads"] == 8
 
 
 def test_muon_takes_nesterov_steps_and_decays():
@@ -275,7 +252,9 @@ def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
 
 def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
     model, settings = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
-    assert "background" not in settings and interface.options(model) == checkpoint.Options(motion="flow")
+    assert "background" not in settings and interface.options(model) == interface.Options(
+        motion="flow", draws_frames=True
+    )
     assert checkpoint.load_model(ROOT / "checkpoints/motok.pt", refine=64)[0].config.refine == 64
 
 
@@ -285,11 +264,10 @@ def test_compare_and_tensorboard(tmp_path, capsys):
     found = [train.fit(**LESSON, steps=2, lr=lr, tensorboard=True, out=tmp_path / f"_${lr}^$") for lr in (0.1, 0.2)]
     assert "\r" not in "".join(capsys.readouterr())  # output that goes to a file has no progress bars
     records.main([*map(str, sorted(tmp_path.iterdir())), "--out", str(tmp_path / "plot.png")])
-    head, first, second, _ = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert head[:4] == ["run", "lr", "step", "fg_ari"] and (tmp_path / "plot.png").exists()
-    assert [first[1:4], second[1:4]] == [
-        [lr, "2", str(x["fg_ari"])] for lr, x in zip(("0.1", "0.2"), found, strict=True)
-    ]
+    head, first, second = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert head[:4] == ["lr", "seeds", "fg_ari", "mbo"] and (tmp_path / "plot.png").exists()
+    for row, lr, x in zip([first, second], ["0.1", "0.2"], found, strict=True):
+        assert row[:3] == [lr, "1", f"{x['fg_ari']:.2f}"] and row[-2:] == ["validation", str(tmp_path / f"_${lr}^$")]
     events = EventAccumulator(str(tmp_path / "_$0.1^$/tensorboard")).Reload()
     assert [event.value for event in events.Scalars("mbo")] == approx([found[0]["mbo"]])
 
@@ -307,7 +285,8 @@ def test_every_preset_of_every_data_set_passes_its_own_flags(model):
         steps = []
         for preset in ("quick", "gpu"):
             config = train.MODELS[model].preset(preset, name)
-            settings, _ = cli.read_flags(cli.as_flags(asdict(config) | dict(model=model, data=name, preset=preset)))
+            argv = cli.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
+            ((settings, _),) = train.flags.read(train.make_parser, train.MODELS, argv)
             steps.append(settings["steps"])
         assert steps[1] > 5 * steps[0]
     assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features

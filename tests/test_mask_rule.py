@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import fails, id_map, picture, scores
+from conftest import fails, id_map, loaded, picture, scores
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
@@ -13,7 +13,6 @@ from test_photos import coco  # noqa: F401
 
 import metrics
 from nanoslots import checkpoint
-from nanoslots.datasets import coco_voc
 from nanoslots.media import mask_rule
 from nanoslots.media.mask_rule import Rule
 from nanoslots.scoring.tally import Tally
@@ -197,14 +196,14 @@ def test_an_array_of_text_is_named(tmp_path):
 )
 def test_an_outline_that_encloses_nothing_is_left_out(coco, tmp_path, shape):  # noqa: F811
     edit(coco, thing=lambda x: x | {"segmentation": shape, "id": 77} if x["image_id"] == 1 else x)
-    assert len(coco_voc.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "annotation 77" in left_out[0]
+    assert len(loaded("coco", "val", coco, tmp_path, left_out=(left_out := []))) == 2 and "annotation 77" in left_out[0]
 
 
 def test_an_annotation_given_twice_is_left_out(coco, tmp_path):  # noqa: F811
     content = json.loads((file := coco / "annotations/instances_val2017.json").read_text())
     content["annotations"].append(content["annotations"][-1] | {"id": 78})
     file.write_text(json.dumps(content))
-    assert len(coco_voc.coco("val", coco, None, tmp_path, None, left_out := [])) == 2 and "78 of 1.jpg" in left_out[0]
+    assert len(loaded("coco", "val", coco, tmp_path, left_out=(left_out := []))) == 2 and "78 of 1.jpg" in left_out[0]
 
 
 def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():

@@ -75,7 +75,7 @@ def test_matched_miou_by_hand():
 
 def test_slots_keep_their_numbers_from_frame_to_frame():
     masks = (torch.randn(5, 8, 8) * 5).softmax(0)
-    assert torch.equal(inference.keep_order(masks[[2, 0, 4, 1, 3]], recent=masks)[0], masks)
+    assert torch.equal(masks[[2, 0, 4, 1, 3]][inference.slot_order(masks[[2, 0, 4, 1, 3]], recent=masks)[0]], masks)
 
 
 def test_harden_in_strips_equals_one_resize():

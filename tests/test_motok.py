@@ -54,7 +54,7 @@ def test_no_motion_gives_zero_loss_and_finite_gradients():
 def test_extreme_attention_stays_finite_under_autocast(dtype):
     bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
     with torch.autocast("cpu", dtype):
-        slots, masks = motok.SlotAttention(8)(torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
+        slots, masks = motok_plus.biased_read(motok.SlotAttention(8), torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
         loss = motok_plus.motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
     loss.backward()
     assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
@@ -62,7 +62,9 @@ def test_extreme_attention_stays_finite_under_autocast(dtype):
 
 def test_segments_are_averaged_masks():
     ids = torch.randint(4, (2, 8, 12))
-    assert_close(motok.segments(ids), F.avg_pool2d(F.one_hot(ids).movedim(3, 1)[:, 1:].float(), 4).flatten(2))
+    assert_close(
+        motok.segments(ids, int(ids.max())), F.avg_pool2d(F.one_hot(ids).movedim(3, 1)[:, 1:].float(), 4).flatten(2)
+    )
 
 
 def test_conv_gru_by_its_formula():
@@ -270,9 +272,8 @@ def test_the_strided_shortcut_survives_a_backward_pass_with_few_channels():
 
 def test_no_gradient_flows_from_the_centres_back_through_the_masks():
     model = motok_plus.Model(SMALL)
-    _, masks, centres = model.read(
-        torch.randn(1, 4, SMALL.dim), torch.randn(1, 24, SMALL.dim), motok.coordinates(4, 6), None
-    )
+    state = {"features": torch.randn(1, 24, SMALL.dim), "frame": torch.rand(1, 3, 16, 24)}
+    _, masks, centres = model.read(torch.randn(1, 4, SMALL.dim), state).values()
     centres.sum().backward()
     assert masks.requires_grad and all(p.grad is None for p in model.slot_attention.parameters())
     assert any(p.grad is not None for p in model.centroids.parameters())
@@ -284,7 +285,7 @@ def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(decoder, space
     x, found = batch(), []
     for make in (
         lambda: motok.MoTok(**sizes),
-        lambda: motok_plus.Model(replace(motok_plus.preset("paper", "movi_e"), **sizes)),
+        lambda: motok_plus.Model(motok_plus.Config(**sizes)),
     ):
         torch.manual_seed(0)
         out = (model := make())(x)
@@ -369,8 +370,8 @@ def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
 def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
     model, video, features = motok_plus.Model(replace(SMALL, forget=forget)).eval(), batch(B=1, T=3)["video"], []
     for frames in ([0, 2], [1, 2]):  # one frame, after two pasts
-        model.track(video[:, frames], seen=features)
-    assert torch.equal(features[1], features[3]) == forget
+        features.append(model.track(video[:, frames])["features"][:, 1])
+    assert torch.equal(*features) == forget
 
 
 def test_shading_is_the_covariance_of_colour_and_place():
@@ -393,11 +394,22 @@ def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
 
 @pytest.mark.parametrize("guide", [False, True])
 def test_slots_and_added_losses_get_their_own_frame(guide):
-    model = motok_plus.Model(replace(SMALL, guide=guide, background=True, cluster_weight=1.0)).eval()
-    x, seen = batch(), []
-    out = model(x)
-    slots, masks, _ = model.track(x["video"], seen=seen)
+    model = motok_plus.Model(
+        replace(
+            SMALL,
+            guide=guide,
+            background=True,
+            cluster_weight=1.0,
+        )
+    ).eval()
+    out = model(x := batch())
+    slots, masks = out["slots"], out["masks"]
     assert_close(slots[:, 2], motok_plus.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
-    each = [model.added_losses(seen[t], masks[:, t], motok.segments(x["motion"][:, t])) for t in range(3)]
-    for name in ("background", "clusters"):
-        assert_close(out["losses"][name], sum(losses[name] for losses in each) / 3)
+    each = [model.background.loss(out["features"][:, t], motok.segments(x["motion"][:, t], 9)) for t in range(3)]
+    assert_close(out["losses"]["background"], sum(each) / 3)
+    if model.centroids is not None:
+        grid, moving = motok.coordinates(*masks.shape[3:]), motok.segments(x["motion"].flatten(0, 1), 9)
+        embedded = model.centroids.embedding(out["features"].flatten(0, 1), grid)
+        assert_close(
+            out["losses"]["clusters"], model.centroids.loss(embedded, moving, 1 - masks.flatten(0, 1)[:, :1].flatten(2))
+        )

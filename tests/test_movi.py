@@ -83,7 +83,8 @@ def tree(server):
 
 @given(st.binary(min_size=4, max_size=300))
 def test_crc(data):
-    assert tfrecord.crc32c(b"123456789") == 0xE3069283 and tfrecord.crc32c(data) == slow_crc(data)
+    crc = slow_crc(data)
+    assert int.from_bytes(tfrecord.checksum(data), "little") == ((crc >> 15) + (crc << 17) + 0xA282EAD8) % 2**32
 
 
 @given(st.lists(st.integers(0, 2**62)))

@@ -4,19 +4,20 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import ROOT, fails, picture
-from test_labels import report
 from test_own_files import SHIPPED, segment, write_video
 
-import motok
+import evaluate
 import predict
 import train
 from additions import motok_plus
-from nanoslots import checkpoint, media, records, toy
-from nanoslots.media import results
+from nanoslots import cache, checkpoint, records, toy
+from nanoslots.media import footage, results
+from nanoslots.training import tables
 
 RGB = toy.make_clip(0)["rgb"]
 
@@ -105,7 +106,8 @@ def test_a_long_name_and_a_wide_frame_lose_nothing(tmp_path):
     picture(tmp_path / "wide/0.png", 8, 9000)
     assert "y" * 300 in fails(segment, long, tmp_path / ("y" * 300), tmp_path / "wide", "--out", tmp_path / "out")
     assert (
-        len(contents(tmp_path / "out")) == 5 and next(media.frames(tmp_path / "out/wide_overlay.mp4")).shape[1] == 4096
+        len(contents(tmp_path / "out")) == 5
+        and next(footage.frames(tmp_path / "out/wide_overlay.mp4")).shape[1] == 4096
     )
 
 
@@ -118,29 +120,52 @@ def test_a_run_keeps_the_users_own_files(tmp_path, run, own):
     assert run("--overwrite") and mine.exists()
 
 
-def test_reports_and_plots_replace_only_their_like(tmp_path, run):
-    (tmp_path / "report.json").write_text('{"images": []}')
-    assert "not a report of ours" in fails(report, tmp_path, SHIPPED, "--val_samples", 1)
+def test_reports_and_plots_replace_nothing_unless_told_to(tmp_path, run):
     out = run()
+    for flag in "--json", "--show_labels":
+        command = [str(out), flag, str(file := tmp_path / flag[2:])]
+        evaluate.main(command)
+        file.write_bytes(edited := file.read_bytes() + b" ")
+        assert "--overwrite" in fails(evaluate.main, command) and file.read_bytes() == edited
+        evaluate.main([*command, "--overwrite"])
+        assert file.read_bytes() != edited
     for ending in ("png", "pdf", "svg"):
-        (tmp_path / f"plot.{ending}").write_text("mine")
+        (plot := tmp_path / f"plot.{ending}").write_text("mine")
         for _ in range(2):
-            records.main([str(out), "--out", str(tmp_path / f"plot.{ending}")])
-        assert (tmp_path / f"plot.{ending}").read_text() == "mine" and len(list(tmp_path.glob(f"plot*.{ending}"))) == 2
+            records.main([str(out), "--out", str(plot)])
+        assert plot.read_text() == "mine" and len(list(tmp_path.glob(f"plot*.{ending}"))) == 3
+    records.main([str(out), "--out", str(plot), "--overwrite"])
+    assert plot.read_text() != "mine" and str(plot) in fails(checkpoint.main, [str(out), str(plot)])
+
+
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
+    with pytest.raises(FileExistsError), cache.atomic(tmp_path / "x", overwrite=False) as draft:
+        draft.write_text("ours")
+        (tmp_path / "x").write_text("mine")
+    assert contents(tmp_path) == {tmp_path / "x": b"mine"}
+
+
+def test_a_folder_that_cannot_be_written_is_named_and_no_draft_is(tmp_path, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    picture(tmp_path / "x.png")
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    assert (
+        fails(segment, tmp_path / "x.png", "--out", tmp_path)
+        == f"error: cannot write {tmp_path / 'x'}: Permission denied"
+    )
 
 
 def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, monkeypatch):
     steps, real = iter(range(1, 99)), motok_plus.motion_loss
     monkeypatch.setattr(
-        motok, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
+        motok_plus, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
     )
     with pytest.raises(SystemExit) as stop:
         run("--steps", 9, "--eval_every", 2, name="my run")
     assert shlex.split(stop.value.code.partition("with ")[2]) == ["--resume", str(tmp_path / "my run")]
-    assert (
-        records.compare([tmp_path / "my run"], tmp_path / "x.png").splitlines()[1].partition("my run")[2].split()[0]
-        == "2"
-    )
+    assert tables.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
 
 
 def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):

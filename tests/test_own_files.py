@@ -4,13 +4,14 @@ import sys
 import cv2
 import numpy as np
 import pytest
-from conftest import ROOT, fails, id_map, picture, scores
+from conftest import ROOT, fails, id_map, loaded, picture, scores
 from PIL import Image
 
 import data
 import predict
-from nanoslots import media, toy, visualize
+from nanoslots import toy, visualize
 from nanoslots.datasets import folders
+from nanoslots.media import footage, imaging
 
 SHIPPED = ROOT / "checkpoints/motok.pt"
 
@@ -33,7 +34,7 @@ def write_video(path, frames):
 def test_colour_modes(tmp_path, mode, ending):
     image = picture(tmp_path / "clean.png").convert(mode)
     image.save(tmp_path / f"x.{ending}")
-    assert np.array_equal(media.read_photo(tmp_path / f"x.{ending}"), image.convert("RGB"))
+    assert np.array_equal(imaging.read_photo(tmp_path / f"x.{ending}"), image.convert("RGB"))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_colour_modes(tmp_path, mode, ending):
 def test_deep_grey(tmp_path, name, scale, dtype):
     grey = np.array(picture(tmp_path / "clean.png").convert("L"))
     Image.fromarray((grey * float(scale)).astype(dtype)).save(tmp_path / name)
-    assert np.array_equal(media.read_photo(tmp_path / name)[..., 1], grey)
+    assert np.array_equal(imaging.read_photo(tmp_path / name)[..., 1], grey)
 
 
 def test_a_sideways_photo_gives_the_upright_result(tmp_path):
@@ -73,7 +74,7 @@ def test_a_folder_of_frames_equals_the_gif(tmp_path):
 def test_streamed_gif_reads_back(tmp_path):
     frames = [np.full((8, 9, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 255, 0), (0, 0, 255)]]
     visualize.write_gif(tmp_path / "x.gif", iter(frames))
-    assert np.array_equal(list(media.frames(tmp_path / "x.gif")), frames)
+    assert np.array_equal(list(footage.frames(tmp_path / "x.gif")), frames)
 
 
 @pytest.mark.parametrize("bad", ["bad.jpg", "bad.gif", "bad.mp4", "bad.heic", "absent.png"])
@@ -102,7 +103,7 @@ def test_a_gif_cut_anywhere_is_read_or_named(tmp_path):
     for size in range(0, len(content), 3):
         (tmp_path / "cut.gif").write_bytes(content[:size])
         try:
-            assert list(media.frames(tmp_path / "cut.gif"))
+            assert list(footage.frames(tmp_path / "cut.gif"))
         except ValueError as error:
             assert "cut.gif" in str(error)
 
@@ -125,7 +126,7 @@ def test_an_mp4_goes_through_training_and_prediction(tmp_path, run):
     (tmp_path / "in").mkdir()
     rgb = toy.make_clip(0)["rgb"]
     write_video(tmp_path / "in/My clip.MP4", rgb)
-    assert abs(np.stack(list(media.frames(tmp_path / "in/My clip.MP4"))) - rgb.astype(int)).mean() < 20  # lossy
+    assert abs(np.stack(list(footage.frames(tmp_path / "in/My clip.MP4"))) - rgb.astype(int)).mean() < 20  # lossy
     picture(tmp_path / "in/still/1.png")  # a clip of one frame
     out = run("--data", "folder", "--data_dir", tmp_path / "in", "--height", 32, "--width", 32)
     assert "no score" in scores(out)["note"] and (out / "motion.png").exists()
@@ -149,9 +150,7 @@ def test_davis_masks_are_for_scoring_only(tmp_path, palette):
     for t in range(2):
         picture(tmp_path / f"JPEGImages/480p/c/{t}.jpg")
     id_map(tmp_path / "Annotations/480p/c/0.png", np.eye(40, 60, dtype=np.uint8) * 255, palette)
-    (train,), (val,) = (
-        footage.folder(split, tmp_path, tmp_path / ".cache", None, (32, 32), [], True) for split in ("train", "val")
-    )
+    (train,), (val,) = (loaded("folder", split, tmp_path, tmp_path / ".cache") for split in ("train", "val"))
     truth = data.read(val, "truth")
     assert "truth" not in train.files and truth[0].unique().tolist() == [0, 1] and (truth[1] == 255).all()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import fails, id_map, picture, scores
+from conftest import fails, id_map, loaded, picture, scores
 from pytest import approx
 
 import data
@@ -66,7 +66,7 @@ def source(name, root, cache_dir):
 
 
 def test_overlaps_crowds_and_empty_photos(coco, tmp_path):
-    clips = coco_voc.coco("val", coco, None, tmp_path, None)
+    clips = loaded("coco", "val", coco, tmp_path, None)
     truth, classes = (data.read(clips[0], name)[0] for name in ("truth", "classes"))
     points = [10, 22, 30, 0], [15, 27, 40, 0]  # the square, both, the wide one, the crowd
     assert truth[points].tolist() == [1, 255, 2, 0] and classes[points].tolist() == [3, 3, 1, 0]
@@ -138,8 +138,8 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
     )
     assert scores(run(*flags, "--train_samples", 2))["protocol"]["samples"] == 3
     assert len(list((tmp_path / "d/train2017").iterdir())) == 2
-    assert len(coco_voc.coco("train", tmp_path / "d", server.url, tmp_path, None)) == 3
-    same = coco_voc.coco("train", tmp_path / "d", server.url, tmp_path, 2)
+    assert len(loaded("coco", "train", tmp_path / "d", tmp_path, None, url=server.url)) == 3
+    same = loaded("coco", "train", tmp_path / "d", tmp_path, 2, url=server.url)
     assert [clip.files["video"].name for clip in same] == ["2.jpg", "1.jpg"]
     server.requests.clear()
     run(*flags, "--crop", "--flip", name="again")
@@ -149,8 +149,10 @@ def test_coco_is_downloaded_as_a_slice_and_completed_later(coco, server, run, en
 def test_voc_is_downloaded_and_keeps_validation_out_of_training(voc, server, tmp_path):
     with tarfile.open(server.root / "VOCtrainval_11-May-2012.tar", "w") as archive:
         archive.add(voc / "VOCdevkit", "VOCdevkit")
-    assert [clip.files["video"].name for clip in coco_voc.voc("train", tmp_path / "d", server.url, None)] == ["a.jpg"]
-    ((_, boxes),) = coco_voc.voc_boxes(tmp_path / "d", server.url, None)
+    assert [clip.files["video"].name for clip in loaded("voc", "train", tmp_path / "d", tmp_path, url=server.url)] == [
+        "a.jpg"
+    ]
+    ((_, boxes),) = coco_voc.voc_boxes(prepare.Source("voc", str(tmp_path / "d"), server.url))
     assert boxes.tolist() == [[11, 6, 30, 25]]
 
 
@@ -159,7 +161,12 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
     out = run("--model", model, "--data", "coco", "--data_dir", coco, *["--encoder", encoder] * (model == "dinosaur"))
 
     def report(*flags):
-        evaluate.main([str(x) for x in (out, "--vit", encoder, "--json", tmp_path / "r.json", "--slots", 9, *flags)])
+        evaluate.main(
+            [
+                str(x)
+                for x in (out, "--vit", encoder, "--overwrite", "--json", tmp_path / "r.json", "--slots", 9, *flags)
+            ]
+        )
         return json.loads((tmp_path / "r.json").read_text())
 
     found = report("--data", "voc", "--data_dir", voc)["discovery"]
@@ -184,11 +191,12 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
 def test_a_damaged_photo_or_annotation_file_is_named(coco, run):
     (coco / "train2017/1.jpg").write_bytes(b"x")
     assert "1.jpg" in fails(run, "--data", "coco", "--data_dir", coco)
+    picture(coco / "train2017/1.jpg")
     shutil.copy(__file__, coco / "annotations/instances_val2017.json")
     assert "instances_val2017.json" in fails(run, "--data", "coco", "--data_dir", coco, "--out", coco / "out")
 
 
-ORACLE = SimpleNamespace(temporal=False, config=SimpleNamespace(slots=7, height=224, width=224))
+ORACLE = SimpleNamespace(needs=["video"], temporal=False, config=SimpleNamespace(slots=7, height=224, width=224))
 
 
 def answer(monkeypatch, ids_of):
@@ -203,13 +211,17 @@ def answer(monkeypatch, ids_of):
 @pytest.mark.parametrize("real", [False, True])
 def test_perfect_discovery_and_localization_score_100(request, coco, tmp_path, monkeypatch, real):
     root = request.getfixturevalue("samples") / "coco" if real else coco
-    clips = coco_voc.coco("val", root, None, tmp_path, 20)
+    clips = loaded("coco", "val", root, tmp_path, 20)
     answer(monkeypatch, lambda clip, crop: data.read(clip, "truth", (320, 320))[0])
     report = discovery.report(ORACLE, clips, source("coco", root, tmp_path))
     assert (report["fg_ari"], report["mbo"]) == (100, 100)
 
     # A mask gives its object's box only if no other object hides it.
-    single = [(path, boxes) for path, boxes in coco_voc.coco_boxes(root, None, 20, None) if len(boxes) == 1]
+    single = [
+        (path, boxes)
+        for path, boxes in coco_voc.coco_boxes(prepare.Source("coco", str(root), val_samples=20), None)
+        if len(boxes) == 1
+    ]
     by_path = {clip.files["video"]: clip for clip in clips}
     answer(monkeypatch, lambda clip, crop: data.read(by_path[clip.files["video"]], "truth")[0])
     report = tasks.localization(ORACLE, single, source("coco", root, tmp_path))
@@ -222,7 +234,7 @@ def test_perfect_segmentation_scores_100(coco, tmp_path, monkeypatch, kind):
     for i in range(3):
         patches = rng.choice([0, 2, 5, 17, 255] if kind == "voc" else [0, 2, 3, 105, 123, 156, 255], (2, 3))
         id_map(coco / f"stuffthingmaps/val2017/{i}.png", np.kron(patches, np.ones((20, 20))).astype(np.uint8))
-    clips = coco_voc.coco_stuff(coco, None, None)
+    clips = loaded("coco_stuff", "val", coco, coco)
     labels, last = torch.arange(256) if kind == "voc" else torch.from_numpy(coco_voc.stuff_labels(kind)), []
 
     def ids_of(clip, crop):
@@ -251,9 +263,7 @@ def test_imperfect_answers_are_scored_by_hand(coco, tmp_path, monkeypatch):
 
 
 def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):
-    truths = [
-        data.read(clip, "truth", (320, 320)) for clip in coco_voc.coco("val", samples / "coco", None, tmp_path, None)
-    ]
+    truths = [data.read(clip, "truth", (320, 320)) for clip in loaded("coco", "val", samples / "coco", tmp_path, None)]
     assert len(truths) == 302
     for masks, expected in {7: [22.8, 16.6], 11: [22.9, 17.6]}.items():  # the second is the paper's, on all of COCO
         blocks = metrics.block_pattern(320, 320, masks)

@@ -12,10 +12,9 @@ from conftest import picture
 from PIL import Image
 from test_own_files import segment
 
-import predict
-from nanoslots import media
 from nanoslots.datasets import folders
-from nanoslots.media import mask_rule, video
+from nanoslots.media import footage, imaging, mask_rule, video
+from nanoslots.prediction import objects
 
 
 def encode(path, times, kind="mp4", aspect=1, **options):
@@ -37,7 +36,7 @@ def numbers(frames):
 
 
 def test_interlaced_and_anamorphic_video(tmp_path):
-    frames = list(media.frames(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
+    frames = list(footage.frames(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
     assert numbers(frames) == [0, 1, 2] and frames[0].shape == (32, 64, 3)
 
 
@@ -48,7 +47,7 @@ def test_a_written_video_is_read_even_with_a_latin_1_tag(tmp_path):
             append(np.full((32, 48, 3), 20 * (t + 1), np.uint8))
     assert b"VideoHandler" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
-    assert numbers(media.frames(path)) == [0, 1, 2]
+    assert numbers(footage.frames(path)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("ending", ["mp4", "ts", "gif"])
@@ -59,7 +58,7 @@ def test_start_and_end_are_the_files_own_times(tmp_path, ending):
         first.save(path, save_all=True, append_images=rest, duration=[*(10 * np.diff(times)).tolist(), 100])
     else:
         encode(path, times, {"ts": "mpegts"}.get(ending, ending))
-    assert numbers(predict.Part(start=2, end=3).frames(path)) == [3, 4, 5]
+    assert numbers(objects.Part(start=2, end=3).frames(path, [])) == [3, 4, 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid such names")
@@ -76,7 +75,7 @@ def test_odd_names_in_and_h264_out(tmp_path, monkeypatch, name):
 def test_frames_named_by_their_second_are_in_order(tmp_path, names):
     for name in names.split():
         (tmp_path / f"{name}.png").touch()
-    assert [path.stem for path in media.listing(tmp_path)] == names.split()
+    assert [path.stem for path in footage.listing(tmp_path)] == names.split()
 
 
 def test_masks_can_keep_their_frames_names(tmp_path):
@@ -90,9 +89,9 @@ def test_masks_can_keep_their_frames_names(tmp_path):
 def test_ten_bits_a_colour_in_sixteen(tmp_path, ending):
     rgb = np.array(picture(tmp_path / "clean.png")).astype(np.uint16)
     cv2.imwrite(str(file := tmp_path / f"x.{ending}"), rgb[..., ::-1] * 257)
-    assert np.array_equal(media.read_photo(file), rgb)
+    assert np.array_equal(imaging.read_photo(file), rgb)
     cv2.imwrite(str(file), rgb * 4)
-    for read in (media.read_photo, mask_rule.read):
+    for read in (imaging.read_photo, mask_rule.read):
         with pytest.raises(ValueError, match=f"x.{ending}: it has 16 bits"):
             read(file)
 
@@ -103,13 +102,13 @@ def test_ten_bits_a_colour_in_sixteen(tmp_path, ending):
 def test_a_tiff_with_no_clear_white_is_refused(tmp_path, values):
     Image.fromarray(values[None]).save(tmp_path / "x.tif")
     with pytest.raises(ValueError, match="white is unclear"):
-        media.read_photo(tmp_path / "x.tif")
+        imaging.read_photo(tmp_path / "x.tif")
 
 
 def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):
     path = encode(tmp_path / "x.mp4", [0, 4, 8])
     with monkeypatch.context() as old:
-        old.setattr(media, "VERSION", 0)
-        old.setattr(media, "frames", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
+        old.setattr(footage, "VERSION", 0)
+        old.setattr(footage, "frames", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
         assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 1
     assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 3

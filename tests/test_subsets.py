@@ -10,6 +10,7 @@ from conftest import ROOT, fails, id_map, picture, scores
 import data
 import evaluate
 from nanoslots import checkpoint, prepare
+from nanoslots.datasets import coco_voc, davis
 
 LISTS = {
     "coco": {"train": [2, 11, 4], "val": [1, 5]},
@@ -20,7 +21,8 @@ LISTS = {
 
 @pytest.fixture
 def short_lists(monkeypatch):
-    monkeypatch.setattr(subsets, "listed", LISTS.get)
+    monkeypatch.setattr(coco_voc, "subset", LISTS.get)
+    monkeypatch.setattr(davis, "subset", LISTS.get)
 
 
 def zipped(server, name, root, folder):
@@ -51,13 +53,16 @@ def loaded(source, split):
 def test_the_lists_are_the_samples_behind_our_figures(samples):
     for split in ("train", "val"):
         photos = sorted((samples / "coco" / f"{split}2017").iterdir())
-        assert subsets.coco(split, samples / "coco", "http://127.0.0.1:9") == photos
+        assert (
+            coco_voc.coco_subset(prepare.Source("coco", str(samples / "coco"), "http://127.0.0.1:9"), split, None)
+            == photos
+        )
     videos = {path.name for path in (samples / "davis16/JPEGImages").iterdir()} - {"stroller"}
-    assert set(subsets.listed("davis16")["train"] + subsets.listed("davis16")["val"]) == videos
+    assert set(coco_voc.subset("davis16")["train"] + coco_voc.subset("davis16")["val"]) == videos
 
 
 def test_nothing_that_is_scored_is_trained_on():
-    coco, old, new = map(subsets.listed, ["coco", "davis16", "davis17"])
+    coco, old, new = map(coco_voc.subset, ["coco", "davis16", "davis17"])
     assert len({*coco["train"], *coco["val"]}) == 2848 + 302 and len({*old["train"], *old["val"], *new["val"]}) == 31
 
 
@@ -81,7 +86,12 @@ def test_a_users_own_folder_that_lacks_a_photo_is_left_as_it_is(coco, server, sh
 @pytest.mark.parametrize("task", ["discovery", "localization", "segmentation"])
 def test_a_model_is_not_scored_on_what_it_trained_on(coco, short_lists, run, encoder, tmp_path, task):
     def protocol(folder, *flags):
-        evaluate.main([str(x) for x in (folder, "--task", task, "--vit", encoder, "--json", tmp_path / "r", *flags)])
+        evaluate.main(
+            [
+                str(x)
+                for x in (folder, "--task", task, "--vit", encoder, "--overwrite", "--json", tmp_path / "r", *flags)
+            ]
+        )
         (report,) = json.loads((tmp_path / "r").read_text()).values()
         return report["protocol"]["samples"], [cause[:8] for cause in report["protocol"]["left_out"]]
 

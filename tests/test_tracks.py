@@ -10,13 +10,14 @@ from conftest import ROOT, fails, from_hub, picture
 from PIL import Image
 from test_own_files import write_video
 
+import metrics
 import predict
 import train
 from additions import common_fate, motok_plus
 from nanoslots import checkpoint, toy
 from nanoslots.datasets import paste
 from nanoslots.media import results
-from nanoslots.prediction import inference, objects, tracks, writer
+from nanoslots.prediction import objects, tracks, writer
 
 # ---- Slots -------------------------------------------------------------------------------------
 
@@ -51,10 +52,10 @@ def test_the_cluster_loss_wants_each_segment_tight_and_apart():
 
 
 def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(encoder):
-    config = common_fate.Config(encoder, height=64, width=64, wholes=False, regroup=True, photo_bias=20, refine=0)
+    config = common_fate.Config(encoder, height=64, width=64, regroup=True, photo_bias=20, refine=0)
     model, features = common_fate.Model(config).eval(), 5 * torch.randn(1, 4, 4, 64)
-    masks, (slots, centres, _) = model.group(features, None, bias=20)
-    again, _ = model.group(features, (slots, centres.flip(1), None), bias=20)
+    masks, (slots, centres) = model.track_clusters(features, None, bias=20)
+    again, _ = model.track_clusters(features, (slots, centres.flip(1)), bias=20)
     assert torch.equal(again[:, 1:].flip(1).argmax(1), masks[:, 1:].argmax(1)) and len(masks.argmax(1).unique()) > 2
 
     model.foreground.linear.weight.data.normal_(std=0.3)
@@ -92,18 +93,10 @@ def test_an_id_is_one_object(name):
     assert [tuple(out["ids"][1:].tolist()) for out in tracks.identified(map(frame, story))] == expected
 
 
-def test_a_cut_ends_every_id_and_frames_across_it_are_not_blended(encoder, monkeypatch):
-    model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, regroup=True))
-    monkeypatch.setattr(inference, "stream", lambda *_: (frame({1: (5, 2)}, ground) for ground in (0, 0, 1, 1)))
-    guides = [torch.full((3, 4, 16), float(t >= 4)) for t in range(12)]
-    outs = inference.follow(model, [], guides)
-    assert [inference.id_map(out | {"masks": out["coarse"]}, (4, 16)).max() for out in outs] == [1] * 4 + [2] * 8
-
-
 def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypatch, tmp_path):
     model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, regroup=True, refine=0, vit_every=1))
     monkeypatch.setattr(tracks, "MEMORY", 1)
-    monkeypatch.setattr(inference, "stream", lambda _, seen: (frame({1: (1 + t // 2, 2)}) for t, _ in enumerate(seen)))
+    monkeypatch.setattr(tracks, "in_shots", lambda _, seen: (frame({1: (1 + t // 2, 2)}) for t, _ in enumerate(seen)))
     *_, (rgb, maps) = objects.track(model, np.zeros((520, 4, 16, 3), np.uint8))
     results.save_ids(maps["masks"], tmp_path / "x.png")
     assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260] and maps["slots"][260] == 1
@@ -167,7 +160,6 @@ def test_a_short_run_on_footage_pastes_few_pictures_and_goes_on(run, encoder, tm
     assert "b.jpg" in capsys.readouterr().out
     train.main(["--resume", str(folder), "--steps", "3"])
     assert checkpoint.load(folder)["frames"] == 4
-    assert predict.find(tmp_path / "c.mp4", folder, wholes=True).ids.shape == (4, 64, 64)
 
 
 # ---- What predict.py writes --------------------------------------------------------------------
@@ -220,3 +212,18 @@ def test_the_shipped_model_waits_for_one_who_leaves(samples):
     from_hub("facebook/dinov2-small")
     ids = predict.find(samples.parent / "faults/leave_return.mp4").ids
     assert [np.unique(ids[t]).tolist() for t in (0, 10, 15, -1)] == [[0, 1], [0], [0, 2], [0, 1, 2]]
+
+
+def test_a_cut_ends_every_id():
+    outs = tracks.identified(frame({1: (5, 2)}, ground) for ground in (0, 0, 1, 1))
+    assert [out["ids"].max() for out in outs] == [1, 1, 2, 2]
+
+
+def test_no_frame_gets_its_masks_from_one_that_is_unlike_it(encoder, monkeypatch):
+    model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, refine=0, photo_bias=1.0)).eval()
+    model.foreground.linear.weight.data.normal_(std=0.3)
+    monkeypatch.setattr(tracks, "CUT", 0.999)  # this encoder is random, and finds all photos alike
+    photos = [toy.make_clip(seed)["rgb"][0] for seed in range(4)]
+    for photo, (_, together) in zip(photos, objects.track(model, photos), strict=True):
+        ((_, alone),) = objects.track(model, [photo])
+        assert alone["masks"].any() and metrics.ari(together["masks"], alone["masks"]) == 1

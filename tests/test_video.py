@@ -18,16 +18,18 @@ from torch.testing import assert_close
 import data
 import predict
 from additions import common_fate, dinosaur_plus
-from nanoslots import checkpoint, media, toy, visualize
+from nanoslots import checkpoint, toy, visualize
 from nanoslots.datasets import features
-from nanoslots.media import results
+from nanoslots.media import footage, imaging, results
 from nanoslots.prediction import inference, objects, writer
 
 RGB = toy.make_clip(0)["rgb"]
 
 
 def small(encoder, **changes):
-    return common_fate.Model(common_fate.Config(encoder, height=64, width=64, **changes))
+    return common_fate.Model(
+        replace(common_fate.preset("quick", "toy"), encoder=encoder, height=64, width=64, **changes)
+    )
 
 
 def test_the_foreground_loss_by_hand():
@@ -37,29 +39,6 @@ def test_the_foreground_loss_by_hand():
     assert_close(layer.loss(x, torch.tensor([[1.0, 0]]), 0.1), (-2 * p[0].log() - (1 - p[1]).log()) / 2 + 0.4)
     assert_close(layer(x)[0], p / p[0])
     assert layer(-x).max() < 0.6  # a frame of ground is not stretched to 1
-
-
-def test_each_piece_goes_whole_to_the_slot_that_was_there():
-    foreground = torch.zeros(1, 6, 12)
-    foreground[0, 1:4, 1:5], foreground[0, 2:5, 8:10], foreground[0, 5, 0] = 1, 1, 1  # the last is a speck
-    recent = torch.zeros(1, 3, 6, 12)
-    recent[0, 2, 1:4, :3], recent[0, 0, 2:5, 9:] = 1, 1
-    features, past = torch.randn(1, 72, 4), (recent.flatten(2), torch.zeros(1, 3, 4))
-    given, _ = common_fate.wholes(torch.randn(1, 3, 72).softmax(1), foreground, features, past)
-    owners = given.argmax(1).view(6, 12)
-    assert (owners[1:4, 1:5] == 2).all() and (owners[2:5, 8:10] == 0).all() and owners[5, 0] == 2
-
-
-@pytest.mark.parametrize("width, slots", [(4, 2), (1, 1)])
-def test_things_seen_apart_stay_apart_when_they_touch_but_a_stray_part_rejoins(width, slots):
-    past = None
-    for gap in (1, 0):
-        ids = torch.zeros(1, 4, 20, dtype=torch.long)
-        ids[..., : 10 - gap], ids[..., 10 : 10 + width] = 1, 2
-        features = F.one_hot(ids).flatten(1, 2).float()
-        given, past = common_fate.wholes(torch.full((1, 3, 80), 1 / 3), (ids > 0).float(), features, past)
-    owners = given.argmax(1).view_as(ids)
-    assert len(owners[ids == 1].unique()) == 1 and len(owners[ids > 0].unique()) == slots
 
 
 def test_all_learns_but_the_encoder_and_masks_sum_to_one(encoder):
@@ -92,11 +71,14 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
         assert features.attach(model, [clip], None, False, tmp_path)
 
 
-def test_frames_between_are_blended(encoder, monkeypatch):
-    monkeypatch.setattr(inference, "stream", lambda *_: iter({"masks": torch.tensor(x)} for x in (0.0, 3.0, 9.0)))
-    assert [out["masks"] for out in inference.follow(small(encoder), [], [None] * 8)] == approx(
-        [0, 1, 2, 3, 5, 7, 9, 9]
-    )
+@pytest.mark.parametrize(
+    "cut, blended", [(99, [0, 1, 2, 3, 4, 5, 6, 6]), (5, [0, 1, 2, 3, 3, 5, 6, 6]), (6, [0, 1, 2, 3, 3, 3, 6, 6])]
+)
+def test_frames_between_are_blended_but_not_across_a_cut(encoder, monkeypatch, cut, blended):
+    monkeypatch.setattr(inference, "run_samples", lambda _, seen: ({"masks": one["t"]} for one in seen))
+    pictures = torch.rand(2, 1, 3, 16, 16)
+    inputs = [inference.Input({"video": pictures[int(t >= cut)], "t": torch.tensor(float(t))}, None) for t in range(8)]
+    assert [out["masks"] for _, out in inference.run_inputs(small(encoder), inputs)] == approx(blended)
 
 
 def test_refine_moves_an_outline_onto_the_edge():
@@ -146,20 +128,22 @@ def test_find_picks_the_checkpoint_that_suits(monkeypatch):
 def test_a_part_of_a_video_keeps_its_size_and_speed(tmp_path):
     write_video(tmp_path / "c.mp4", RGB[:, :40])  # 10 frames a second
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--stride", 2, "--start", 0.3, "--end", 1, "--save_slots")
-    frames = np.stack(list(media.frames(tmp_path / "c.mp4")))
+    frames = np.stack(list(footage.frames(tmp_path / "c.mp4")))
     expected, saved = predict.find(frames[3:10:2], SHIPPED, "cpu"), np.load(tmp_path / "out/c_slots.npz")
     assert np.array_equal([Image.open(p) for p in sorted((tmp_path / "out/c").iterdir())], expected.ids)
     assert np.array_equal(saved["slots"], expected.slots) and np.array_equal(saved["boxes"], expected.boxes)
     for name in ("c_overlay.mp4", "c_overlay.gif"):
-        assert np.shape(list(media.frames(tmp_path / "out" / name))) == (4, 40, 64, 3)
-        assert media.frame_rate(tmp_path / "out" / name) == approx(5)
-    assert "between --start and --end" in fails(segment, tmp_path / "c.mp4", "--out", tmp_path, "--start", 9)
+        assert np.shape(list(footage.frames(tmp_path / "out" / name))) == (4, 40, 64, 3)
+        assert footage.frame_rate(tmp_path / "out" / name) == approx(5)
+    assert "from --start to --end" in fails(segment, tmp_path / "c.mp4", "--out", tmp_path, "--start", 9)
 
 
 @pytest.mark.parametrize("rate", [24, 29.97, 120])
 def test_a_gif_lasts_as_long_as_its_clip(tmp_path, rate):
     visualize.write_gif(tmp_path / "x.gif", RGB[np.arange(60) % 12, :8, :8], rate)
-    assert Image.open(tmp_path / "x.gif").n_frames / media.frame_rate(tmp_path / "x.gif") == approx(60 / rate, abs=0.02)
+    assert Image.open(tmp_path / "x.gif").n_frames / footage.frame_rate(tmp_path / "x.gif") == approx(
+        60 / rate, abs=0.02
+    )
 
 
 def test_the_background_is_drawn_plain_and_objects_are_boxed():
@@ -187,7 +171,7 @@ def test_results_are_not_taken_for_inputs(tmp_path):
     write_video(tmp_path / "d/v.mp4", RGB[:2])
     for _ in range(2):
         segment(tmp_path / "d", "--out", tmp_path / "d", "--cutouts", "--tokens", "--explain")
-    inputs = [path.name for path in media.find(tmp_path / "d", as_clips=False)]
+    inputs = [path.name for path in footage.find(tmp_path / "d", as_clips=False)]
     assert inputs == ["cat.jpg", "cat.png", "cat_overlay.jpg", "v.mp4"]
 
 
@@ -218,14 +202,14 @@ def test_a_name_that_the_console_cannot_print(tmp_path, monkeypatch):
 def test_animations_are_clips(tmp_path, ending):
     first, *rest = map(Image.fromarray, RGB[:3])
     first.save(path := tmp_path / f"x.{ending}", save_all=True, append_images=rest, lossless=True, duration=50)
-    assert list(media.find(tmp_path, as_clips=True)) == [path] and media.frame_rate(path) == 20
-    assert np.array_equal(list(media.frames(path)), RGB[:3])
+    assert list(footage.find(tmp_path, as_clips=True)) == [path] and footage.frame_rate(path) == 20
+    assert np.array_equal(list(footage.frames(path)), RGB[:3])
 
 
 @pytest.mark.parametrize("ending", ["3gp", "m2ts"])
 def test_more_kinds_of_video(tmp_path, ending):
     write_video(tmp_path / "x.mp4", RGB)
-    assert len(list(media.frames((tmp_path / "x.mp4").rename(tmp_path / f"x.{ending}")))) == 12
+    assert len(list(footage.frames((tmp_path / "x.mp4").rename(tmp_path / f"x.{ending}")))) == 12
 
 
 def test_a_headers_frame_count_is_only_a_hint(tmp_path, capfd):
@@ -235,35 +219,29 @@ def test_a_headers_frame_count_is_only_a_hint(tmp_path, capfd):
     content[at : at + 4] = (50_000).to_bytes(4, "little")
     path.write_bytes(content)
     assert cv2.VideoCapture(str(path)).get(cv2.CAP_PROP_FRAME_COUNT) == 50_000
-    assert len(list(media.frames(path, limit=12))) == 12 and "damaged" not in capfd.readouterr().err
+    assert len(list(footage.frames(path, limit=12))) == 12 and "damaged" not in capfd.readouterr().err
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):
     write_video(path := tmp_path / "x.mp4", RGB[:2, :40])
-    flat, content = next(media.frames(path)), bytearray(path.read_bytes())
+    flat, content = next(footage.frames(path)), bytearray(path.read_bytes())
     at = content.index(b"tkhd") + 44  # the track's matrix, here set to a quarter turn clockwise
     content[at : at + 20] = np.array([0, 65536, 0, -65536, 0], ">i4").tobytes()
     path.write_bytes(content)
-    assert np.array_equal(next(media.frames(path)), np.rot90(flat, -1))
+    assert np.array_equal(next(footage.frames(path)), np.rot90(flat, -1))
 
 
 def test_12_bits_in_16_are_not_read_as_black(tmp_path):
     Image.fromarray(np.full((4, 4), 4000, np.uint16)).save(tmp_path / "x.tif")
     with pytest.raises(ValueError, match="x.tif.*16 bits, but no value above 4000"):
-        media.read_photo(tmp_path / "x.tif")
-
-
-def test_a_slots_looks_change_slowly():
-    past = torch.ones(1, 1, 16), torch.tensor([[[1.0, 0.0]]])
-    features = torch.tensor([0.0, 1.0]).expand(1, 16, 2)
-    _, (_, looks) = common_fate.wholes(torch.ones(1, 1, 16), torch.ones(1, 4, 4), features, past)
-    assert looks.flatten().tolist() == approx([0.7, 0.3])
+        imaging.read_photo(tmp_path / "x.tif")
 
 
 def test_slots_that_an_image_model_keeps_swapping_stay_in_order():
     masks, recent = torch.eye(3).view(3, 1, 3), None
     for order in [[0, 1, 2]] + [[1, 2, 0]] * 6:
-        ordered, recent = inference.keep_order(masks[order], recent)
+        found, recent = inference.slot_order(masks[order], recent)
+        ordered = masks[order][found]
         assert torch.equal(ordered, masks)
 
 
@@ -278,15 +256,7 @@ def test_flow_is_scaled_along_the_side_that_it_runs_along():
 
 
 def test_converted_flow_is_scaled_in_the_same_way():
-    assert media.resized(np.ones((8, 8, 2), np.float32), (4, 16))[0, 0].tolist() == [0.5, 2]
-
-
-def test_the_trail_of_a_slot_fades():
-    foreground = torch.zeros(1, 4, 4)
-    foreground[0, 0] = 1
-    past = torch.ones(1, 1, 16), torch.ones(1, 1, 2)
-    _, (recent, _) = common_fate.wholes(torch.ones(1, 1, 16), foreground, torch.ones(1, 16, 2), past)
-    assert recent.view(4, 4)[:, 0].tolist() == approx([1, 0.7, 0.7, 0.7])
+    assert imaging.resized(np.ones((8, 8, 2), np.float32), (4, 16))[0, 0].tolist() == [0.5, 2]
 
 
 def test_motion_teaches_the_objects_slots_and_patches_are_redrawn_in_their_places(encoder, monkeypatch):

@@ -15,10 +15,10 @@ import numpy as np
 import metrics
 from data import Clip
 from metrics import VOID
-from nanoslots import media
 from nanoslots.datasets import download, ground_truth
 from nanoslots.datasets.source import Source, Wanted, subset
 from nanoslots.errors import InputError, progress
+from nanoslots.media import footage, imaging
 from nanoslots.media.mask_rule import KNOWN
 
 COCO_URL = "http://images.cocodataset.org"
@@ -50,7 +50,7 @@ def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[
     """The first `limit` images of a folder, which is filled from its zip unless it came whole."""
     index = folder.with_suffix(".index")  # the zip's order: a slice stays the same when more photos arrive
     if folder.exists() and not index.exists():
-        return media.files_in(folder, media.PHOTOS)[:limit]
+        return footage.files_in(folder, footage.PHOTOS)[:limit]
 
     def listed() -> list[Path]:
         return [folder / name for name in index.read_text("utf-8").splitlines()[:limit]]
@@ -190,7 +190,7 @@ def listed_image(path: Path, images: dict[str, dict[str, Any]], file: Path) -> d
         raise InputError(f"{path} is not listed in {file}")
     image = images[path.name]
     size = [as_int(image.get(side)) for side in ("height", "width")]
-    if not all(isinstance(side, int) for side in size) or not 0 < size[0] * size[1] <= media.MAX_PIXELS:
+    if not all(isinstance(side, int) for side in size) or not 0 < size[0] * size[1] <= imaging.MAX_PIXELS:
         raise InputError(f"{file} gives {path.name} no usable height and width")
     return image | {"height": size[0], "width": size[1]}
 
@@ -245,7 +245,7 @@ def coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
 
 def coco_boxes(source: Source, listed: Path | None = None) -> list[tuple[Path, np.ndarray]]:
     """Photos with their boxes (x0, y0, x1, y1): those of val2017, or of a list such as COCO-20k."""
-    lines = media.read_text(listed).splitlines() if listed else []
+    lines = footage.read_text(listed).splitlines() if listed else []
     names = [PureWindowsPath(line.strip().strip('"')).stem + ".jpg" for line in lines if line.strip()]
     names = list(dict.fromkeys(names))
     if listed and not names:
@@ -285,7 +285,7 @@ def on_photo(boxes: np.ndarray, size: tuple[int, int], photo: Path, name: object
         corners = corners[..., ::-1]
     mirrored = np.argwhere(turned)[0, ::-1] > 0
     corners = np.sort(np.where(mirrored, 1 - corners, corners), axis=1)
-    return (corners * media.upright_size(photo)[::-1]).reshape(-1, 4).round(6)
+    return (corners * imaging.upright_size(photo)[::-1]).reshape(-1, 4).round(6)
 
 
 def voc_root(source: Source) -> Path:
@@ -300,7 +300,7 @@ def voc_root(source: Source) -> Path:
 
 def voc_names(root: Path, *lists: str) -> set[str]:
     files = [root / "ImageSets" / f"{name}.txt" for name in lists]
-    return {Path(word).stem for file in files if file.exists() for word in media.read_text(file).split()}
+    return {Path(word).stem for file in files if file.exists() for word in footage.read_text(file).split()}
 
 
 def voc(source: Source, wanted: Wanted) -> list[Clip]:
@@ -316,7 +316,7 @@ def voc(source: Source, wanted: Wanted) -> list[Clip]:
     clips = []
     for name in sorted(names)[: wanted.limit]:
         photo = root / "JPEGImages" / f"{name}.jpg"
-        objects, classes = (media.pictures_in(root / f"Segmentation{kind}").get(name) for kind in ("Object", "Class"))
+        objects, classes = (footage.pictures_in(root / f"Segmentation{kind}").get(name) for kind in ("Object", "Class"))
         files = {"video": photo}
         if objects and wanted.split == "val":
             maps = ground_truth.mask_files([objects], [photo], replace(KNOWN, ignore=str(VOID)))
@@ -331,7 +331,7 @@ def voc_boxes(source: Source) -> list[tuple[Path, np.ndarray]]:
     """Photos of trainval (without that list, all annotated ones) with their boxes, the difficult ones too."""
     root = voc_root(source)
     names = voc_names(root, "Main/train", "Main/val") or {
-        p.stem for p in media.files_in(root / "Annotations", {".xml"})
+        p.stem for p in footage.files_in(root / "Annotations", {".xml"})
     }
     found = []
     for name in sorted(names)[: source.val_samples]:

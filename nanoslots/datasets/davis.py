@@ -10,11 +10,11 @@ import numpy as np
 from PIL import Image
 
 from data import Clip
-from nanoslots import cache, media
+from nanoslots import cache
 from nanoslots.datasets import download, folders
 from nanoslots.datasets.source import Source, Wanted, subset
 from nanoslots.errors import InputError, progress
-from nanoslots.media import mask_rule
+from nanoslots.media import footage, imaging, mask_rule
 
 URL = "https://data.vision.ee.ethz.ch/csergi/share/davis"
 SHORT_SIDE = 240  # of a subset's frames
@@ -45,11 +45,11 @@ def listed(split: str, root: Path, url: str | None) -> list[Path]:
     if file is None:
         raise FileNotFoundError(f"{lists[0]} is missing, and so is 2016's {lists[2]}; without lists, use --data folder")
     # 2017 has a clip's name on each line. 2016 has a line for each frame: /JPEGImages/480p/bear/00000.jpg, its mask.
-    words = [line.split()[0] for line in media.read_text(file).splitlines() if line.strip()]
+    words = [line.split()[0] for line in footage.read_text(file).splitlines() if line.strip()]
     if not words:
         raise InputError(f"{file} names no clip")
     clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
-    sizes = chain([root / "JPEGImages" / "480p"], media.listing(root / "JPEGImages"))
+    sizes = chain([root / "JPEGImages" / "480p"], footage.listing(root / "JPEGImages"))
     frames = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
     for clip in clips:
         if not (frames / clip).is_dir():
@@ -75,7 +75,7 @@ def cut_down(clip: str, source: Source) -> Path:
     """The folder of a subset's frames, cut to length and at 240p, with their masks in Annotations beside them."""
     length = subset(source.subset).get("frames")
     frames, masks = (
-        media.files_in(x, media.PHOTOS)[:length] for x in with_2017_masks(clip, source.root, source.data_url)
+        footage.files_in(x, footage.PHOTOS)[:length] for x in with_2017_masks(clip, source.root, source.data_url)
     )
     place = source.cache / "subsets" / cache.key(source.subset, *frames, *masks)
     if not place.exists():
@@ -83,7 +83,7 @@ def cut_down(clip: str, source: Source) -> Path:
             (draft / "JPEGImages" / clip).mkdir(parents=True)
             (draft / "Annotations" / clip).mkdir(parents=True)
             for file in frames:
-                to, frame = draft / "JPEGImages" / clip / file.name, media.read_photo(file)
+                to, frame = draft / "JPEGImages" / clip / file.name, imaging.read_photo(file)
                 if min(frame.shape[:2]) <= SHORT_SIDE:
                     shutil.copyfile(file, to)  # to save a JPEG again would change it
                 else:
@@ -98,4 +98,4 @@ def cut_down(clip: str, source: Source) -> Path:
 
 def smaller(picture: np.ndarray) -> np.ndarray:
     scale = min(1, SHORT_SIDE / min(picture.shape[:2]))
-    return media.resized(picture, (round(picture.shape[0] * scale), round(picture.shape[1] * scale)))
+    return imaging.resized(picture, (round(picture.shape[0] * scale), round(picture.shape[1] * scale)))

@@ -10,10 +10,11 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from data import Clip, Size
-from nanoslots import cache, media, motion
+from nanoslots import cache, motion
 from nanoslots.datasets import ground_truth, npy
 from nanoslots.datasets.source import Source, Wanted
 from nanoslots.errors import InputError, progress
+from nanoslots.media import footage, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
 
@@ -21,7 +22,7 @@ MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
 
 
 def sources(path: Path) -> list[Path]:
-    return media.photos_in(path) if path.is_dir() else [path]
+    return footage.photos_in(path) if path.is_dir() else [path]
 
 
 def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, source: str = "flow") -> Clip:
@@ -31,7 +32,7 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
     """
 
     def frames(name: str) -> Iterator[np.ndarray]:
-        arrays = media.frames(path, MAX_FRAMES)
+        arrays = footage.frames(path, MAX_FRAMES)
         if name == "motion" and source == "salient":
             arrays = motion.salient_objects(arrays)
         elif name != "video":
@@ -39,12 +40,12 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
             arrays = (motion.moving_objects(flow, proven) if name == "motion" else flow for flow, proven in flows)
         for array in progress(arrays, f"{name} of {path.name}", unit="frame"):
             scale = min(1, 360 / min(array.shape[:2]))
-            yield media.resized(array, size or (round(array.shape[0] * scale), round(array.shape[1] * scale)))
+            yield imaging.resized(array, size or (round(array.shape[0] * scale), round(array.shape[1] * scale)))
 
     files = {}
     for name in ["video", *(name for name in ("flow", "motion") if name in names)]:
         kind = source if name == "motion" and source == "salient" else name
-        key = [kind, size, motion.VERSION, media.VERSION, *sources(path)]
+        key = [kind, size, motion.VERSION, footage.VERSION, *sources(path)]
         files[name] = cache.stacked(cache_dir / "footage", key, frames(name))
     length = len(np.load(files["video"], mmap_mode="r"))
     stems = [photo.stem for photo in sources(path) if path.is_dir()]
@@ -53,10 +54,10 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
 
 def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
     """An upright RGB copy just large enough to crop from, so that a phone's megapixels are decoded once."""
-    copy = cache_dir / "footage" / f"{cache.key(path, size, media.VERSION)}.png"
+    copy = cache_dir / "footage" / f"{cache.key(path, size, footage.VERSION)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
-            photo = ImageOps.cover(Image.fromarray(media.read_photo(path)), (2 * size[1], 2 * size[0]))
+            photo = ImageOps.cover(Image.fromarray(imaging.read_photo(path)), (2 * size[1], 2 * size[0]))
             photo.save(draft, compress_level=1)
     return Clip({"video": copy})
 
@@ -70,7 +71,7 @@ def counterparts(path: Path) -> dict[Path, Path]:
         for at in reversed(range(len(parts))):
             if parts[at].casefold() in ("jpegimages", "images"):
                 inner = parts[at + 1 :] if path.is_dir() else parts[at + 1 : -1]
-                beside = [p for p in media.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
+                beside = [p for p in footage.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
                 found = {p: p.joinpath(*inner) for p in beside if p.joinpath(*inner).is_dir()}
                 if found:
                     return found
@@ -80,9 +81,9 @@ def counterparts(path: Path) -> dict[Path, Path]:
 def may_hold_masks(folder: Path, path: Path) -> bool:
     """Has it a picture with the name of one of the frames, itself or in its first subfolder?"""
     stems = {photo.stem for photo in sources(path)}
-    if not media.pictures_in(folder):
-        folder = next(filter(Path.is_dir, media.listing(folder)), folder)
-    return any(stem in media.pictures_in(folder) for stem in stems)
+    if not footage.pictures_in(folder):
+        folder = next(filter(Path.is_dir, footage.listing(folder)), folder)
+    return any(stem in footage.pictures_in(folder) for stem in stems)
 
 
 def mask_folder(path: Path, source: Source) -> Path | None:
@@ -102,7 +103,7 @@ def mask_folder(path: Path, source: Source) -> Path | None:
 
     candidates = [folder for folder, own in beside.items() if may_hold_masks(own, path)]
     likely = [p for p in candidates if re.search("mask|label|annot|seg|gt|truth", p.name.casefold())]
-    if len(likely) == 1 and re.fullmatch(media.MASK_FOLDERS, likely[0].name.casefold()):
+    if len(likely) == 1 and re.fullmatch(footage.MASK_FOLDERS, likely[0].name.casefold()):
         return beside[likely[0]]
     if candidates:
         names = " or ".join(folder.name for folder in likely or candidates)
@@ -112,11 +113,11 @@ def mask_folder(path: Path, source: Source) -> Path | None:
 
 def truth_of(path: Path, clip: Clip, source: Source) -> dict[str, Path]:
     """The truth of a photo or a folder of frames, if it has any. A frame without a mask is void."""
-    folder = mask_folder(path, source) if path.is_dir() or media.is_photo(path) else None
+    folder = mask_folder(path, source) if path.is_dir() or footage.is_photo(path) else None
     if not folder:
         return {}
     photos = sources(path)
-    files = [media.pictures_in(folder).get(photo.stem) for photo in photos]
+    files = [footage.pictures_in(folder).get(photo.stem) for photo in photos]
     if not any(files):
         if may_hold_masks(folder, path):
             raise InputError(f"{folder} has a folder for each object; merge them into one mask for each frame")
@@ -131,9 +132,9 @@ def truth_of(path: Path, clip: Clip, source: Source) -> dict[str, Path]:
 def check_stray_masks(path: Path, source: Source) -> None:
     """No frame has found its mask. Masks that are there all the same must have other names."""
     for folder, own in counterparts(path).items():
-        is_for_masks = re.fullmatch(media.MASK_FOLDERS, folder.name.casefold()) or source.mask_dir == folder.name
-        if is_for_masks and media.pictures_in(own):
-            mask, frame = next(iter(media.pictures_in(own).values())), sources(path)[0]
+        is_for_masks = re.fullmatch(footage.MASK_FOLDERS, folder.name.casefold()) or source.mask_dir == folder.name
+        if is_for_masks and footage.pictures_in(own):
+            mask, frame = next(iter(footage.pictures_in(own).values())), sources(path)[0]
             raise InputError(f"no mask has the name of a frame: {mask} is there, and {frame.stem}.png is looked for")
     if source.mask_dir:
         raise InputError(f"--mask_dir {source.mask_dir} has no mask with the name of a frame in {source.root}")
@@ -144,7 +145,7 @@ def check_stray_masks(path: Path, source: Source) -> None:
 
 def subfolder(root: Path, *names: str) -> Path:
     """The first of these that `root` has, in any case of letters."""
-    there = {path.name.casefold(): path for path in media.listing(root)} if root.is_dir() else {}
+    there = {path.name.casefold(): path for path in footage.listing(root)} if root.is_dir() else {}
     return next((there[name] for name in names if name in there), root / names[0])
 
 
@@ -158,7 +159,7 @@ def read(source: Source, wanted: Wanted) -> list[Clip]:
     root, val = source.root, held_out(source.root)
     if val:
         root = subfolder(root, "train") if wanted.split == "train" else val
-    paths = list(media.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
+    paths = list(footage.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
 
     # Masks are never footage: neither those in use, nor their counterparts under another folder.
     of_masks = {folder.resolve() for folder in filter(None, [mask_folder(path, source) for path in paths])}
@@ -176,10 +177,10 @@ def convert_all(paths: list[Path], source: Source, wanted: Wanted) -> list[Clip]
     """One bad file does not stop the rest. It is named: at once for "train", and in the report for "val"."""
     # Footage has no motion masks of its own, only those from its estimated flow.
     names = [name for name in wanted.names if name != "motion" or wanted.motion in npy.FROM_FLOW]
-    clips, clip_names = [], media.clip_names(paths)
+    clips, clip_names = [], footage.clip_names(paths)
     for path in progress(paths[: wanted.limit], "reading files"):
         try:
-            if media.is_photo(path) and not wanted.temporal:
+            if footage.is_photo(path) and not wanted.temporal:
                 clip = convert_photo(path, wanted.size, source.cache)
             else:
                 clip = convert(path, names, None if wanted.any_shape else wanted.size, source.cache, wanted.motion)

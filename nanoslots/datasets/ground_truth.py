@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from metrics import VOID
-from nanoslots import cache, media
+from nanoslots import cache
 from nanoslots.errors import InputError
-from nanoslots.media import mask_rule
+from nanoslots.media import imaging, mask_rule
 from nanoslots.media.mask_rule import GUESS, KNOWN, Mask, Rule
 
 VERSION = 2  # part of the cache's key: raise it when the rule for labels changes
@@ -25,7 +25,7 @@ def renumbered(maps: Callable[[], Iterable[np.ndarray]], name: object, void: boo
 
 def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
     """Labels checked against their photo, and turned upright if they were drawn on it as it is stored."""
-    turn, stored, shown = media.orientation(photo)
+    turn, stored, shown = imaging.orientation(photo)
     if turn not in range(2, 9) or not same_proportions(ids.shape, stored):
         check_proportions(ids.shape, shown, name, photo)
         return ids

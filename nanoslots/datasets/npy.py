@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from data import Clip
-from nanoslots import cache, media, motion, toy
+from nanoslots import cache, motion, toy
 from nanoslots.datasets import ground_truth
 from nanoslots.datasets.source import Source, Wanted
 from nanoslots.errors import InputError, progress
+from nanoslots.media import footage
 from nanoslots.media.mask_rule import KNOWN, Rule
 
 FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
@@ -73,5 +74,5 @@ def built_in(source: Source, wanted: Wanted) -> list[Clip]:
 def read(source: Source, wanted: Wanted) -> list[Clip]:
     for name in ["train"] if wanted.split == "train" else ["val", "validation", "test"]:
         if (source.root / name).is_dir():
-            return clips(list(filter(Path.is_dir, media.listing(source.root / name)))[: wanted.limit], source, wanted)
+            return clips(list(filter(Path.is_dir, footage.listing(source.root / name)))[: wanted.limit], source, wanted)
     return []

@@ -21,8 +21,9 @@ from tqdm import tqdm
 import data
 from additions import common_fate
 from data import Clip, Size
-from nanoslots import cache, interface, media
+from nanoslots import cache, interface
 from nanoslots.errors import InputError, progress
+from nanoslots.media import footage, imaging
 from nanoslots.prediction import inference
 
 VERSION = 1  # part of the cache's key: raise it when the pictures change
@@ -68,7 +69,7 @@ def taught_by_motion(features: Tensor, moving: Tensor) -> common_fate.Foreground
 def cut(rgb: np.ndarray, foreground: Tensor) -> Scene:
     """A picture's pieces, from its foreground (h, w)."""
     height, width = rgb.shape[:2]
-    guide = torch.from_numpy(media.resized(rgb, (height // 2, width // 2))).permute(2, 0, 1) / 255
+    guide = torch.from_numpy(imaging.resized(rgb, (height // 2, width // 2))).permute(2, 0, 1) / 255
     masks = inference.refine(torch.stack([1 - foreground, foreground]), guide)
     pieces, _ = ndimage.label(inference.harden(masks, (height, width)).numpy())
     ids, things = np.zeros((height, width), np.uint8), []
@@ -101,12 +102,12 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
     of_photos = []
     for path in progress(photos, "cutting things out"):
         try:
-            rgb = media.read_photo(path)
+            rgb = imaging.read_photo(path)
         except InputError as error:  # one bad file does not stop the rest
             tqdm.write(f"left out: {error}")
             continue
         sides = (round(min(size) * min(side / min(rgb.shape[:2]), 2) / patch) * patch for side in rgb.shape[:2])
-        rgb = media.resized(rgb, tuple(sides))
+        rgb = imaging.resized(rgb, tuple(sides))
         of_photos.append(scene(rgb, last_block(model, rgb)))
     of_photos.sort(key=lambda one: -one.clarity)
     return [list(map(scene, frames, features)), of_photos[: (len(of_photos) + 1) // 2]]
@@ -176,8 +177,8 @@ def pasted(rng: np.random.Generator, kinds: list[list[Scene]], size: Size) -> tu
 def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path) -> list[Clip]:
     """The model's training set, kept in the cache. The ids of what was pasted stand in as its motion masks."""
     c = model.config
-    photos = evenly(list(media.find(Path(folder).expanduser(), as_clips=False)), c.paste // 2) if folder else []
-    photos = [path for path in photos if media.is_photo(path)]
+    photos = evenly(list(footage.find(Path(folder).expanduser(), as_clips=False)), c.paste // 2) if folder else []
+    photos = [path for path in photos if footage.is_photo(path)]
     if folder and not photos:
         raise InputError(f"--photos {folder} holds no photo")
     sources = [*photos, *(file for clip in clips for file in clip.files.values()), *(clip.frames for clip in clips)]

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from data import Clip, Size
-from nanoslots import cache, media, motion
+from nanoslots import cache, motion
 from nanoslots.datasets import folders, ground_truth, npy
 from nanoslots.datasets.source import WHERE, Source, Wanted
 from nanoslots.errors import InputError, progress
-from nanoslots.media import mask_rule
+from nanoslots.media import footage, imaging, mask_rule
 
 PD_SIZE, KITTI_SIZE = (480, 968), (368, 1248)  # the paper's; scores are taken at a quarter of them
 PD_CAMERAS = [f"camera_0{n}" for n in (1, 5, 6, 7, 8, 9)]
@@ -70,19 +70,19 @@ def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
 def pd_read(path: Path, name: str) -> np.ndarray:
     """One TRI-PD file as the paper uses it."""
     if name == "flow":  # 16 bits each for dx and dy, low byte first, spanning -1 to 1 times the frame
-        with media.opened(path) as image:
+        with imaging.opened(path) as image:
             r, g, b, a = np.moveaxis(np.asarray(image, np.float32), -1, 0)
         array = (np.stack([b + 256 * a, r + 256 * g], -1) / 65535 * 2 - 1) * np.array(r.shape, np.float32)
     elif name == "depth":
         array = np.load(path)["data"].clip(0, 999).astype(np.float32)
     else:
-        array = media.read_photo(path) if name == "video" else mask_rule.stored_numbers(path)
+        array = imaging.read_photo(path) if name == "video" else mask_rule.stored_numbers(path)
     return pd_view(array)
 
 
 def pd_view(array: np.ndarray) -> np.ndarray:
     """Halved, and without the top 128 rows of sky."""
-    return media.resized(array, (PD_SIZE[0] + 128, PD_SIZE[1]))[128:]
+    return imaging.resized(array, (PD_SIZE[0] + 128, PD_SIZE[1]))[128:]
 
 
 def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -91,7 +91,7 @@ def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     for ids in maps:
         if not len(kept):
             kept = np.flatnonzero(np.bincount(ids.ravel())[1:] > 500)[:254] + 1
-        ids = media.resized(ids, (PD_SIZE[0] // 4, PD_SIZE[1] // 4))
+        ids = imaging.resized(ids, (PD_SIZE[0] // 4, PD_SIZE[1] // 4))
         yield np.where(np.isin(ids, kept), np.searchsorted(kept, ids) + 1, 0).astype(np.uint8)
 
 
@@ -107,7 +107,7 @@ def tri_pd(source: Source, wanted: Wanted) -> list[Clip]:
         if name == "truth":
             yield from pd_truth(map(pd_view, objects(paths, rgb)))
         else:
-            yield from (media.resized(array, size) for array in arrays)
+            yield from (imaging.resized(array, size) for array in arrays)
 
     top = root / "train" if (root / "train").is_dir() else root
     if split == "val":
@@ -115,7 +115,7 @@ def tri_pd(source: Source, wanted: Wanted) -> list[Clip]:
     scenes = [s for s in sorted(top.glob("scene_*[0-9]")) if int(s.name.split("_")[-1]) not in PD_BANNED[split]]
     videos = [(s, camera) for s in scenes for camera in PD_CAMERAS if (s / "rgb" / camera).is_dir()][: wanted.limit]
     step = 4 if split == "val" else 1  # the paper scores at 5 frames a second
-    frames = [media.files_in(scene / "rgb" / camera, {".png"})[::step] for scene, camera in videos]
+    frames = [footage.files_in(scene / "rgb" / camera, {".png"})[::step] for scene, camera in videos]
     names = ["video", "truth"] if split == "val" else ["video", *wanted.names]
     reserve(cache_dir, sum(map(len, frames)), [name for name in names if name != "truth"], size)
 
@@ -142,7 +142,7 @@ def kitti_truth(path: Path, official: bool, photo: Path) -> Iterator[np.ndarray]
         raise InputError(f"{path} has 8 bits, which cannot hold KITTI's class and instance; use the original file")
     ids = np.where(ids % 256 > 0, ids, 0) if official else ids
     for compact in ground_truth.renumbered(lambda: [ids], path, void=False):
-        yield media.resized(compact, (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))
+        yield imaging.resized(compact, (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))
 
 
 def kitti(source: Source, wanted: Wanted) -> list[Clip]:
@@ -150,7 +150,7 @@ def kitti(source: Source, wanted: Wanted) -> list[Clip]:
     clips = []
     if wanted.split == "val":  # 200 single frames
         places = [root / name for name in ("training/image_2", "data_semantics/training/image_2", "test/rgb", "rgb")]
-        images = media.pictures_in(next(filter(Path.is_dir, places), places[0]))
+        images = footage.pictures_in(next(filter(Path.is_dir, places), places[0]))
         for image in list(images.values())[: wanted.limit]:
             clips.append(replace(folders.convert(image, [], size, cache_dir), name=image.stem))
             mask = image.parent.with_name("instance") / image.name
@@ -167,6 +167,6 @@ def kitti(source: Source, wanted: Wanted) -> list[Clip]:
         if "motion" in wanted.names and wanted.motion == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in folders.sources(video)]
             check_there(paths, f"use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}")
-            masks = renumber(media.resized(ids, size) for ids in objects(paths))
+            masks = renumber(imaging.resized(ids, size) for ids in objects(paths))
             clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
     return clips

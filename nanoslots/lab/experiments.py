@@ -18,8 +18,9 @@ from torch import Tensor
 import data
 import metrics
 from data import Clip
-from nanoslots import media, prepare, visualize
+from nanoslots import prepare, visualize
 from nanoslots.lab.explain import sheet
+from nanoslots.media import imaging
 from nanoslots.prediction import inference
 
 
@@ -137,7 +138,7 @@ def occlusion(model: Any, clips: int = 64, kind: str = "shapes") -> Image.Image:
     frames, masks = {}, {}
     for t, out in enumerate(outs):
         title, rgb = f"frame {t}", visualize.pixels(data.read(clip, "video", None, [t])[0])
-        frames[title] = media.resized(rgb, (192, 192))
+        frames[title] = imaging.resized(rgb, (192, 192))
         held = inference.harden(out["masks"], (192, 192)).numpy() == slot
         masks[title] = np.where(held[..., None], frames[title], 192 + frames[title] // 4)
     return sheet({"An object passes behind another": frames, f"What slot {slot} holds": masks})

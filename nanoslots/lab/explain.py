@@ -17,7 +17,8 @@ from torch import Tensor
 import dinosaur
 import motok
 from additions import common_fate
-from nanoslots import interface, media, visualize
+from nanoslots import interface, visualize
+from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.prediction.inference import Frame
 
@@ -122,7 +123,7 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     # Small frames are enlarged, or the white outlines would hide them.
     scale = 240 / max(frame.shape[:2])
     height, width = (max(1, round(side * scale)) for side in frame.shape[:2])
-    rgb = media.resized(frame, (height, width))
+    rgb = imaging.resized(frame, (height, width))
     ids = inference.harden(out["masks"], (height, width)).numpy()
     areas = np.bincount(ids.ravel(), minlength=len(out["masks"]))
     shown = [int(k) for k in np.argsort(-areas, kind="stable")[:MOST] if areas[k]]  # the largest first

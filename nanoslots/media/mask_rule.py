@@ -22,7 +22,7 @@ from scipy import ndimage
 import metrics
 from metrics import VOID
 from nanoslots.errors import InputError
-from nanoslots.media import images, results
+from nanoslots.media import imaging, results
 
 MAX_OBJECTS = 10_000  # in one clip or photo
 COLOUR = 2**24  # a colour's value is this plus 0xRRGGBB, so that it is no grey level
@@ -71,8 +71,8 @@ def unpacked(values: np.ndarray) -> np.ndarray:
 
 
 def read(path: Path) -> Mask:
-    with images.opened(path) as file:
-        if images.is_deep_colour(file):
+    with imaging.opened(path) as file:
+        if imaging.is_deep_colour(file):
             raise InputError("it has 16 bits a colour, of which only 8 can be read; save it as 16-bit grey")
         image = ImageOps.exif_transpose(file)
     is_grey = len(image.getbands()) == 1 and image.mode != "P"
@@ -100,7 +100,7 @@ def read(path: Path) -> Mask:
 
 def stored_numbers(path: Path) -> np.ndarray:
     """Where numbers mean something, as classes do: a palette's indices, grey values, or a number for each colour."""
-    with images.opened(path) as file:
+    with imaging.opened(path) as file:
         image = ImageOps.exif_transpose(file)
     if image.mode == "P":
         colours = {colour for _, colour in image.convert("RGB").getcolors() or []}
@@ -198,4 +198,4 @@ def ids(masks: Callable[[], Iterable[Mask | None]], name: object, rule: Rule) ->
         if mask_or_none is None:
             yield np.full(shape, VOID, kind)
         else:
-            yield images.resized(new_ids[np.searchsorted(present, mask_or_none.values)], shape)
+            yield imaging.resized(new_ids[np.searchsorted(present, mask_or_none.values)], shape)

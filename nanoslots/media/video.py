@@ -14,7 +14,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from nanoslots.errors import InputError, warn
-from nanoslots.media.images import MAX_PIXELS
+from nanoslots.media.imaging import MAX_PIXELS
 
 
 @contextmanager

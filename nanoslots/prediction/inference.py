@@ -13,9 +13,10 @@ from torch import Tensor
 
 import data
 from data import Clip, Crop, Size
-from nanoslots import interface, media
+from nanoslots import interface
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
+from nanoslots.media import imaging
 from nanoslots.prediction import tracks
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
@@ -151,7 +152,7 @@ def run_frames(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.
 
 
 def as_tensor(frame: np.ndarray, size: Size) -> Tensor:
-    return torch.from_numpy(media.resized(frame, size)).permute(2, 0, 1) / 255
+    return torch.from_numpy(imaging.resized(frame, size)).permute(2, 0, 1) / 255
 
 
 def run_clip(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import find_objects
 
-from nanoslots import media
 from nanoslots.errors import InputError
 from nanoslots.interface import Model
+from nanoslots.media import footage, imaging
 from nanoslots.prediction import inference
 
 # One frame's "masks" (H, W) of ids; by id, its "slots" (K, D), "boxes" (K, 4) and "scores" (K,); and any "tokens".
@@ -42,7 +42,7 @@ def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarr
             maps[name] = np.zeros((numbers.max() + 1, *rows.shape[1:]), np.float32)
             maps[name][numbers] = rows.float().cpu().numpy()
         if "tokens" in out:
-            maps["tokens"] = media.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
+            maps["tokens"] = imaging.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
         yield frame, maps
 
 
@@ -74,8 +74,8 @@ class Part:
 
     def frames(self, path: Path, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
         """The frames that are taken. The list `taken` gets the number and second of each in the whole clip."""
-        part = Part() if media.is_photo(path) else self
-        for number, time, frame in media.timed_frames(path):
+        part = Part() if footage.is_photo(path) else self
+        for number, time, frame in footage.timed_frames(path):
             if part.end is not None and time >= part.end - 1e-6:
                 break
             is_due = not taken or (number - taken[0][0]) % part.stride == 0

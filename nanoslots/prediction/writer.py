@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from nanoslots import cli, interface, media, visualize
+from nanoslots import cli, interface, visualize
 from nanoslots.errors import InputError, progress
 from nanoslots.interface import Model
 from nanoslots.lab.explain import explain
-from nanoslots.media import results, video
+from nanoslots.media import footage, imaging, results, video
 from nanoslots.prediction import inference, objects
 from nanoslots.prediction.objects import Maps, Part
 
@@ -34,7 +34,7 @@ def shrunk(array: np.ndarray, longest: int) -> np.ndarray:
     """A picture or an id map, with no side longer than this."""
     scale = longest / max(array.shape[:2])
     height, width = (max(1, round(side * scale)) for side in array.shape[:2])
-    return media.resized(array, (height, width)) if scale < 1 else array
+    return imaging.resized(array, (height, width)) if scale < 1 else array
 
 
 def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> np.ndarray:
@@ -47,10 +47,10 @@ def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> 
 @contextmanager
 def overlays(path: Path, to: dict[str, Path], stride: int, background: bool) -> Iterator[Callable[..., None]]:
     """A function that takes each frame with its ids."""
-    if media.is_photo(path):
+    if footage.is_photo(path):
         yield lambda frame, ids: Image.fromarray(draw(frame, ids, 2048, background)).save(to["overlay"], quality=90)
         return
-    rate = media.frame_rate(path) / stride
+    rate = footage.frame_rate(path) / stride
     with video.gif_writer(to["overlay"], rate) as to_gif:
         if not find_spec("av"):  # without the video extra
             yield lambda frame, ids: to_gif(draw(frame, ids, 640, background))
@@ -67,9 +67,9 @@ def overlays(path: Path, to: dict[str, Path], stride: int, background: bool) -> 
 
 def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespace) -> str:
     """Write an input's results to the places in `to`, frame by frame. Returns what was found."""
-    part, is_photo = cli.fill(Part, vars(args)), media.is_photo(path)
+    part, is_photo = cli.fill(Part, vars(args)), footage.is_photo(path)
     background = interface.options(model).background
-    stems = [photo.stem for photo in media.photos_in(path)] if args.keep_names and path.is_dir() else []
+    stems = [photo.stem for photo in footage.photos_in(path)] if args.keep_names and path.is_dir() else []
     if len({stem.casefold() for stem in stems}) < len(stems):
         raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
 

@@ -18,11 +18,12 @@ import metrics
 from additions import dinosaur_plus
 from data import Clip, Size
 from metrics import VOID
-from nanoslots import interface, media, prepare
+from nanoslots import interface, prepare
 from nanoslots.datasets import movi
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, progress
 from nanoslots.interface import Model, Pretrained
+from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.scoring import drawings, samples
 from nanoslots.scoring.samples import Report, percent
@@ -81,7 +82,7 @@ def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndar
     classes = labels.get("classes")
     if classes is None:
         classes = np.where(labels["truth"] == VOID, VOID, labels["truth"] > 0)
-    return metrics.overlaps(tokens, media.resized(classes.astype(np.int32), tokens.shape))
+    return metrics.overlaps(tokens, imaging.resized(classes.astype(np.int32), tokens.shape))
 
 
 def score(find: Finder, clips: list[Clip], source: Source, crop: Size, background: bool, outlines: bool) -> Report:

@@ -14,11 +14,11 @@ import data
 import metrics
 from data import Clip
 from metrics import VOID
-from nanoslots import media
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, progress
 from nanoslots.interface import Model
+from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.scoring import discovery
 from nanoslots.scoring.samples import Report, crop_size, percent, protocol
@@ -63,7 +63,7 @@ def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Sou
     scores = defaultdict(list)
     for path, boxes in progress([pair for pair in boxed if len(pair[1])], "scoring"):
         (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
-        found = found_boxes(inference.harden(out["masks"], media.upright_size(path)), boxes)
+        found = found_boxes(inference.harden(out["masks"], imaging.upright_size(path)), boxes)
         scores["corloc"].append(float(found.any()))
         scores["detection_rate"].append(float(found.mean()))
     if not scores:

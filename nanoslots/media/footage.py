@@ -15,7 +15,7 @@ from PIL import Image, ImageSequence
 
 from nanoslots.errors import InputError, warn
 from nanoslots.media import video
-from nanoslots.media.images import opened, read_photo, to_rgb
+from nanoslots.media.imaging import opened, read_photo, to_rgb
 from nanoslots.media.results import is_result
 
 PHOTOS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".heic", ".heif"}
