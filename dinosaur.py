@@ -75,7 +75,7 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 14. `quick` is sized for minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    many = 24 if data in ("movi_d", "movi_e", "scenes") else 11  # slots for rendered scenes
+    many = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11  # slots for rendered scenes
     if name == "paper":
         if data.startswith("movi"):
             return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)

@@ -56,7 +56,7 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is DINOSAUR's Table 15, and `gpu` a smaller and shorter one. `quick` takes minutes on a CPU."""
-    slots = 24 if data in ("movi_d", "movi_e", "scenes") else 11
+    slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11
     if name == "paper":
         return Config(slots=slots, flip=data in ("coco", "voc"), crop=data == "voc")
     if name == "gpu":

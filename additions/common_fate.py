@@ -86,7 +86,7 @@ INHERITED = "regroup", "early_block", "paste"  # --init_from takes these from it
 def preset(name: str, data: str) -> Config:
     """`quick` is for a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
     config = Config()
-    if data in ("toy", "shapes", "scenes", "npy", "tri_pd", "kitti") or data.startswith("movi"):
+    if data in ("toy", "shapes", "scenes", "scenes_wild", "npy", "tri_pd", "kitti") or data.startswith("movi"):
         # In crowded scenes the motion masks themselves show several objects, so nothing need be pasted.
         slots = {"toy": 8, "shapes": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
         config = Config(slots=slots, locality=4.0, frames=2, steps=1000)

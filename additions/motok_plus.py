@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
 class Config(motok.Config):
     """The paper's settings, and these. By default all are off."""
 
+    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run; see loss_weights
     dice: float = 0.0  # weight of an overlap term in the motion loss; see motion_loss
     link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
     head_start: bool = False  # initial weights from which drawing is learned sooner; see head_start
@@ -33,6 +35,7 @@ class Config(motok.Config):
     background: bool = False  # slot 0 takes the ground, and no other does; see Background
     tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
+    jitter: float = 0.0  # in training, the encoder sees colours changed at random by about this share
     forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
     weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
@@ -45,7 +48,7 @@ class Config(motok.Config):
             self.guide = False
 
 
-INHERITED = "token_dim", "guide", "colour"  # --init_from takes these from its checkpoint, whose weights depend on them
+INHERITED = "token_dim", "guide", "colour", "ramp"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -325,6 +328,8 @@ class Model(MoTok):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.background = Background(config.dim) if config.background else None
+        if config.ramp:
+            self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
         if config.head_start:
             head_start(self)
 
@@ -342,6 +347,14 @@ class Model(MoTok):
         if self.config.guide:
             return GuidedDecoder(self.config.dim, self.config.token_dim, h, w)
         return super().make_decoder(h, w)
+
+    def encode(self, video: Tensor) -> Tensor:
+        if self.config.jitter and self.training:  # each clip gets a mixture of its channels, and a brightness
+            noise = self.config.jitter * torch.randn(len(video), 3, 4, device=video.device)
+            mixture = torch.eye(3, device=video.device) + noise[..., :3] / 3
+            brightness = noise[:, None, :1, 3, None, None]
+            video = (torch.einsum("bij,btjhw->btihw", mixture, video) * brightness.exp()).clamp(0, 1)
+        return super().encode(video)
 
     def recall(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         return super().recall(encoded, None if self.config.forget else memory)
@@ -398,6 +411,8 @@ class Model(MoTok):
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
         c = self.config
+        if c.ramp and self.training:
+            self.clips_seen += len(out["masks"]) * (dist.get_world_size() if dist.is_initialized() else 1)
         if not (c.dice or c.link or c.background or c.cluster_weight):
             return super().motion_losses(out, moving)
         masks = out["masks"].flatten(3)  # (B, T, K, N)
@@ -418,7 +433,11 @@ class Model(MoTok):
         return losses
 
     def loss_weights(self) -> dict[str, Any]:
-        return super().loss_weights() | {
-            "background": self.config.motion_weight,
-            "clusters": self.config.cluster_weight,
-        }
+        c, weights = self.config, super().loss_weights()
+        weights |= {"background": c.motion_weight, "clusters": c.cluster_weight}
+        if c.ramp:
+            # Outlines can be found without knowing colours. Under a strong motion loss the encoder drops them
+            # before the decoder has learned a use for them. So drawing is learned first, and outlines after.
+            done = self.clips_seen / (c.ramp * c.steps * c.batch_size)
+            weights["motion"] = c.motion_weight * done.clamp(max=1) ** 3
+        return weights

@@ -91,7 +91,7 @@ INHERITED = "stages", "stride", "waves", "spotlight"  # --init_from takes these 
 def preset(name: str, data: str) -> Config:
     """`paper` is Appendix C.1. `quick` and `gpu` follow DINOSAUR's, without what acts after training."""
     rendered = data.startswith(("movi", "toy", "shapes", "npy"))
-    slots = 24 if data in ("movi_d", "movi_e", "scenes") else 11 if rendered else 7
+    slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11 if rendered else 7
     if name == "paper":
         return Config(slots=slots)
     quick = Config(

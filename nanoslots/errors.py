@@ -73,6 +73,8 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {one_line(error)}")
     except Stopped as stopped:
         sys.exit(str(stopped) or 0)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:

@@ -29,6 +29,7 @@ DATASETS = {
     "toy": DataSet(npy.built_in, gpu=(10_000, 64)),
     "shapes": DataSet(npy.built_in, gpu=(10_000, 64)),
     "scenes": DataSet(npy.built_in, gpu=(2000, 64)),
+    "scenes_wild": DataSet(npy.built_in, gpu=(20_000, 64)),
     # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
     **dict.fromkeys(
         movi.NAMES, DataSet(movi.read, (190, 32), (1400, 100), "up to 80 GB to download and 150 GB of disk")

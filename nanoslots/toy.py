@@ -5,6 +5,7 @@
 toy      flat textured blobs under a moving camera; 12 frames of 64x64
 shapes   3 to 6 plain solids on plain ground, with shadows, under a still camera; 8 frames of 64x64
 scenes   11 to 23 textured solids under a moving camera, like MOVi-E but not it; 12 frames of 128x128
+scenes_wild   the same with walls, skies, rough ground and things of any look; to train on, many clips of 2 frames
 
 In each, some objects stand still, so motion alone does not find them all.
 """
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw
 from scipy.spatial.transform import Rotation
 
 from nanoslots import cache, cli
@@ -207,7 +209,9 @@ def shaded(solids: list[Solid], t: int, points: np.ndarray, ids: np.ndarray, sun
     return shadow
 
 
-def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarray, size: int) -> Arrays:
+def film(
+    solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarray, size: int, shadows: float = 1
+) -> Arrays:
     """The clip of a camera that is at `eyes` (T + 1, 3) and faces the origin."""
     ahead = unit(-eyes)
     right = unit(np.cross(ahead, np.array([0, 0, 1], np.float32)))
@@ -231,7 +235,7 @@ def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarra
             colours[seen] = solid.skin(own)
             light[seen] = np.maximum(normals(solid, t, own) @ sun, 0)
             goes_to[seen] = solid.places[t + 1] + own * solid.half @ solid.turns[t + 1].T
-        light[shaded(solids, t, points, ids, sun)] = 0
+        light[shaded(solids, t, points, ids, sun)] *= 1 - shadows
         colours *= 0.6 + 0.45 * light[:, None]
 
         next_view = (goes_to - eyes[t + 1]) @ views[t + 1].T
@@ -253,7 +257,7 @@ def film(solids: list[Solid], ground: Callable, eyes: np.ndarray, sun: np.ndarra
     }
 
 
-# ---- The two kinds of 3D clip ------------------------------------------------------------------
+# ---- The kinds of 3D clip ------------------------------------------------------------------
 
 
 def plain(colour: tuple[float, ...]) -> Callable[[np.ndarray], np.ndarray]:
@@ -315,10 +319,107 @@ def make_scenes(seed: int) -> Arrays:
     )  # a duller ground
 
 
+def texture(rng: np.random.Generator, side: int, patches: int, vivid: float) -> Callable[..., np.ndarray]:
+    """From coordinates u and v, in which it repeats at 1, to colours: patches, perhaps tiles, and noise."""
+
+    def colour() -> tuple[int, ...]:
+        value = np.clip(rng.normal(0.4 + 0.35 * vivid, 0.1 + 0.3 * vivid), 0.08, 1)
+        rgb = colorsys.hsv_to_rgb(rng.random(), rng.random() ** (1 / vivid), value)
+        return tuple(round(255 * x) for x in rgb)
+
+    image = Image.new("RGB", (side, side), colour())
+    pen = ImageDraw.Draw(image)
+    for size in sorted(np.exp(rng.uniform(-4, -0.5, patches)), reverse=True):
+        corner = rng.uniform(-0.1, 0.9, 2) * side
+        box = *corner, *(corner + side * size * np.exp(rng.normal(0, 0.7, 2)))
+        (pen.rectangle if rng.random() < 0.7 else pen.ellipse)(box, colour())
+    x = np.asarray(image, np.float32) / 255
+    x += rng.uniform(0, 0.7) * (np.median(x, (0, 1)) - x)
+    if rng.random() < 0.3:
+        for axis in range(rng.integers(1, 3)):
+            x.swapaxes(0, axis)[:: rng.integers(3, 20)] *= rng.uniform(0.5, 1.4)
+
+    waves = np.hypot(np.fft.fftfreq(side)[:, None] * rng.lognormal(0, 0.6), np.fft.rfftfreq(side)) + 1 / side
+    noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(2, side, side))) / waves ** rng.uniform(0.2, 1.6))
+    noise = ((noise - noise.mean()) / noise.std())[..., None]
+    x = x * np.exp(0.35 * rng.random() ** (4 * vivid) * noise[0]) + np.tanh(3 * noise[1]) * rng.normal(0, 0.02, 3) * (
+        1 - vivid
+    )
+    x = x.astype(np.float32)
+    return lambda u, v: x[(v * side).astype(int) % side, (u * side).astype(int) % side]
+
+
+def surroundings(rng: np.random.Generator, solids: list[Solid]) -> Callable[[np.ndarray], np.ndarray]:
+    """A floor, a backdrop behind it, and perhaps a sky. As in MOVi, all are only painted, and none is an object."""
+    floor, far_floor = (texture(rng, 256, rng.choice([0, 0, 3, 20]), vivid=0.35) for _ in range(2))
+    backdrop, sky = texture(rng, 256, rng.choice([5, 40, 200]), vivid=0.35), texture(rng, 32, 0, vivid=0.4)
+    turn, scale = np.exp(6.28j * rng.random()), rng.uniform(10, 40)
+    kerb, wall = rng.uniform(0, 14), rng.uniform(6, 20)
+    skyline, ragged = rng.uniform(0.1, 1.2), texture(rng, 64, 10, vivid=1)
+    darkness = rng.uniform(0, 0.5)
+
+    def colours(points: np.ndarray) -> np.ndarray:
+        z = (points[:, 0] + 1j * points[:, 1]) * turn
+        u, v = z.real / scale + 9, z.imag / scale + 9
+        x = np.where((z.real > kerb)[:, None], far_floor(u, v), floor(u, v))
+        far = np.maximum(abs(z.real), abs(z.imag))
+        around, up = np.angle(z) / 3.14 + 1, 1 - wall / np.maximum(far, wall) + points[:, 2].clip(0) / 20
+        x = np.where((far > wall)[:, None], backdrop(2 * around, up), x)
+        is_sky = up > skyline + 0.3 * ragged(around, 0 * up)[:, 0]
+        x = np.where(is_sky[:, None], 0.5 + sky(around / 4, up / 4) / 2, x)
+        for solid in solids:  # less light reaches the ground beside a thing
+            near = (points - solid.places[0] * [1, 1, 0]) @ solid.turns[0] / (solid.half + 0.2)
+            x *= 1 - darkness * np.exp(-dot(near, near) / 1.5)[:, None]
+        return x
+
+    return colours
+
+
+def make_wild(seed: int) -> Arrays:
+    """A `scenes_wild` clip. Things are long or flat, plain or printed, and some are made of two solids."""
+    rng = np.random.default_rng([seed, VERSION, 3])
+    frames = 2 if seed < 10**6 else 12  # to train, many scenes teach more than many frames of each
+    moves = np.arange(rng.integers(6, 22)) < rng.integers(1, 4)
+    sizes = rng.uniform(0.4, 1.6, len(moves)) * rng.uniform(0.8, 1.3)
+    starts = spread_out(rng, 0.8 * sizes, reach=6)
+    paths = slide(starts, rng.normal(0, 0.2, starts.shape) * moves[:, None], 0.7 * sizes, frames)
+
+    solids, owners = [], [0]
+    for number, (size, path, moving) in enumerate(zip(sizes, paths, moves, strict=True), 1):
+        shape = int(rng.choice(3, p=[0.45, 0.3, 0.25]))
+        half = (size * rng.permutation([1, rng.uniform(0.3, 1), rng.uniform(0.15, 0.8)])).astype(np.float32)
+        places, turns = pose(rng, shape, half, path, hop=2.0 * moving)
+        if not moving and rng.random() < 0.5:  # it lies on its side
+            turns, places[:, 2] = turns[:, :, [0, 2, 1]], half[1]
+        look, slant = texture(rng, 32, rng.choice([0, 0, 4, 12, 40]), vivid=0.8), rng.normal(0, 0.1, (3, 2))
+
+        def skin(own: np.ndarray, look: Callable = look, slant: np.ndarray = slant) -> np.ndarray:
+            face = abs(own).argmax(1, keepdims=True)  # each is printed along its own two axes
+            flat = np.take_along_axis(own, (face + [1, 2]) % 3, axis=1)
+            return look(*(flat / 3 + own @ slant + 9.5).T)
+
+        solids.append(Solid(shape, half, shape + 1, skin, places, turns))
+        owners.append(number)
+        if rng.random() < 0.35:  # a handle, a lid or a heel
+            beside = places + turns @ (half * rng.uniform(-0.9, 0.9, 3)).astype(np.float32)
+            smaller = (size * rng.uniform(0.15, 0.6, 3)).astype(np.float32)
+            solids.append(Solid(int(rng.integers(3)), smaller, shape + 1, skin, beside, turns))
+            owners.append(number)
+
+    eye = rng.uniform(8, 12) * towards(rng, 14, 65)
+    eyes = np.linspace(eye, eye + frames * rng.uniform(0.05, 0.2) * towards(rng, 0, 30), frames + 1, dtype=np.float32)
+    ground = surroundings(rng, [solid for solid in solids if (solid.places == solid.places[0]).all()])
+    clip = film(solids, ground, eyes, towards(rng, 30, 85), size=128, shadows=rng.random() ** 2)
+    light = rng.uniform(0.7, 1.2) * rng.lognormal(0, 0.08, 3)
+    clip["rgb"] = (255 * (clip["rgb"] / 255 * light).clip(0, 1) ** rng.uniform(0.7, 1.1)).round().astype(np.uint8)
+    return clip | {name: np.array(owners, np.uint8)[clip[name]] for name in ("segment", "moving")}
+
+
 # ---- Writing them ------------------------------------------------------------------------------
 
 # Each kind's function, and how many clips there are by default, to train on and to score.
 KINDS = {"toy": (make_clip, 600, 64), "shapes": (make_shapes, 600, 64), "scenes": (make_scenes, 200, 32)}
+KINDS["scenes_wild"] = make_wild, 1600, 32
 
 
 def write(kind: str, split: str, root: Path, count: int | None = None) -> list[Path]:

@@ -116,7 +116,7 @@ def with_flags(parser: Parser, settings: Settings, given: Settings, rest: list[s
 
 def check_data_dir(given: Settings, settings: Settings) -> None:
     """The built-in clips need no folder. Whoever names one means other data."""
-    if "data_dir" in given and "data" not in given and settings["data"] in ("toy", "shapes", "scenes"):
+    if "data_dir" in given and "data" not in given and settings["data"] in ("toy", "shapes", "scenes", "scenes_wild"):
         raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 
