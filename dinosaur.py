@@ -22,6 +22,7 @@ Departures from the paper:
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
   - The Transformer decoder's masks are the mean over its heads, as in the authors' code. That code
     starts all blocks with the same weights; here each has its own.
+  - Layers start as PyTorch has them; that code has Xavier's rule for the projections, and the MLPs' biases at 0.
   - The rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
   - MOVi's frames are enlarged bilinearly, not bicubically.
   - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid

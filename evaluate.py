@@ -38,6 +38,7 @@ def make_parser() -> Parser:
     add("--task", choices=["discovery", "localization", "segmentation"], default="discovery", help="[discovery]")
     add("--data", choices=[*prepare.DATASETS, "coco_stuff"], default=argparse.SUPPRESS, help="[the run's own slice]")
     add("--list", type=cli.path, help="localization: a file of COCO photos' names (COCO-20k)")
+    add("--rivals", action="store_true", help="localization: also score LOST and TokenCut, on DINO ViT-S/16")
     add("--vit", default="dinov2_small", help="segmentation: the ViT for a model that has none")
     add("--device", default="auto", help="cpu, cuda or mps")
     add("--json", type=cli.path, help="also write the scores to this file")
@@ -94,7 +95,8 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
         if args.list and not is_all_of_coco:
             raise InputError("--list goes with --data coco, and no --subset")
         boxed = coco_voc.voc_boxes(source) if source.data == "voc" else coco_voc.coco_boxes(source, args.list)
-        return {args.task: tasks.localization(model, boxed, source)}
+        dino = dinosaur.ViT("dino_vits16").to(device) if args.rivals else None
+        return {args.task: tasks.localization(model, boxed, source, dino)}
 
     if is_all_of_coco and (source.root / "stuffthingmaps/val2017").is_dir():
         source = replace(source, data="coco_stuff")
@@ -136,8 +138,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if bool(args.run) == bool(args.predictions):
         parser.error("give a run to score, or else --predictions")
-    if args.list and args.task != "localization":
-        raise InputError("--list goes with --task localization")
+    if (args.list or args.rivals) and args.task != "localization":
+        raise InputError("--list and --rivals go with --task localization")
     for file in filter(None, [args.json, args.show_labels]):
         if file.is_file() and file.stat().st_size and not args.overwrite:
             raise FileExistsError(f"{file} exists already; choose another name, or add --overwrite")

@@ -644,7 +644,10 @@ Model = MoTok  # the name by which train.py builds a file's model
 #   - LayerNorm acts on each position alone and the decoder's queries are resized, so that one set of
 #     weights serves any frame size. The queries have no dropout, and the VQ-VAE no final tanh.
 #   - At the start the queries are smooth, the ConvGRU's memory is short, and the tokens' scale is
-#     0.3, against 0.8 for the encoder's output. In evaluation, BatchNorm uses its running statistics.
+#     0.3, where the code's lie within 1/M of 0. In evaluation, BatchNorm uses its running statistics.
+#   - The perceiver's 8 heads share the slot dimension, and its MLP has a ReLU: 67,000 weights. In the
+#     code each head is 64 wide and the MLP has a GEGLU: 202,000. Slot attention's q, k and v have no biases.
+#   - Convolutions start as PyTorch has them; the code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
 #   - Eq. 2 is weaker than the code's: on TRI-PD that is 8/C (true masks) or 40/C (estimated) times ours.
 #   - A frame teaches the motion masks with ids up to 32, or up to 8 more than there are slots.

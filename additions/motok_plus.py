@@ -54,15 +54,14 @@ INHERITED = "token_dim", "guide", "colour", "ramp"  # --init_from takes these fr
 def preset(name: str, data: str) -> Config:
     """The sizes of motok.preset, with the additions that suit the data."""
     c = Config(**asdict(motok.preset(name, data)))
-    c = replace(c, colour=True, commitment=0.1)
     if name == "paper":
         return c
 
     c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0)
     if data == "shapes":  # plain enough for the paper's own network
-        c = replace(c, link=True, swap_idle=True, redraw_weight=8.0, refine=64)
+        c = replace(c, ramp=0.4, motion_weight=4.0, redraw_weight=16.0, link=True, swap_idle=True, refine=64)
     else:
-        c = replace(c, motion_weight=8.0, centroids=True, guide=True)
+        c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True, commitment=0.1)
     if data.startswith(("movi", "scenes")):
         c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
         c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
@@ -129,8 +128,7 @@ def head_start(model: MoTok) -> None:
 def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
     """Write into five of each slot's dimensions the mean colour and place of what it holds in a frame (B, 3, H, W).
 
-    Outlines can be found without knowing colours, so the encoder soon drops them, before
-    the decoder has learned a use for them. The slots would then draw every object in one shade.
+    On textured clips, minutes are too few for the slots to learn that. What is written here, they have not learned.
     """
     colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
     places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)

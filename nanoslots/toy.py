@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from nanoslots import cache, cli
@@ -324,7 +325,7 @@ def texture(rng: np.random.Generator, side: int, patches: int, vivid: float) -> 
 
     def colour() -> tuple[int, ...]:
         value = np.clip(rng.normal(0.4 + 0.35 * vivid, 0.1 + 0.3 * vivid), 0.08, 1)
-        rgb = colorsys.hsv_to_rgb(rng.random(), rng.random() ** (1 / vivid), value)
+        rgb = colorsys.hsv_to_rgb(rng.random(), min(2 * vivid, 1) * rng.random() ** (1 / vivid), value)
         return tuple(round(255 * x) for x in rgb)
 
     image = Image.new("RGB", (side, side), colour())
@@ -342,10 +343,9 @@ def texture(rng: np.random.Generator, side: int, patches: int, vivid: float) -> 
     waves = np.hypot(np.fft.fftfreq(side)[:, None] * rng.lognormal(0, 0.6), np.fft.rfftfreq(side)) + 1 / side
     noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(2, side, side))) / waves ** rng.uniform(0.2, 1.6))
     noise = ((noise - noise.mean()) / noise.std())[..., None]
-    x = x * np.exp(0.35 * rng.random() ** (4 * vivid) * noise[0]) + np.tanh(3 * noise[1]) * rng.normal(0, 0.02, 3) * (
-        1 - vivid
-    )
-    x = x.astype(np.float32)
+    grain = np.exp(0.35 * rng.random() ** (4 * vivid) * noise[0])
+    stains = np.tanh(3 * noise[1]) * rng.normal(0, 0.02, 3) * (1 - vivid)
+    x = (x * grain + stains).astype(np.float32)
     return lambda u, v: x[(v * side).astype(int) % side, (u * side).astype(int) % side]
 
 
@@ -391,7 +391,7 @@ def make_wild(seed: int) -> Arrays:
         places, turns = pose(rng, shape, half, path, hop=2.0 * moving)
         if not moving and rng.random() < 0.5:  # it lies on its side
             turns, places[:, 2] = turns[:, :, [0, 2, 1]], half[1]
-        look, slant = texture(rng, 32, rng.choice([0, 0, 4, 12, 40]), vivid=0.8), rng.normal(0, 0.1, (3, 2))
+        look, slant = texture(rng, 32, rng.choice([0, 0, 4, 12, 40]), vivid=0.7), rng.normal(0, 0.1, (3, 2))
 
         def skin(own: np.ndarray, look: Callable = look, slant: np.ndarray = slant) -> np.ndarray:
             face = abs(own).argmax(1, keepdims=True)  # each is printed along its own two axes
@@ -411,15 +411,21 @@ def make_wild(seed: int) -> Arrays:
     ground = surroundings(rng, [solid for solid in solids if (solid.places == solid.places[0]).all()])
     clip = film(solids, ground, eyes, towards(rng, 30, 85), size=128, shadows=rng.random() ** 2)
     light = rng.uniform(0.7, 1.2) * rng.lognormal(0, 0.08, 3)
-    clip["rgb"] = (255 * (clip["rgb"] / 255 * light).clip(0, 1) ** rng.uniform(0.7, 1.1)).round().astype(np.uint8)
+    blur = rng.uniform(0.3, 0.8)  # as by a lens
+    rgb = gaussian_filter(clip["rgb"] / 255 * light, (0, blur, blur, 0)).clip(0, 1)
+    clip["rgb"] = (255 * rgb ** rng.uniform(0.7, 1.1)).round().astype(np.uint8)
     return clip | {name: np.array(owners, np.uint8)[clip[name]] for name in ("segment", "moving")}
 
 
 # ---- Writing them ------------------------------------------------------------------------------
 
 # Each kind's function, and how many clips there are by default, to train on and to score.
-KINDS = {"toy": (make_clip, 600, 64), "shapes": (make_shapes, 600, 64), "scenes": (make_scenes, 200, 32)}
-KINDS["scenes_wild"] = make_wild, 1600, 32
+KINDS = {
+    "toy": (make_clip, 600, 64),
+    "shapes": (make_shapes, 600, 64),
+    "scenes": (make_scenes, 200, 32),
+    "scenes_wild": (make_wild, 1600, 32),
+}
 
 
 def write(kind: str, split: str, root: Path, count: int | None = None) -> list[Path]:

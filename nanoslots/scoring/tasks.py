@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 import data
 import metrics
+from baselines import lost, tokencut
 from data import Clip
 from metrics import VOID
 from nanoslots.datasets import coco_voc
@@ -25,7 +26,7 @@ from nanoslots.scoring.samples import Report, crop_size, percent, protocol
 
 
 def found_boxes(pred: metrics.Ids, boxes: np.ndarray) -> np.ndarray:
-    """Which true boxes (x0, y0, x1, y1) have an IoU over 0.5 with some slot's box?
+    """Which true boxes (x0, y0, x1, y1) have an IoU over 0.5 with some slot's box? Id -1 proposes none.
 
     CorLoc is the share of photos with any found; the detection rate is the mean share found.
     """
@@ -58,19 +59,38 @@ def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
     return float((hits[occurs] / union[occurs]).mean()), float(hits.sum() / table.sum())
 
 
-def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Source) -> Report:
-    """The whole photo is squashed to the model's size, and each slot proposes the box around its mask."""
-    scores = defaultdict(list)
-    for path, boxes in progress([pair for pair in boxed if len(pair[1])], "scoring"):
-        (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
-        found = found_boxes(inference.harden(out["masks"], imaging.upright_size(path)), boxes)
-        scores["corloc"].append(float(found.any()))
-        scores["detection_rate"].append(float(found.mean()))
-    if not scores:
+def rivals(vit: Any, path: Path) -> dict[str, np.ndarray]:
+    """The one object that LOST and TokenCut each find in a photo, as id 0 among -1."""
+    photo = data.read(Clip({"video": path}), "video")[0]
+    keys, ids = lost.keys(vit, photo.to(vit.mean.device)), {}
+    for name, find in {"lost": lost.find, "tokencut": tokencut.find}.items():
+        pixels = find(keys).repeat(vit.patch, 0).repeat(vit.patch, 1)
+        ids[name] = np.where(pixels[: photo.shape[1], : photo.shape[2]], 0, -1)
+    return ids
+
+
+def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Source, vit: Any = None) -> Report:
+    """The whole photo is squashed to the model's size, and each slot proposes the box around its mask.
+
+    With a `vit`, the `rivals` are scored beside it.
+    """
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with_boxes = [pair for pair in boxed if len(pair[1])]
+    if not with_boxes:
         raise InputError(f"found no photo with boxes in {source.root}")
-    facts = {"data": source.data, "samples": len(scores["corloc"]), "sample": "whole photo", "mask_size": "original"}
-    facts |= {"without_objects": f"{len(boxed) - len(scores['corloc'])}, left out", "left_out": source.left_out}
-    return percent(scores) | {"protocol": protocol(model, **facts)}
+    for path, boxes in progress(with_boxes, "scoring"):
+        (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
+        proposed: dict[str, Any] = {"model": inference.harden(out["masks"], imaging.upright_size(path))}
+        if vit is not None:
+            proposed |= rivals(vit, path)
+        for who, ids in proposed.items():
+            found = found_boxes(ids, boxes)
+            scores[who]["corloc"].append(float(found.any()))
+            scores[who]["detection_rate"].append(float(found.mean()))
+    facts = {"data": source.data, "samples": len(with_boxes), "sample": "whole photo", "mask_size": "original"}
+    facts |= {"without_objects": f"{len(boxed) - len(with_boxes)}, left out", "left_out": source.left_out}
+    own: Report = percent(scores.pop("model"))
+    return own | {who: percent(found) for who, found in scores.items()} | {"protocol": protocol(model, **facts)}
 
 
 @torch.no_grad()
