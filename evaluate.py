@@ -14,7 +14,12 @@ import nanoslots  # noqa: F401  # before torch, which reads a setting of its thr
 # isort: split
 import argparse
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 import dinosaur
 from data import Clip
@@ -26,7 +31,19 @@ from nanoslots.errors import InputError, plain_errors
 from nanoslots.interface import Pretrained
 from nanoslots.scoring import discovery, predictions, samples, tasks
 from nanoslots.scoring.samples import Report
-from nanoslots.training import flags
+from nanoslots.scoring.slots import Slots, collect
+from nanoslots.training import flags, own
+
+
+def slots(model: Any, data: Any = "shapes", split: str = "val", **keywords: Any) -> Slots:
+    """The slots of a whole split as arrays, with their masks and objects; see Slots.
+
+    `model` is a run or a module. `data` is one of our names, or what train.fit takes as `val`.
+    Further keywords are the data's flags, such as val_samples=8, or the height and width that a module trained on.
+    """
+    if isinstance(model, str | os.PathLike):
+        model, _ = checkpoint.load_model(Path(model), cli.pick_device("auto"))
+    return collect(*own.for_use(model, data, split, **keywords), split)
 
 
 def make_parser() -> Parser:
@@ -43,8 +60,11 @@ def make_parser() -> Parser:
     add("--device", default="auto", help="cpu, cuda or mps")
     add("--json", type=cli.path, help="also write the scores to this file")
     add("--show_labels", type=cli.path, help="draw the first labels into this PNG")
+    add("--save_slots", type=cli.path, help="also write the samples' slots, masks and objects to this .npz file")
     add("--overwrite", action="store_true", help="replace those files if they exist")
-    parser.add_settings("data", Source(), [x for x in vars(Source()) if x not in ("data", "train_samples", "photos")])
+    parser.add_settings(
+        "data", Source(), [x for x in vars(Source()) if x not in ("data", "train_samples", "photos", "val_dir")]
+    )
     checkpoint.add_changes(parser)
     return parser
 
@@ -61,13 +81,13 @@ def choose_data(args: argparse.Namespace, settings: Settings) -> Source:
     if "data_dir" in given or data != settings["data"]:
         settings = {name: value for name, value in settings.items() if not name.startswith("mask_")}
     if given.keys() & {"data", "data_dir", "subset"} or args.list:
-        settings["val_samples"] = None
+        settings["val_samples"] = settings["val_dir"] = None
 
     if data == "coco_stuff" and args.task != "segmentation":
         raise InputError("coco_stuff has no instances; use it with --task segmentation")
     if args.task != "discovery" and data not in ("coco", "voc", "coco_stuff"):
         raise InputError(f"--task {args.task} needs --data coco or voc; {data} has no such labels")
-    return cli.fill(Source, settings | given)
+    return cli.fill(Source, settings | given).for_scoring()
 
 
 def introduce(clips: list[Clip], source: Source, args: argparse.Namespace) -> None:
@@ -86,8 +106,15 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
     source = choose_data(args, settings)
     is_all_of_coco = (source.data, source.subset) == ("coco", "none")
 
+    if args.save_slots:
+        with cache.atomic(args.save_slots, args.overwrite) as draft, draft.open("wb") as file:
+            np.savez(file, **vars(collect(model, replace(source), "val")))
+
     if args.task == "discovery":
         clips = samples.for_model(model, prepare.clips(source, "val", model), source)
+        if args.save_slots and not clips:
+            print(f"wrote {args.save_slots}; there is no score, as this data has no masks")
+            return {}
         introduce(clips, source, args)
         return {args.task: discovery.report(model, clips, source)}
 
@@ -110,8 +137,8 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
 
 
 def score_predictions(args: argparse.Namespace) -> dict[str, Report]:
-    if "data" not in args or args.task != "discovery":
-        raise InputError("--predictions needs --data, and is for --task discovery")
+    if "data" not in args or args.task != "discovery" or args.save_slots:
+        raise InputError("--predictions needs --data, is for --task discovery, and has no slots to save")
     source = cli.fill(Source, vars(args))
     clips = predictions.labelled(args.predictions, source)
     introduce(clips, source, args)
@@ -140,7 +167,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("give a run to score, or else --predictions")
     if (args.list or args.rivals) and args.task != "localization":
         raise InputError("--list and --rivals go with --task localization")
-    for file in filter(None, [args.json, args.show_labels]):
+    for file in filter(None, [args.json, args.show_labels, args.save_slots]):
         if file.is_file() and file.stat().st_size and not args.overwrite:
             raise FileExistsError(f"{file} exists already; choose another name, or add --overwrite")
 

@@ -30,14 +30,14 @@ import data
 import slot_attention
 from additions import common_fate, dinosaur_plus, motok_plus
 from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
-from nanoslots import checkpoint, cli, interface, optimize, prepare, records
+from nanoslots import checkpoint, cli, interface, optimize, own_model, prepare, records
 from nanoslots.cli import Parser, Settings
 from nanoslots.datasets import features, paste
 from nanoslots.datasets.source import Source
 from nanoslots.errors import plain_errors
 from nanoslots.interface import Model
 from nanoslots.scoring.samples import Report
-from nanoslots.training import flags
+from nanoslots.training import flags, own
 from nanoslots.training.machine import RANK, Machine
 from nanoslots.training.record import Record
 
@@ -57,13 +57,13 @@ MODELS: dict[str, Any] = {
 # ---- The flags ---------------------------------------------------------------------------------
 
 
-def make_parser(exits: bool = True) -> Parser:
+def make_parser(models: Iterable[str] = MODELS, exits: bool = True) -> Parser:
     """The flags of every run. To these are added one for each line of the model's Config, and those of the data."""
     parser = Parser(__doc__, exits, add_help=False, usage="%(prog)s [flags]")
     count, whole, switch = cli.number(int), cli.number(int, zero=True), argparse.BooleanOptionalAction
 
     add = parser.add_argument_group("what to train").add_argument
-    add("--model", choices=MODELS, default="motok", help="[motok]")
+    add("--model", choices=list(models), default="motok", help="[motok]")
     add("--data", choices=prepare.DATASETS, default="toy", help="npy and folder are your own, in --data_dir [toy]")
     presets = "minutes on a CPU, an hour on a GPU, or the paper's [quick]"
     add("--preset", choices=["quick", "gpu", "paper"], default="quick", help=presets)
@@ -93,10 +93,13 @@ def make_parser(exits: bool = True) -> Parser:
 # ---- The model and the data --------------------------------------------------------------------
 
 
-def make_model(settings: Settings, saved: checkpoint.Saved | None) -> Model:
+def make_model(settings: Settings, saved: checkpoint.Saved | None, make: own.Maker | None) -> Model:
     """The model with random weights, or with those of an earlier run."""
     torch.manual_seed(settings["seed"])
-    model = checkpoint.build(settings)  # Model(Config(...)), of the file that MODELS names
+    if make is None:
+        model = checkpoint.build(settings)  # Model(Config(...)), of the file that MODELS names
+    else:  # a module of your own, from `fit`
+        model = own_model.to_train(make(), cli.fill(own_model.Config, settings))
     if saved is not None:
         checkpoint.restore(model, saved["weights"])
     elif settings["init_from"]:
@@ -201,7 +204,7 @@ def descend(
 # ---- A whole run: the steps, the scores and the checkpoint --------------------------------------
 
 
-def train(settings: Settings, saved: checkpoint.Saved | None = None) -> Report:
+def train(settings: Settings, saved: checkpoint.Saved | None = None, make: own.Maker | None = None) -> Report:
     """Train with these settings, from the start or from a checkpoint, and return the final scores."""
     steps, parts = settings["steps"], settings["grad_accum"]
     log_every = math.ceil(steps / 100)
@@ -211,7 +214,7 @@ def train(settings: Settings, saved: checkpoint.Saved | None = None) -> Report:
     # The machine picks the device and loads batches onto it. The record is the run's folder.
     with Machine(settings) as machine, Record(settings, saved, machine) as record:
         with machine.rank_zero_first():  # of several processes, one prepares the data while the others wait
-            model = make_model(settings, saved)
+            model = make_model(settings, saved, make)
             machine.place(model)
             batches = make_batches(model, record.source, machine.micro_batch_size, settings["seed"])
             record.prepare(model, batches)
@@ -246,9 +249,9 @@ def train(settings: Settings, saved: checkpoint.Saved | None = None) -> Report:
         return record.finish()
 
 
-def train_all(runs: list[flags.Run]) -> Report:
+def train_all(runs: list[flags.Run], make: own.Maker | None = None) -> Report:
     """One run; or under --seeds one after another, and then the mean and spread of their scores."""
-    scores = {f"seed{settings['seed']}": train(settings, saved) for settings, saved in runs}
+    scores = {f"seed{settings['seed']}": train(settings, saved, make) for settings, saved in runs}
     if len(runs) > 1 and RANK == 0:
         print(records.compare([Path(settings["out"]) for settings, _ in runs], average=True))
     return scores
@@ -257,13 +260,15 @@ def train_all(runs: list[flags.Run]) -> Report:
 def fit(**keywords: Any) -> Report:
     """Train from Python, with every flag as a keyword. Returns what metrics.json holds.
 
-    scores = fit(model="motok", steps=600, out="runs/a")
-    print(scores["fg_ari"], scores["block_pattern"]["fg_ari"])
+        scores = fit(model="motok", steps=600, out="runs/a")
+        scores = fit(model=my_module, data=clips, val=(videos, masks), out="runs/b")
 
-    With seeds=[0, 1, 2], it returns that for each run, under "seed0" and so on.
+    A module turns a batch into "loss" and "masks", and is trained in place; see docs/projects.md. With seeds=[0, 1, 2],
+    give a function that makes it. Each run's scores then come under "seed0" and so on.
     """
-    runs = flags.read(partial(make_parser, exits=False), MODELS, cli.as_flags(keywords))
-    return train_all(runs) if keywords.get("seeds") else train(*runs[0])
+    keywords, models, make = own.as_flags(keywords, MODELS)
+    runs = flags.read(partial(make_parser, models, exits=False), models, cli.as_flags(keywords))
+    return train_all(runs, make) if keywords.get("seeds") else train(*runs[0], make)
 
 
 @plain_errors()

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from additions import common_fate, dinosaur_plus, motok_plus
-from nanoslots import IS_INSTALLED, ROOT, cache, cli
+from nanoslots import IS_INSTALLED, ROOT, cache, cli, own_model
 from nanoslots.cli import Parser, Settings
 from nanoslots.errors import InputError, plain_errors
 from nanoslots.interface import Model, Pretrained, Recipe
@@ -54,6 +54,8 @@ def upgraded(settings: Settings) -> Settings:
 def module_of(settings: Settings) -> Any:
     """The model's file. A checkpoint may come from a stranger, so it can name only ours, and those in use."""
     name = settings["module"]
+    if name == "own_model":
+        return own_model
     if re.fullmatch(r"(additions\.|baselines\.)?\w+", name) and (ROOT / f"{name.replace('.', '/')}.py").is_file():
         return import_module(f"nanoslots.{name}" if IS_INSTALLED else name)
     if name not in sys.modules:
@@ -73,7 +75,9 @@ def build(settings: Settings) -> Model:
 
 
 def weights(model: Model) -> dict[str, Tensor]:
-    """All but a frozen encoder, which is large and can be downloaded again."""
+    """All but a frozen encoder, which is large and can be downloaded again. A user's module is kept whole."""
+    if isinstance(model, own_model.Adapter):
+        return dict(model.own_module.state_dict())
     everything = model.state_dict()
     if not isinstance(model, Pretrained):
         return dict(everything)
@@ -151,7 +155,7 @@ def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> No
         if not fitted:
             raise InputError("--partial has nothing to take: no weight of the checkpoint fits this model")
         print("\n".join([f"took {len(fitted)} of this model's {len(own)} tensors; the rest start at random", *others]))
-    model.load_state_dict(fitted, strict=False)
+    getattr(model, "own_module", model).load_state_dict(fitted, strict=False)
 
 
 def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
@@ -188,7 +192,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--about", help="a note to keep in it: what it trained on, under which licence")
     args = parser.parse_args(argv)
     full = load(args.run)
-    paths = "out", "data_dir", "cache_dir", "data_url", "init_from", "mask_dir", "photos"
+    paths = "out", "data_dir", "val_dir", "cache_dir", "data_url", "init_from", "mask_dir", "photos"
     shared = {name: value for name, value in full["settings"].items() if name not in paths}
     if Path(shared.get("encoder", "")).is_absolute():
         shared["encoder"] = Path(shared["encoder"]).name

@@ -54,6 +54,8 @@ class Options:
     # And these are attributes of the model:
     mask_source: str | None = None  # in place of `masks`
     draws_frames: bool = False  # it has draw(slots (B, K, D), masks (B, K, h, w)), which gives (B, 3, H, W) in 0..1
+    whole_clips: bool = False  # it is temporal, but takes no state, so it must see a clip in one piece
+    channels_last: bool = True  # its weights may be laid out for faster convolutions
     own_rates: dict[str, float] | None = None  # parts, by their names' start, with Adam and a share of the rate
     reads_pixels: bool = False  # Pretrained: a batch holds "video" beside the cached "features"
     feature_key: tuple[Any, ...] = ()  # Pretrained: the settings that those depend on
@@ -83,8 +85,8 @@ class Pretrained(Protocol):
 def options(model: Any) -> Options:
     names = list(Options.__annotations__)
     first_attribute = names.index("mask_source")
-    found: dict[str, Any] = {}
-    for holder, own in (model.config, names[:first_attribute]), (model, names[first_attribute:]):
+    found = vars(options(model.own_module)) if hasattr(model, "own_module") else {}  # see own_model.py
+    for holder, own in (getattr(model, "config", None), names[:first_attribute]), (model, names[first_attribute:]):
         found |= {name: getattr(holder, name) for name in own if hasattr(holder, name)}
     return Options(**found)
 

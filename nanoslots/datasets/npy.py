@@ -1,5 +1,6 @@
 """The npy layout, in which a clip is a folder of arrays. The built-in clips and MOVi are converted to it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,21 @@ from data import Clip
 from nanoslots import cache, motion, toy
 from nanoslots.datasets import ground_truth
 from nanoslots.datasets.source import Source, Wanted
-from nanoslots.errors import InputError, progress
-from nanoslots.media import footage
+from nanoslots.errors import InputError, progress, warn
+from nanoslots.media import footage, imaging
 from nanoslots.media.mask_rule import KNOWN, Rule
 
 FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
 MOTION_FILES = dict.fromkeys(FROM_FLOW, "forward_flow") | {"files": "estimated", "gt": "moving", "all": "segment"}
+
+
+def estimated(frames: np.ndarray, name: str, source: str) -> Iterator[np.ndarray]:
+    """The "flow" or "motion" of frames (T, H, W, 3), at their own size."""
+    found: Iterator[np.ndarray] = motion.salient_objects(frames)
+    if name == "flow" or source != "salient":
+        flows = motion.estimate_flow(frames)
+        found = (flow if name == "flow" else motion.moving_objects(flow, proven) for flow, proven in flows)
+    return (imaging.resized(x, frames.shape[1:3]) for x in found)
 
 
 def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rule = KNOWN) -> Clip:
@@ -21,6 +31,11 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
     stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment")
     stems["motion"] = MOTION_FILES.get(source, "")
     files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
+    guessed = []  # those that need a flow which the folder lacks
+    for name in {"flow", "motion"} & files.keys():
+        if files[name].stem == "forward_flow" and not files[name].exists() and files["video"].exists():
+            del files[name]
+            guessed.append(name)
     if "truth" in names:  # to score and draw, the frames alone will do
         files["classes"] = folder / "classes.npy"
         files = {name: path for name, path in files.items() if name == "video" or path.exists()}
@@ -57,6 +72,10 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
         else:
             taught = Rule(rule.background or "0", rule.ignore, exact=True)  # an estimate may be ragged, or all object
             files[name] = ground_truth.npy_labels(files[name], cache_dir, rule if name == "truth" else taught)
+    for name in guessed:
+        warn("some clips come with no flow, so it is estimated from their frames; motion.png shows how well")
+        key = [files["video"], motion.VERSION, name, source]
+        files[name] = cache.stacked(cache_dir / "motion", key, estimated(arrays["video"], name, source))
     return Clip(files, range(len(arrays["video"])), folder.name)
 
 

@@ -1,7 +1,7 @@
 """What every data set's function is given: which data there is, and what is wanted of it."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -27,6 +27,7 @@ class Source:
     cache_dir: str = "~/.cache/nanoslots"  # for converted data and features; safe to delete
     train_samples: int | None = None  # use only the first so many clips or photos to train
     val_samples: int | None = None  # and to score
+    val_dir: str | None = None  # score on the val/ of this folder in the npy layout, in place of the data's own
     protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
     mask_dir: str | None = None  # folder, davis: the folder of masks, by name or path; none if there are none
     mask_background: str | None = None  # folder, npy: the background's value in the masks, as 0 or 255,255,255
@@ -48,6 +49,14 @@ class Source:
         if (self.mask_background or self.mask_ignore) and self.data not in ("folder", "npy", "davis"):
             raise InputError(f"--mask_background and --mask_ignore are for --data folder or npy, not for {self.data}")
         self.rule  # noqa: B018  # a bad value is refused before any work
+
+    def for_scoring(self) -> "Source":
+        if not self.val_dir:
+            return self
+        other = Source("npy", self.val_dir, cache_dir=self.cache_dir, val_samples=self.val_samples, mask_exact=True)
+        if self.protocol == "clips":
+            other.protocol = "clips"
+        return replace(other, mask_background=self.mask_background, mask_ignore=self.mask_ignore)
 
     @property
     def rule(self) -> Rule:

@@ -5,9 +5,13 @@
     edits(model)        # a picture, as is the next
     occlusion(model)
 
-They use validation clips of the built-in data, whose labels say which slot has which object.
+The model may be a module of your own that returns its "slots". `kind` is the data, whose labels say which slot has
+which object: one of our names, or your own (videos, masks).
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -18,14 +22,30 @@ from torch import Tensor
 import data
 import metrics
 from data import Clip
-from nanoslots import prepare, visualize
+from nanoslots import own_model, prepare, visualize
+from nanoslots.errors import InputError
 from nanoslots.lab.explain import sheet
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
+from nanoslots.training import own
 
 
-def clips_for(model: Any, count: int, kind: str) -> list[Clip]:
-    return prepare.clips(prepare.Source(kind, val_samples=count), "val", model)
+@contextmanager
+def at_work(model: Any, count: int, kind: Any, **size: int) -> Iterator[tuple[Any, list[Clip]]]:
+    """The model, in evaluation mode, and the first labelled validation clips."""
+    model, source = own.for_use(model, kind, "val", val_samples=count, **size)
+    clips = [clip for clip in prepare.clips(source, "val", model) if "truth" in clip.files]
+    if not clips:
+        raise InputError("the experiments need labelled clips: one of our names, or a pair (videos, masks)")
+    with own_model.evaluating(model):
+        yield model, clips
+
+
+def slots_of(model: Any, clip: Clip) -> Iterator[inference.Frame]:
+    for out in inference.run_clip(model, clip):
+        if not out["slots"].shape[1]:
+            raise InputError("the model must also return its 'slots', (B, T, K, D)")
+        yield out
 
 
 def owners(out: inference.Frame, truth: np.ndarray) -> dict[int, int]:
@@ -42,8 +62,9 @@ def described(model: Any, clips: list[Clip]) -> dict[str, np.ndarray]:
     """A row for each object in each frame: its slot, and its true colour, position, size and shape."""
     rows = []
     for clip in clips:
-        for t, out in zip(clip.frames, inference.run_clip(model, clip), strict=True):
-            labels = {name: data.read(clip, name, None, [t])[0].numpy() for name in clip.files}
+        for t, out in zip(clip.frames, slots_of(model, clip), strict=True):
+            size = data.read(clip, "video", None, [t]).shape[2:]
+            labels = {name: data.read(clip, name, (size[0], size[1]), [t])[0].numpy() for name in clip.files}
             for i, slot in owners(out, labels["truth"]).items():
                 inside = labels["truth"] == i
                 row = {"slot": out["slots"][slot].float().cpu().numpy(), "colour": labels["video"][:, inside].mean(1)}
@@ -72,33 +93,47 @@ def read_out(seen: dict[str, np.ndarray], unseen: dict[str, np.ndarray]) -> dict
     return {name: round(float(score), 2) for name, score in scores.items()}
 
 
-def probe(model: Any, clips: int = 200, kind: str = "shapes") -> dict[str, dict[str, float]]:
+def probe(model: Any, clips: int = 200, kind: Any = "shapes", untrained: Any = None, **size: int) -> dict[str, Any]:
     """How much can one linear layer read from a slot? It is fitted on three clips in four, and scored on the rest.
 
-    Even random weights pass on something of their input, so the same model untrained stands beside it.
+    Even random weights pass on something of their input, so the same model `untrained` stands beside it.
+    One that is built from its config alone is made here. Any other, you must pass.
     """
-    if clips < 4:
-        raise ValueError("the probe needs 4 clips or more")
-    found, cut = clips_for(model, clips, kind), clips * 3 // 4
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        untrained = type(model)(model.config).eval()
-    models = {"trained": model, "untrained": untrained}
-    return {name: read_out(described(m, found[:cut]), described(m, found[cut:])) for name, m in models.items()}
+    if untrained is None and next(iter(signature(type(model)).parameters), "") == "config" and hasattr(model, "config"):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            untrained = type(model)(model.config)
+    models = {"trained": model} if untrained is None else {"trained": model, "untrained": untrained}
+    scores = {}
+    for name, module in models.items():
+        with at_work(module, clips, kind, **size) as (ready, found):
+            if len(found) < 4:
+                raise InputError("the probe needs 4 clips or more")
+            cut = len(found) * 3 // 4
+            scores[name] = read_out(described(ready, found[:cut]), described(ready, found[cut:]))
+    return scores
 
 
 # ---- Changing the slots ------------------------------------------------------------------------
 
 
 @torch.no_grad()
-def edits(model: Any, first: int = 0, second: int = 1, kind: str = "shapes") -> Image.Image:
+def edits(model: Any, first: int = 0, second: int = 1, kind: Any = "shapes", **size: int) -> Image.Image:
     """Remove, move and blend the largest objects of two clips' first frames. Only slots change, never pixels."""
-    clips = clips_for(model, max(first, second) + 1, kind)
-    a, b = (next(inference.run_clip(model, clips[n])) for n in (first, second))
-    i, j = (
-        next(iter(owners(out, data.read(clips[n], "truth", None, [0])[0].numpy()).values()))
-        for out, n in ((a, first), (b, second))
-    )
+    if not hasattr(model, "draw"):
+        raise InputError("the edits need a model with draw(slots, masks), which returns (B, 3, H, W) in 0..1")
+    with at_work(model, max(first, second) + 1, kind, **size) as (ready, clips):
+        return edited(ready, clips[first], clips[second])
+
+
+def largest(out: inference.Frame, clip: Clip) -> int:
+    """The slot of the largest object in a clip's first frame."""
+    return next(iter(owners(out, data.read(clip, "truth", None, [0])[0].numpy()).values()))
+
+
+def edited(model: Any, first: Clip, second: Clip) -> Image.Image:
+    a, b = next(slots_of(model, first)), next(slots_of(model, second))
+    i, j = largest(a, first), largest(b, second)
 
     def draw(out: inference.Frame, k: int, slot: Tensor, mask: Tensor) -> np.ndarray:
         """A frame's drawing, with its slot k replaced."""
@@ -107,8 +142,8 @@ def edits(model: Any, first: int = 0, second: int = 1, kind: str = "shapes") -> 
         return visualize.pixels(model.draw(slots[None], masks[None])[0])
 
     row = {}
-    for name, out, k, n in ("A", a, i, first), ("B", b, j, second):
-        row[f"scene {name}"] = visualize.pixels(data.read(clips[n], "video", None, [0])[0])
+    for name, out, k, clip in ("A", a, i, first), ("B", b, j, second):
+        row[f"scene {name}"] = visualize.pixels(data.read(clip, "video", None, [0])[0])
         row[f"{name}, drawn"] = visualize.pixels(inference.drawing(model, out))
         row[f"{name} less slot {k}"] = visualize.pixels(inference.drawing(model, out, without=k))
     spare = int(b["coarse"].sum((1, 2)).argmin())
@@ -130,10 +165,11 @@ def deepest_dip(clip: Clip) -> tuple[float, int]:
     return float(left.min()), 1 + int(left.argmin())
 
 
-def occlusion(model: Any, clips: int = 64, kind: str = "shapes") -> Image.Image:
+def occlusion(model: Any, clips: int = 64, kind: Any = "shapes", **size: int) -> Image.Image:
     """The deepest occlusion in these clips, and the one slot that had the object in the first frame."""
-    clip = min(clips_for(model, clips, kind), key=deepest_dip)
-    outs, (_, hidden) = list(inference.run_clip(model, clip)), deepest_dip(clip)
+    with at_work(model, clips, kind, **size) as (ready, found):
+        clip = min(found, key=deepest_dip)
+        outs, (_, hidden) = list(inference.run_clip(ready, clip)), deepest_dip(clip)
     slot = owners(outs[0], data.read(clip, "truth", None, [0])[0].numpy())[hidden]
     frames, masks = {}, {}
     for t, out in enumerate(outs):

@@ -62,8 +62,9 @@ def run_samples(model: Model, samples: Iterable[Sample]) -> Iterator[Frame]:
     """A clip's frames give the model's output for each."""
     state, device = None, interface.device_of(model)  # the state is all that is kept of the past
     at_once = 6 if model.temporal and not isinstance(model, Pretrained) else 1  # faster, with the same result
+    is_whole = model.temporal and interface.options(model).whole_clips
     samples = iter(samples)
-    while some := list(islice(samples, at_once)):
+    while some := list(islice(samples, None if is_whole else at_once)):
         batch = {name: torch.cat([sample[name] for sample in some])[None].to(device) for name in some[0]}
         if model.temporal:
             out = model(batch, state)

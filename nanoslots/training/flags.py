@@ -16,7 +16,7 @@ from nanoslots.errors import InputError
 INCIDENTAL = set("out device workers compile overwrite tensorboard film save_every eval_every".split())
 INCIDENTAL |= {"cache_dir", "data_url"}
 # On --resume these may be given anew too, as files move. Any other change would make it a different run.
-MAY_CHANGE = INCIDENTAL | {"steps", "precision", "grad_accum", "data_dir", "encoder", "photos"}
+MAY_CHANGE = INCIDENTAL | {"steps", "precision", "grad_accum", "data_dir", "val_dir", "encoder", "photos"}
 MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 Run = tuple[Settings, checkpoint.Saved | None]  # with the checkpoint to resume, if there is one
 
@@ -99,13 +99,15 @@ def with_flags(parser: Parser, settings: Settings, given: Settings, rest: list[s
         raise InputError("--photos goes with --model common_fate and a --paste above 0")
     if given.get("partial") and not (given.get("init_from") or saved):
         raise InputError("--partial goes with --init_from")
-    for name in given.keys() & {"data_dir", "cache_dir", "init_from", "encoder", "mask_dir", "photos"}:
+    for name in given.keys() & {"data_dir", "val_dir", "cache_dir", "init_from", "encoder", "mask_dir", "photos"}:
         place = checkpoint.locate(given[name]) if name == "init_from" else cli.path(given[name])
         is_path = {"encoder": place.is_file(), "mask_dir": len(place.parts) > 1}.get(name, True)  # or else a name
         if is_path:  # so that the run opens from anywhere
             given[name] = str(place.absolute())
     if saved:
         check_resume(given, settings, saved["step"])
+    if "val_dir" in given and not saved:  # the preset's slice is of the data's own samples
+        settings["val_samples"] = None
     settings |= given
     if settings.get("paste") and not saved and "paste" not in given:  # a short run would never see the others
         settings["paste"] = min(settings["paste"], settings["steps"] * settings["batch_size"])

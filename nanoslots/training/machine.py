@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from nanoslots import cli, errors
+from nanoslots import cli, errors, interface
 from nanoslots.cli import Settings
 from nanoslots.errors import InputError
 from nanoslots.interface import Model
@@ -89,7 +89,8 @@ class Machine:
         """Move the model to the device, ready to train."""
         # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
         # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
-        layout = torch.contiguous_format if self.device.type == "mps" else torch.channels_last
+        is_safe = self.device.type != "mps" and interface.options(model).channels_last
+        layout = torch.channels_last if is_safe else torch.preserve_format
         model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
         model.train()
 

@@ -95,6 +95,7 @@ class Record:
     def __init__(self, settings: Settings, saved: checkpoint.Saved | None, machine: Machine) -> None:
         self.settings, self.saved, self.machine = settings, saved or {}, machine
         self.source, self.out = cli.fill(Source, settings), Path(settings["out"])
+        self.val_source = self.source.for_scoring()
         self.step: int = self.saved.get("step", 0)
         self.log: list[dict[str, float]] = self.saved.get("log", [])
         # The pictures of forming.gif up to this step. Format 1 does not count them, and keeps all.
@@ -146,12 +147,12 @@ class Record:
     def prepare(self, model: Model, batches: data.Batches) -> None:
         """Get the validation samples, and check that a resumed run has what it had."""
         self.model, self.batches = model, batches
-        shown = prepare.clips(self.source, "val", model)
-        self.scored = samples.for_model(model, shown, self.source)
+        shown = prepare.clips(self.val_source, "val", model)
+        self.scored = samples.for_model(model, shown, self.val_source)
         self.shown = shown or prepare.clips(self.source, "train", model)
         frames, looks = sum(len(clip.frames) for clip in batches.clips), thumbnails(batches.clips)
         self.facts: dict[str, Any] = {"frames": frames, "looks": looks, "encoder": checkpoint.encoder_checksum(model)}
-        self.facts["split"] = samples.split_name(self.source)
+        self.facts["split"] = samples.split_name(self.val_source)
 
         checkpoint.check_encoder(model, self.saved)
         before, cure = self.facts | self.saved, "restore the data, or use --init_from"
@@ -187,7 +188,7 @@ class Record:
             self.clear(*FILES, "tensorboard/events.out.tfevents.*")
         self.write_json("config.json", self.settings)
         if self.scored:
-            samples.announce(self.scored, self.source)
+            samples.announce(self.scored, self.val_source)
             with cache.atomic(self.out / "labels.png") as draft:
                 visualize.labels(self.scored).save(draft)
         if "motion" in self.batches.names:
@@ -291,7 +292,7 @@ class Record:
             return {}
         self.model.eval()
         if self.scored:
-            scores = discovery.report(self.model, self.scored, self.source, compare=final)
+            scores = discovery.report(self.model, self.scored, self.val_source, compare=final)
         else:
             few = [replace(clip, frames=clip.frames[:48]) for clip in self.shown[:8]]
             scores = {"note": NO_SCORE} | drawings.report(self.model, few)
@@ -314,7 +315,10 @@ class Record:
             self.write_json("metrics.json", scores)
             self.save()  # its log now has the scores
             self.write_log()
-            further = {"quick": "; to go further, --preset gpu takes about an hour on a GPU"}
+            self.model.eval()  # a user's module is now ready to use
+            further = ""
+            if self.settings["preset"] == "quick" and self.settings["module"] != "own_model":
+                further = "; to go further, --preset gpu takes about an hour on a GPU"
             print(*summary(scores), sep="\n")
-            print(f"look at {self.out / 'masks.png'}{further.get(self.settings['preset'], '')}")
+            print(f"look at {self.out / 'masks.png'}{further}")
         return scores

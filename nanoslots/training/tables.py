@@ -42,7 +42,11 @@ def groups(runs: Runs, average: bool) -> tuple[list[str], dict[tuple[str, ...], 
     rows: dict[tuple[str, ...], Runs] = defaultdict(dict)
     for name, one in facts.items():
         values = tuple(str(one.get(setting, "")) for setting in differing)
-        row = rows[values if average else (*values, name)]
+        if not average:
+            values += (name,)
+        elif one.get("module") == "own_model":  # no setting tells two such modules apart, but their folders do
+            values += (re.sub(r"seed\d+$", "", name),)
+        row = rows[values]
         if any(other["settings"]["seed"] == one["seed"] for other in row.values()):
             raise InputError(f"{name} repeats another run with seed {one['seed']}, which would count twice")
         row[name] = runs[name]

@@ -1,0 +1,230 @@
+"""A student's own module and tensors in train.fit, and slots as data."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT, fails
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+import data
+import evaluate
+import metrics
+import motok
+import train
+from dinosaur import Dinosaur
+from nanoslots import checkpoint, prepare, records
+from nanoslots.datasets import arrays
+from nanoslots.errors import InputError
+from nanoslots.lab import experiments
+from nanoslots.scoring import slots
+
+BRIEF = dict(steps=2, batch_size=2, device="cpu", eval_every=999)
+
+
+def squares(count, frames=3, seed=0):
+    """Clips (N, T, 3, 24, 32) in which a red and a green square slide over grey, and their ids."""
+    rng, masks = np.random.default_rng(seed), torch.zeros(count, frames, 24, 32, dtype=torch.long)
+    for clip in masks:
+        for i, top in (1, rng.integers(4)), (2, 12 + rng.integers(4)):
+            left = rng.integers(16)
+            for t, ids in enumerate(clip):
+                ids[top : top + 8, left + 2 * t : left + 2 * t + 8] = i
+    colours = torch.tensor([[51, 51, 51], [255, 0, 0], [0, 255, 0]]) / 255
+    return colours[masks].movedim(4, 2), masks
+
+
+CLIPS, MASKS = squares(8)
+VAL = squares(4, seed=1)
+
+
+class Palette(nn.Module):
+    """Each slot is a colour, and takes the pixels that are like it."""
+
+    def __init__(self, change=lambda out: out):
+        super().__init__()
+        self.colours = nn.Parameter(torch.tensor([[0.1, 0.1, 0.1], [0.5, 0.4, 0.2], [0.4, 0.6, 0.3]]))
+        self.unused, self.change, self.seen = nn.Conv2d(3, 3, 3), change, []
+
+    def forward(self, batch):
+        self.seen.append({name: x.clone() for name, x in batch.items()})
+        self.unused.weight.view(-1), batch["video"].view(-1)  # these fail in another memory layout
+        gaps = (batch["video"][:, :, None] - self.colours[:, :, None, None]).square().sum(3)  # (B, T, K, H, W)
+        masks = (-20 * gaps).softmax(2)
+        means = torch.einsum("btkhw,btchw->btkc", masks / masks.sum((3, 4), keepdim=True), batch["video"])
+        return self.change({"loss": (masks * gaps).sum(2).mean(), "masks": masks, "slots": means})
+
+    def draw(self, slots, masks):
+        return torch.einsum("bkc,bkhw->bchw", slots, masks)
+
+
+def test_a_module_is_trained_in_place_scored_by_its_masks_and_loaded_again(tmp_path):
+    model, before = Palette(), Palette().colours
+    scores = train.fit(model=model, data=(CLIPS, MASKS), val=VAL, out=tmp_path, **BRIEF | dict(steps=4, lr=0.1))
+    assert not torch.equal(model.colours, before) and not model.training
+    assert {name for batch in model.seen for name in batch} == {"video"}  # no label
+    pred = model({"video": VAL[0]})["masks"].argmax(2)
+    assert scores["mbo"] == pytest.approx(100 * np.mean(list(map(metrics.mbo, pred, VAL[1]))), abs=0.01)
+    assert scores["mbo"] > 95 > 50 > scores["block_pattern"]["mbo"] and scores["protocol"]["slots"] == 3
+    assert {"log.csv", "masks.png", "masks.gif", "metrics.json"} <= {file.name for file in tmp_path.iterdir()}
+
+    again = Palette()
+    again.load_state_dict(torch.load(tmp_path / "checkpoint.pt", weights_only=True)["weights"])
+    assert_close(again.state_dict(), model.state_dict())
+    assert "load_state_dict" in fails(evaluate.main, [str(tmp_path)])
+
+
+def test_a_resumed_module_ends_like_an_unbroken_one(tmp_path):
+    flags = dict(data=CLIPS, batch_size=2, lr=0.1, schedule="exponential", device="cpu")
+    whole, resumed = Palette(), Palette()
+    train.fit(model=whole, steps=6, out=tmp_path / "a", **flags)
+    train.fit(model=Palette(), steps=3, out=tmp_path / "b", **flags)
+    train.fit(model=resumed, data=CLIPS, steps=6, out=tmp_path / "b", resume=True)
+    assert torch.equal(resumed.colours, whole.colours)
+    with pytest.raises(InputError, match="not the frames"):
+        train.fit(model=Palette(), data=1 - CLIPS, steps=9, out=tmp_path / "b", resume=True)
+
+
+def test_seeds_of_two_modules_and_of_motok_are_three_rows(tmp_path):
+    flags = BRIEF | dict(data=CLIPS, motion=MASKS, val=VAL, seeds=[0, 1])
+    for name, model in {"a": Palette, "b": lambda: Palette(), "c": "motok"}.items():
+        train.fit(model=model, out=tmp_path / name, **flags)
+    rows = csv.DictReader(io.StringIO(records.compare([tmp_path / name for name in "abc"], form="csv")))
+    assert [(row["model"], row["seeds"]) for row in rows] == [("Palette", "2"), ("Palette", "2"), ("motok", "2")]
+    a, b = (checkpoint.load(tmp_path / f"a/seed{n}")["weights"]["unused.bias"] for n in (0, 1))
+    assert not torch.equal(a, b)
+    evaluate.main([str(tmp_path / "c/seed0")])  # on its `val`
+
+
+SAME = {
+    "an array": lambda x: x.numpy(),
+    "bytes": lambda x: (x * 255).round().byte(),
+    "channels last": lambda x: x.movedim(2, 4).double(),
+    "a TensorDataset": TensorDataset,
+    "a Dataset with classes": lambda x: TensorDataset(x, torch.arange(len(x))),
+    "dicts": lambda x: [{"video": clip, "name": "mine"} for clip in x],
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_each_form_of_the_same_clips_is_the_same_data(form, tmp_path):
+    stored = arrays.store(SAME[form](CLIPS), "train", tmp_path)
+    assert stored == arrays.store(CLIPS, "train", tmp_path) != arrays.store(CLIPS.flip(0), "train", tmp_path)
+    clips = prepare.load(prepare.Source("npy", str(stored.folder)), prepare.Wanted("train", None, [], (24, 32)))
+    assert_close(torch.stack([data.read(clip, "video") for clip in clips]), CLIPS)
+
+
+def test_masks_of_another_size_or_type_give_the_same_score(tmp_path):
+    videos, masks = VAL
+    forms = masks, masks.float()[:, :, None], masks.repeat_interleave(2, 2).repeat_interleave(2, 3).numpy(), masks * 300
+    flags = BRIEF | dict(data=CLIPS, overwrite=True, out=tmp_path)
+    assert all(train.fit(model=Palette(), val=(videos, form), **flags)["mbo"] > 97 for form in forms)
+
+
+WRONG = {
+    "floats in 0..1": dict(data=CLIPS * 255),
+    "from -1": dict(data=CLIPS * 2 - 1),
+    "black all over": dict(data=CLIPS.round().long()),
+    r"\(T, 3, H, W\)": dict(data=CLIPS[:, :, :2]),
+    "finite": dict(data=CLIPS / 0),
+    "N > 0": dict(data=CLIPS[:0]),
+    "its keys are": dict(data=[{"image": CLIPS[0]}]),
+    "labels as 'truth'": dict(val=[{"video": CLIPS[0], "masks": MASKS[0]}]),
+    "each of the 8 samples": dict(val=(CLIPS, MASKS[:3])),
+    "T = 3": dict(val=(CLIPS, F.one_hot(MASKS).movedim(4, 2))),
+    "must fit": dict(val=(CLIPS, MASKS.mT)),
+    "whole numbers": dict(val=(CLIPS, MASKS / 2)),
+    "data of your own": dict(data="toy", motion=MASKS),
+    "gave a tuple": dict(model=Palette(lambda out: (out["loss"], out["masks"]))),
+    "gave the keys": dict(model=Palette(lambda out: {"masks": out["masks"]})),
+    "one number": dict(model=Palette(lambda out: out | {"loss": out["masks"]})),
+    "has a gradient": dict(model=Palette(lambda out: out | {"loss": out["loss"].detach()})),
+    "sum to 1": dict(model=Palette(lambda out: {"loss": out["loss"], "masks": out["masks"].movedim(2, 4)})),
+    "B = 2 and T = 3": dict(model=Palette(lambda out: out | {"masks": out["masks"].argmax(2)})),
+    "looks for 'image'": dict(model=Palette(lambda out: out["image"])),
+    "a function that makes": dict(seeds=[0, 1]),
+    "built with": dict(slots=4),
+    "must be a name": dict(model=3),
+}
+
+
+@pytest.mark.parametrize("said", WRONG)
+def test_a_mistake_gets_one_sentence(said, tmp_path):
+    with pytest.raises(InputError, match=said):
+        train.fit(**BRIEF | dict(model=Palette(), data=CLIPS, out=tmp_path / "run") | WRONG[said])
+    assert not (tmp_path / "run/checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize("how", ["passed", "in the samples", "found"])
+def test_motion_masks_reach_the_module(how, tmp_path):
+    noisy = (CLIPS + 0.05 * torch.rand(24, 32)).clamp(max=1)
+    flags = {
+        "passed": dict(data=noisy, motion=MASKS),
+        "in the samples": dict(data=[{"video": x, "motion": y} for x, y in zip(noisy, MASKS, strict=True)]),
+        "found": dict(data=noisy, motion="flow"),
+    }
+    model = Palette()
+    train.fit(model=model, val=VAL, out=tmp_path, **BRIEF | flags[how])
+    batch = model.seen[1]
+    moving, squares = batch["motion"][:, 0] > 0, batch["video"][:, 0].amax(1) > 0.9
+    assert (moving & squares).sum() / (moving | squares).sum() > (0.5 if how == "found" else 0.999)
+
+
+@pytest.mark.parametrize("given", [dict(data=CLIPS, motion=MASKS), dict(data=CLIPS[:, 0]), dict(data="shapes")])
+@pytest.mark.parametrize("name", ["MoTok", "Dinosaur", "dinosaur"])
+def test_the_papers_classes_take_any_data(name, given, encoder, tmp_path):
+    make = {
+        "MoTok": lambda: motok.MoTok(slots=3, channels=8, blocks=1, memory=8, dim=16, height=32, width=32, lr=0.01),
+        "Dinosaur": lambda: Dinosaur(encoder=encoder, slots=3, dim=16, layers=1, height=32, width=32, lr=0.01),
+    }
+    flags = dict(model=name, encoder=encoder, height=32, width=32)
+    if name in make:
+        flags = dict(model=make[name]())
+    else:
+        given = {"data": given["data"]}
+    scores = train.fit(**BRIEF | flags | given, train_samples=2, val=VAL, out=tmp_path)
+    assert scores["protocol"]["split"] == "held out" and scores["protocol"]["objects"] >= 8
+    if name in make:
+        saved = checkpoint.load(tmp_path)
+        make[name]().load_state_dict(saved["weights"])
+        assert (saved["settings"]["lr"], saved["settings"]["warmup"]) == (0.01, 40)  # not the paper's thousands
+
+
+def test_slots_as_data_say_which_object_each_holds():
+    model = Palette().train()
+    model.colours.data = torch.tensor([[0, 1, 0], [0.2, 0.2, 0.2], [0, 0, 9], [1, 0, 0]])
+    found = evaluate.slots(model, VAL)
+    assert found.slots.shape == (4, 3, 4, 3) and found.masks.shape == (4, 3, 4, 24, 32) and model.training
+    assert (found.objects == [2, 0, 0, 1]).all() and (found.in_use == [True, True, False, True]).all()
+    assert (found.iou == [1, 0, 0, 1]).all() and (evaluate.slots(model, VAL[0]).objects == -1).all()
+    ragged = evaluate.slots(model, [CLIPS[0], CLIPS[1, :2]])
+    assert ragged.lengths.tolist() == [3, 2] and not ragged.in_use[1, 2].any()
+    with pytest.raises(InputError, match="its 'slots'"):
+        evaluate.slots(Palette(lambda out: {"masks": out["masks"]}), VAL)
+
+
+def test_an_object_that_is_missed_does_not_take_the_grounds_slot():
+    objects, fits = slots.held(np.array([0, 0, 0, 0, 1, 1, 2]), np.array([0, 0, 0, 2, 1, 1, 1]), slots=3)
+    assert objects.tolist() == [0, 1, 0] and fits.tolist() == pytest.approx([0, 2 / 3, 0])
+
+
+def test_the_flag_saves_what_the_call_gives(tmp_path):
+    run = str(ROOT / "checkpoints/shapes.pt")
+    flags = [run, "--val_samples", "2", "--save_slots", str(tmp_path / "slots.npz")]
+    evaluate.main(flags)
+    assert_close(dict(np.load(tmp_path / "slots.npz")), vars(evaluate.slots(run, val_samples=2)))
+    assert "exists already" in fails(evaluate.main, flags)
+    found = evaluate.slots(run, split="train", train_samples=3)
+    assert found.slots.shape == (3, 8, 8, 48) and found.iou[found.objects > 0].mean() > 0.8
+
+
+def test_the_probe_and_the_edits_take_a_module():
+    blind = Palette(lambda out: out | {"slots": torch.rand_like(out["slots"])})
+    scores = experiments.probe(Palette(), kind=squares(16), untrained=blind)
+    assert scores["trained"]["colour"] > 0.95 and scores["untrained"]["colour"] < 0.3
+    assert experiments.edits(Palette(), kind=VAL).width > 500 and experiments.occlusion(Palette(), clips=2).width > 500
