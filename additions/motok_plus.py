@@ -410,7 +410,8 @@ class Model(MoTok):
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
         c = self.config
         if c.ramp and self.training:
-            self.clips_seen += len(out["masks"]) * (dist.get_world_size() if dist.is_initialized() else 1)
+            processes = dist.get_world_size() if dist.is_initialized() else 1
+            self.clips_seen.add_(len(out["masks"]) * processes)
         if not (c.dice or c.link or c.background or c.cluster_weight):
             return super().motion_losses(out, moving)
         masks = out["masks"].flatten(3)  # (B, T, K, N)

@@ -17,10 +17,8 @@ def test_it_finds_the_small_thing_that_is_unlike_the_rest(find, seed):
     torch.manual_seed(seed)
     thing = torch.zeros(12, 16, dtype=torch.bool)
     thing[2:6, 3 + seed : 8 + seed] = True
-    alike = thing.clone()
-    alike[9, 14] = True  # like the thing, but apart from it, and a little like the ground
-    features = torch.where(alike[..., None], torch.tensor([1, -0.5, 0]), torch.tensor([-0.5, 1, 0.2]))
-    features[9, 14] = torch.tensor([1, 0.45, 2])
+    features = torch.where(thing[..., None], torch.tensor([1, -0.5, 0]), torch.tensor([-0.5, 1, 0.2]))
+    features[9, 14] = torch.tensor([1, 1, 0])  # like the thing, but apart from it, and like the ground too
     assert np.array_equal(find(features + 0.02 * torch.randn(12, 16, 3)), thing)
 
 

@@ -68,7 +68,7 @@ def test_a_module_is_trained_in_place_scored_by_its_masks_and_loaded_again(tmp_p
     scores = train.fit(model=model, data=(CLIPS, MASKS), val=VAL, out=tmp_path, **BRIEF | dict(steps=4, lr=0.1))
     assert not torch.equal(model.colours, before) and not model.training
     assert {name for batch in model.seen for name in batch} == {"video"}  # no label
-    pred = model({"video": VAL[0]})["masks"].argmax(2)
+    pred = model({"video": VAL[0].contiguous()})["masks"].argmax(2)
     assert scores["mbo"] == pytest.approx(100 * np.mean(list(map(metrics.mbo, pred, VAL[1]))), abs=0.01)
     assert scores["mbo"] > 95 > 50 > scores["block_pattern"]["mbo"] and scores["protocol"]["slots"] == 3
     assert {"log.csv", "masks.png", "masks.gif", "metrics.json"} <= {file.name for file in tmp_path.iterdir()}
@@ -172,7 +172,7 @@ def test_motion_masks_reach_the_module(how, tmp_path):
     train.fit(model=model, val=VAL, out=tmp_path, **BRIEF | flags[how])
     batch = model.seen[1]
     moving, squares = batch["motion"][:, 0] > 0, batch["video"][:, 0].amax(1) > 0.9
-    assert (moving & squares).sum() / (moving | squares).sum() > (0.5 if how == "found" else 0.999)
+    assert (moving & squares).sum() / (moving | squares).sum() > (0.85 if how == "found" else 0.999)
 
 
 @pytest.mark.parametrize("given", [dict(data=CLIPS, motion=MASKS), dict(data=CLIPS[:, 0]), dict(data="shapes")])

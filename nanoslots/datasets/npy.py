@@ -10,7 +10,7 @@ from nanoslots import cache, motion, toy
 from nanoslots.datasets import ground_truth
 from nanoslots.datasets.source import Source, Wanted
 from nanoslots.errors import InputError, progress, warn
-from nanoslots.media import footage, imaging
+from nanoslots.media import footage, imaging, surfaces
 from nanoslots.media.mask_rule import KNOWN, Rule
 
 FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
@@ -19,10 +19,11 @@ MOTION_FILES = dict.fromkeys(FROM_FLOW, "forward_flow") | {"files": "estimated",
 
 def estimated(frames: np.ndarray, name: str, source: str) -> Iterator[np.ndarray]:
     """The "flow" or "motion" of frames (T, H, W, 3), at their own size."""
-    found: Iterator[np.ndarray] = motion.salient_objects(frames)
-    if name == "flow" or source != "salient":
-        flows = motion.estimate_flow(frames)
-        found = (flow if name == "flow" else motion.moving_objects(flow, proven) for flow, proven in flows)
+    found = surfaces.flows(frames)
+    if name == "motion" and source == "salient":
+        found = motion.salient_objects(frames)
+    elif name == "motion":  # an estimate has more specks than true flow has
+        found = (motion.largest_first(motion.moving_objects(flow), smallest=0.008) for flow in found)
     return (imaging.resized(x, frames.shape[1:3]) for x in found)
 
 

@@ -86,7 +86,7 @@ def read_out(seen: dict[str, np.ndarray], unseen: dict[str, np.ndarray]) -> dict
     scores = {}
     for name in ("colour", "position", "size"):
         errors = linear_fit(seen["slot"], seen[name], unseen["slot"]) - unseen[name]
-        scores[name] = 1 - np.square(errors).mean() / unseen[name].var(0).mean()
+        scores[name] = 1 - np.square(errors).mean() / (unseen[name].var(0).mean() + 1e-12)
     if "shape" in seen:
         votes = linear_fit(seen["slot"], np.eye(256)[seen["shape"]], unseen["slot"])
         scores["shape"] = np.mean(votes.argmax(1) == unseen["shape"])

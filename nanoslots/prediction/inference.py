@@ -16,7 +16,7 @@ from data import Clip, Crop, Size
 from nanoslots import interface
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
-from nanoslots.media import imaging
+from nanoslots.media import imaging, surfaces
 from nanoslots.prediction import tracks
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
@@ -183,34 +183,15 @@ def drawing(model: Any, out: Frame, without: int | None = None) -> Tensor:
 
 
 def refine(masks: Tensor, picture: Tensor) -> Tensor:
-    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges.
-
-    Each pixel takes the mean mask of its neighbours, weighted by how alike their colours are, so
-    a mask spreads through a surface and stops at its edge. The neighbours are far at first, then near.
-    """
+    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges."""
     size = picture.shape[1:]
     cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
+    reaches = [max(1, round(cell * share)) for share in (1, 0.5, 1, 0.5, 0.25, 0.125)]  # far at first, then near
     refined = picture.new_zeros(len(masks), *size)
     used = masks.flatten(1).any(1)  # an empty slot would cost as much as any other
-    masks = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
-    for share in (1, 0.5, 1, 0.5, 0.25, 0.125):
-        reach = max(1, round(cell * share))
-        total, weights = torch.zeros_like(masks), torch.zeros_like(masks[0])
-        for colour, neighbour in zip(shifted(picture, reach), shifted(masks, reach), strict=True):
-            likeness = (colour - picture).abs_().sum(0).mul_(-12).exp_()  # (H, W)
-            total.addcmul_(neighbour, likeness)
-            weights += likeness
-        masks = total / weights
-    refined[used] = masks
+    enlarged = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
+    refined[used] = surfaces.spread(enlarged, picture, reaches, sharpness=12)
     return refined
-
-
-def shifted(x: Tensor, reach: int) -> list[Tensor]:
-    """Nine views of x (channels, H, W): each pixel itself, and its eight neighbours `reach` away."""
-    H, W = x.shape[1:]
-    padded = F.pad(x, [reach] * 4, mode="replicate")
-    offsets = 0, reach, 2 * reach
-    return [padded[:, top : top + H, left : left + W] for top in offsets for left in offsets]
 
 
 def id_map(out: Frame, size: Size) -> Tensor:
