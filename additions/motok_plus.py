@@ -65,6 +65,8 @@ def preset(name: str, data: str) -> Config:
     if data.startswith(("movi", "scenes")):
         c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
         c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
+    if data == "scenes_wild":
+        c = replace(c, jitter=0.25)
     if name == "gpu":
         c = replace(c, context=2, redraw_clips=0)
     return c

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -35,7 +36,7 @@ def test_snippets_run(code, monkeypatch, tmp_path):
     picture(tmp_path / "photo.jpg", 28, 28)
     write_video(tmp_path / "clip.mp4", toy.make_clip(0)["rgb"][:2])
     brief, fit = dict(steps=1, train_samples=2, val_samples=1), train.fit
-    monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief))
+    monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief | dict(batch_size=2)))
     monkeypatch.setattr(prepare, "DATASETS", dict(prepare.DATASETS))
     monkeypatch.chdir(tmp_path)
     exec(code, {})
@@ -86,9 +87,15 @@ def copy_project(to):
         shutil.copy(file, to)
 
 
-def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
-    needs_dinov2()
-    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text("utf-8"))["cells"]
+LABS = {"tutorial": (3, "motok.matched_loss is over_frames"), "dinosaur": (2, "decodes and measures")}
+
+
+@pytest.mark.parametrize("lab", LABS)
+def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
+    if lab == "dinosaur":
+        needs_dinov2()
+    exercises, in_use = LABS[lab]
+    cells = json.loads((ROOT / f"docs/{lab}.ipynb").read_text("utf-8"))["cells"]
     script = []  # each solution stands after its exercise's check, which is then run again
     for cell in cells:
         text = "".join(cell["source"])
@@ -96,13 +103,25 @@ def test_the_lab_installs_the_project_and_runs_with_its_solutions(tmp_path):
             script.append(text)
         elif "<summary>Solution" in text:
             script += [text.split("```")[1].removeprefix("python"), script[-1]]
-    script.append("assert 'site' in Path(train.__file__).parts and motok.matched_loss is over_frames")
+    script.append(f"assert 'site' in Path(train.__file__).parts and {in_use}")
     copy_project(tmp_path / "nanoslots")  # as after `git clone` on Colab
     (tmp_path / "notebook.py").write_text("\n".join(script), "utf-8")
     pip = {"PIP_TARGET": str(tmp_path / "site"), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     settings = os.environ | pip | {"PYTHONPATH": str(tmp_path / "site"), "NANOSLOTS_STEPS": "2"}
     said = subprocess.check_output([sys.executable, "notebook.py"], cwd=tmp_path, env=settings, text=True)
-    assert re.findall("not yet|right!", said) == ["not yet", "right!"] * 3
+    assert re.findall("not yet|right!", said) == ["not yet", "right!"] * exercises
+
+
+@pytest.mark.parametrize(
+    "name, row, figure", [("tie_slots", "Tied", "compare"), ("future_slots", "predicted", "future")]
+)
+def test_a_project_ends_in_a_table_and_a_figure(name, row, figure, tmp_path, monkeypatch, capsys):
+    script = ROOT / f"docs/projects/{name}.py"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, "--steps", "2"])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(rf"^\| {row}.*\| \d+\.\d", capsys.readouterr().out, re.MULTILINE)
+    assert list(tmp_path.glob(f"runs/*/{figure}.png")) and len(script.read_text("utf-8").splitlines()) < 100
 
 
 @pytest.mark.parametrize("model", train.MODELS)

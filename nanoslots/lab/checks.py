@@ -1,9 +1,9 @@
-"""The checks of the notebook's three exercises. Each tries a student's function, says what it finds, and returns
+"""The checks of the notebooks' exercises. Each tries a student's function, says what it finds, and returns
 whether it is right. They work from the definitions, on small cases, and not from the models' code."""
 
 from collections.abc import Callable
 from functools import wraps
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 import torch
@@ -88,4 +88,46 @@ def straight_through(function: Any) -> str | None:
         return "the value is right, but the decoder's gradient must reach z_e unchanged, or the encoder learns nothing"
     if z_q.grad is not None and z_q.grad.any():
         return "z_q must get no gradient from here: the codebook has a term of its own in Eq. 7"
+    return None
+
+
+@verdict
+def broadcast(function: Any) -> str | None:
+    """function(slots (B, K, D), positions (N, D), mlp) gives features (B, N, E), and masks (B, K, N)."""
+    slots, positions, weights = random(2, 3, 4), random(5, 4), 2 * random(4, 7) - 1
+
+    def mlp(x: Tensor) -> Tensor:
+        return 3 * (x @ weights).sin()  # six features, and alpha
+
+    result = function(slots, positions, mlp)
+    if not isinstance(result, tuple) or [tuple(x.shape) for x in result] != [(2, 5, 6), (2, 3, 5)]:
+        return "return two tensors: the features (B, N, E), and then the masks (B, K, N). Alpha is no feature"
+    y, masks = result
+    if not close(masks.sum(1), torch.ones(2, 5)):
+        return "at each patch, the slots' masks must sum to 1. Look at the axis of your softmax"
+    for b, n in product(range(2), range(5)):
+        said = mlp(slots[b] + positions[n])  # (K, E + 1)
+        shares = said[:, -1].exp() / said[:, -1].exp().sum()
+        if not close(masks[b, :, n], shares):
+            return "a mask must go as exp(alpha), and alpha is the last number of mlp(slot + position)"
+        if not close(y[b, n], shares @ said[:, :-1]):
+            return "the masks are right. A patch's feature is now the sum of the slots' guesses, weighted by them"
+    return None
+
+
+@verdict
+def feature_loss(function: Any) -> str | None:
+    """function(y, target), both (B, N, E), gives their mean squared error, and moves y alone."""
+    y, target = random(2, 3, 4).requires_grad_(), random(4, 3, 3)[..., :2].permute(2, 1, 0).requires_grad_()
+    loss = function(y, target)
+    if not isinstance(loss, Tensor) or loss.ndim:
+        return "return one number, as a tensor"
+    if not close(loss, ((y - target) ** 2).sum() / 24):
+        return "take the mean of the squared differences, over photos, patches and features alike"
+    if loss.requires_grad:
+        loss.backward()
+    if y.grad is None:
+        return "the value is right, but y gets no gradient"
+    if target.grad is not None:
+        return "the value is right, but the target gets a gradient too. An encoder could then make its task easy"
     return None
