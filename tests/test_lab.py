@@ -111,6 +111,12 @@ MISTAKES = [
     (checks.straight_through, lambda z_e, z_q: z_e, "must be z_q's"),
     (checks.straight_through, lambda z_e, z_q: z_q, "must reach z_e"),
     (checks.straight_through, lambda z_e, z_q: z_q + z_e - z_e.detach(), "no gradient from here"),
+    (checks.broadcast, lambda z, p, f: (f(z[:, :, None] + p).sum(1), torch.ones(2, 3, 5)), "Alpha is no feature"),
+    (checks.broadcast, lambda z, p, f: (torch.ones(2, 5, 6), f(z[:, :, None] + p)[..., -1].softmax(2)), "the axis"),
+    (checks.broadcast, lambda z, p, f: (torch.ones(2, 5, 6), f(z[:, :, None] + p)[..., 0].softmax(1)), "last number"),
+    (checks.broadcast, lambda z, p, f: (torch.ones(2, 5, 6), f(z[:, :, None] + p)[..., -1].softmax(1)), "now the sum"),
+    (checks.feature_loss, lambda y, h: (y - h).square().sum(), "take the mean"),
+    (checks.feature_loss, lambda y, h: (y - h).square().mean(), "the target gets a gradient"),
 ]
 
 

@@ -4,15 +4,14 @@ permissions:
   contents: read
 jobs:
   linux:
-    strategy:
-      fail-fast: false
-      matrix: { python: ["3.11", "3.13"] }  # the oldest allowed, and Colab's
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
+          python-version: |  # Colab's, and the oldest allowed; the last is the default
+            3.13
+            3.11
       - run: .ci/run
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
