@@ -95,7 +95,7 @@ def preset(name: str, data: str) -> Config:
     c = replace(paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, height=64, width=64)
     c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=1e-3, warmup=40, schedule="linear")
     if data == "shapes":
-        c = replace(c, steps=2200, lr=2e-3)
+        c = replace(c, steps=2400, lr=2e-3)
     elif data.startswith(("movi", "scenes")):
         # Many small objects need the full size. Eight frames of eight clips teach more than pairs from four.
         c = replace(c, slots=paper.slots, height=128, width=128, frames=1, memory=16, lr=2e-3)

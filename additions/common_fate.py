@@ -13,8 +13,8 @@ that already sees. After training it needs no motion: it has learned what moving
 
 Most clips show one moving thing, so motion teaches what an object is, but never where one ends and
 the next begins. The pasted pictures do (nanoslots/datasets/paste.py). In them we know which patch is whose,
-and the model learns an embedding in which each thing is one tight cluster. A slot is such a cluster:
-it follows its object from frame to frame, and starts and ends with it.
+and the model learns an embedding in which each thing is one tight cluster. A slot is such a cluster.
+From frame to frame, its object is followed patch by patch (nanoslots/prediction/tracks.py).
 
 Shapes: B clips, T frames, h x w = N patches, features of dimension E, K slots of dimension D, C segments.
 Slot 0 is the background. The ViT, slot attention and the decoder come from the two papers' files.
@@ -55,7 +55,7 @@ class Config:
     motion: Literal["flow", "parallax", "salient", "files", "gt", "all"] = "salient"  # its masks; see motion.py
     motion_weight: float = 4.0  # of the loss that the masks teach, against reconstruction
     decay: float = 0.003  # keeps the foreground's weights small; less for many videos, or many kinds of object
-    regroup: bool = True  # slots start and end with their objects, which get lasting ids; see `regroup`
+    regroup: bool = True  # a frame gets as many slots as it has objects, which get lasting ids; see `regroup`
     paste: int = 3000  # train on this many pictures of things pasted over each other; with 0, on the clips themselves
     photo_bias: float = 2.5  # in a photo, add this to the foreground's logits, so that it takes what never moves too
     locality: float = 2.0  # how much nearness counts at first; more for small objects
@@ -175,14 +175,14 @@ def settle(x: Tensor, solid: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     return centres, areas
 
 
-def regroup(x: Tensor, foreground: Tensor, centres: Tensor) -> Tensor:
-    """Bring the last frame's centres (B, K, 16) up to date, so that each cluster in the foreground (B, 1, N) has one.
+def regroup(x: Tensor, foreground: Tensor, slots: int) -> Tensor:
+    """A centre (B, slots, 16) for each cluster in the foreground (B, 1, N). Those left over are idle.
 
     Slot attention shares a frame out among all its slots, however few the objects. Here the number follows the scene.
     In this section K counts the objects' slots only, without slot 0.
     """
     solid = foreground.square() * (foreground > 0.5)
-    centres, areas = settle(x, solid, centres)  # the slots follow their objects
+    centres, areas = x.new_full((len(x), slots, 16), FAR), x.new_zeros(len(x), slots, 1)
 
     # An idle slot starts where the patches that no slot reaches lie thickest, if they are enough for an object.
     neighbours = (REACH / 2 - distances(x, x)).sigmoid()  # (B, N, N)
@@ -252,11 +252,10 @@ class Model(nn.Module):
         grid = coordinates(h, w, features.device) * features.new_tensor([h, w]) / min(h, w)  # as far across as down
         return self.centroids.embedding(self.project(features.flatten(1, 2)), grid)
 
-    def track_clusters(self, features: Tensor, state: Any, bias: float = 0.0) -> tuple[Tensor, Any]:
-        """One frame's features (B, h, w, E) give masks (B, K, N), and the next state, whose first item is the slots."""
+    def find_clusters(self, features: Tensor, bias: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """One frame's features (B, h, w, E) give masks (B, K, N), slots (B, K, D) and the foreground (B, N)."""
         B, h, w, _ = features.shape
         slots = self.first_slots.expand(B, -1, -1)
-        centres = state[1] if state else features.new_full((B, slots.shape[1] - 1, 16), FAR)
         # Detached: the foreground and the embedding have losses of their own, which no other must bend.
         x, patches = self.embed(features).detach(), features.flatten(1, 2)
         odds = -math.log(2) if self.config.paste else 0.0  # pasted masks miss nothing, so undo the loss's doubling
@@ -264,19 +263,19 @@ class Model(nn.Module):
         if bias:  # a photo's wider foreground, unless the photo is empty
             is_empty = foreground.amax(2, keepdim=True) < 0.5
             foreground = torch.where(is_empty, foreground, self.foreground(patches, odds + bias)[:, None])
-        centres = regroup(x, foreground, centres)
+        centres = regroup(x, foreground, slots.shape[1] - 1)
 
         gaps = distances(centres, x)  # (B, K - 1, N)
-        foreground = foreground * (4 * REACH - gaps.amin(1, keepdim=True)).sigmoid()  # far from all slots is ground
-        masks = torch.cat([1 - foreground, foreground * (-2 * gaps).softmax(dim=1)], dim=1)
+        held = foreground * (4 * REACH - gaps.amin(1, keepdim=True)).sigmoid()  # far from all slots is ground
+        masks = torch.cat([1 - held, held * (-2 * gaps).softmax(dim=1)], dim=1)
 
         # A centre says where its object is. For a vector that says what it is, each slot reads its patches.
         read = self.mlp(self.project(patches).detach() + self.position(coordinates(h, w, x.device)))
         slots, _ = biased_read(self.slot_attention, slots, read, masks.clamp(min=1e-20).log())
-        return masks, (slots, centres)
+        return masks, slots, foreground[:, 0]
 
     def track_fixed_slots(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """The same under --no-regroup: MoTok's slots, all of which are always in use. It suits crowded scenes."""
+        """Under --no-regroup, for crowded scenes: MoTok's slots, always all in use. Gives masks and the next state."""
         B, h, w, _ = features.shape
         grid = coordinates(h, w, features.device)  # (N, 2)
         features = features.flatten(1, 2)  # (B, N, E)
@@ -304,17 +303,17 @@ class Model(nn.Module):
         features = features.float()
         B, T, h, w, _ = features.shape
 
-        bias = c.photo_bias if "photo" in batch else 0.0
-        all_slots, all_masks = [], []
-        for frame in features.unbind(1):
-            if c.regroup:
-                masks, state = self.track_clusters(frame, state, bias)
-            else:
+        out: dict[str, Any] = {"features": features}
+        if c.regroup:  # each frame stands alone; nanoslots/prediction/tracks.py gives their objects lasting ids
+            found = self.find_clusters(features.flatten(0, 1), c.photo_bias if "photo" in batch else 0.0)
+            masks, slots, out["foreground"] = (x.unflatten(0, (B, T)) for x in found)
+        else:
+            history = []
+            for frame in features.unbind(1):
                 masks, state = self.track_fixed_slots(frame, state)
-            all_slots.append(state[0])
-            all_masks.append(masks)
-        slots, masks = torch.stack(all_slots, 1), torch.stack(all_masks, 1)  # (B, T, K, D), (B, T, K, N)
-        out = {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state, "features": features}
+                history.append((masks, state[0]))
+            masks, slots = (torch.stack(frames, 1) for frames in zip(*history, strict=True))
+        out |= {"slots": slots, "masks": masks.unflatten(3, (h, w)), "state": state}
         if "motion" not in batch:
             return out
 

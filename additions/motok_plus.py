@@ -57,11 +57,11 @@ def preset(name: str, data: str) -> Config:
     if name == "paper":
         return c
 
-    c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0)
+    c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0, commitment=0.1)
     if data == "shapes":  # plain enough for the paper's own network
-        c = replace(c, ramp=0.4, motion_weight=4.0, redraw_weight=16.0, link=True, swap_idle=True, refine=64)
+        c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, link=True, swap_idle=True, refine=64)
     else:
-        c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True, commitment=0.1)
+        c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True)
     if data.startswith(("movi", "scenes")):
         c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
         c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
@@ -119,12 +119,17 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 
 
 def head_start(model: MoTok) -> None:
-    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens, and the perceiver's gaze sharp."""
+    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens. Start the perceiver's
+    attention sharp, and its position codes with finer waves, from which it can make smaller things."""
     for name, layer in model.named_modules():
         if isinstance(layer, Residual) and name.startswith("vqvae"):
             nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
         if type(layer) is PerceiverDecoder:
             nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
+            _, dim, h, w = layer.queries.table.shape
+            frequencies = F.normalize(torch.randn(2, dim), dim=0) * torch.linspace(1, 7, dim)
+            waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
+            layer.queries.table.data = waves.T.reshape(1, dim, h, w)
 
 
 def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:

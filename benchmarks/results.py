@@ -71,7 +71,7 @@ def coco_photos(args: argparse.Namespace) -> Path:
 def command(name: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     """A row's script and flags. If it scores another row's run, that one is trained first."""
     runs, line = Path(args.runs), ROWS[name]["command"]
-    for earlier in re.findall(r"{runs}/(\w+)", line.replace("_random.pt", "")):
+    for earlier in re.findall(r"{runs}/([\w@]+)", line.replace("_random.pt", "")):
         if not (runs / earlier / "metrics.json").exists():
             measure(earlier, args)
     if name == "video_several_random":
@@ -105,7 +105,7 @@ def measure(name: str, args: argparse.Namespace) -> None:
         log = checkpoint.load(out)["log"][-5:]
         losses = [key for key in log[0] if key.startswith("loss")]
         scores["last"] = {key: round(float(np.mean([row[key] for row in log])), 4) for key in losses}
-    if name.partition("@")[0] in ("shapes", "shapes_none"):
+    if name.partition("@")[0] == "shapes":
         scores |= still_and_moving(out)
 
     if "scores" in ROWS[name] and not args.replace:

@@ -145,7 +145,11 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     elif isinstance(model, common_fate.Model):
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}
         if model.config.regroup:  # it means nothing on the ground, which is dimmed
-            x = model.embed(out["features"][None]).view(*out["features"].shape[:2], -1)
+            x = (
+                model.embed(out["features"][None].to(interface.device_of(model)))
+                .cpu()
+                .view(*out["features"].shape[:2], -1)
+            )
             foreground = 1 - out["coarse"][0, ..., None]
             colours = main_directions((x - x.mean((0, 1))) * foreground)(x - x.mean((0, 1)))
             more["the embedding"] = (colours * foreground.cpu().numpy()).astype(np.uint8)

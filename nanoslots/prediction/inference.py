@@ -125,7 +125,7 @@ def run_inputs(model: Model, inputs: Iterable[Input]) -> Iterator[tuple[Input, F
             waiting.append(group)
             yield group[0].sample
 
-    outputs = tracks.follow(model, seen()) if options.regroup else run_samples(model, seen())
+    outputs = tracks.identified(tracks.in_shots(model, seen())) if options.regroup else run_samples(model, seen())
     for before, after in pairwise(chain(outputs, [{}])):
         group = waiting.popleft()
         for t, one in enumerate(group):

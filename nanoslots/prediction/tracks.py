@@ -1,130 +1,162 @@
-"""From slots, which are few and are used again, to ids, each of which is one object for good.
+"""Ids that last. Each patch takes its id from like patches of earlier frames, and slots propose new objects.
 
-A slot's object takes the id of the known object that it is most like, by its features and its place. If it is
-like none it gets a new id, but only if it is still there in the next frame.
+Slots know what hangs together in one frame, but they join things that overlap. Patches do not: that of a hidden
+dog's ear is still most like the ear that was seen before. Of two things that look alike, a patch prefers the one
+whose speed takes it there. This is label propagation (Caron et al. 2021), with no first labels given.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import linear_sum_assignment
+from scipy import ndimage
 from torch import Tensor
 
 from nanoslots import interface
 
 Frame = dict[str, Tensor]
-SAME = 0.78  # the least `likeness` of two views of one object
+SAME = 0.5  # the least cosine of two patches' features, if they show the same thing
+DISTANCE = 0.4  # a match loses up to this much by lying far from where its object is expected
+NEW = 0.3
+LEAST = 4  # patches that a new object must have
 CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
+CORE = 0.8
+VIEWS = 3  # so many of an object's first views are kept, and as many of its last
 MEMORY = 30  # for so many of the frames that the model sees, an absent object is waited for
 
 
-@dataclass
-class Sight:
-    """An object in one frame."""
+@dataclass(eq=False)
+class Thing:
+    views: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # its patches' features and places, and when
+    speed: Tensor = field(default_factory=lambda: torch.zeros(2))
+    number: int = 0  # its id, once it has been seen twice
 
-    cells: Tensor  # (N,): true where it is
-    place: Tensor  # (2,): its centre, in shares of the frame's sides
-    look: Tensor  # (E,): its mean feature, at length 1
-    time: int
+    def remember(self, keys: Tensor, places: Tensor, time: int) -> None:
+        if self.views:
+            _, before, then = self.views[-1]
+            moved = (places.mean(0) - before.mean(0)) / (time - then)
+            self.speed = self.speed.lerp(moved, 0.5 if len(self.views) > 1 else 1.0)
+        self.views.append((keys, places, time))
+        if len(self.views) > 2 * VIEWS:  # the first stay: later ones may have taken in a piece of something else
+            del self.views[VIEWS]
 
-
-def sights(out: Frame, time: int) -> dict[int, Sight]:
-    """The object of each slot that wins a patch."""
-    winners, features = out["masks"].argmax(0).cpu(), out["features"].flatten(0, 1).float().cpu()
-    found = {}
-    for slot in winners[winners > 0].unique().tolist():
-        cells = winners == slot
-        place = cells.nonzero().float().mean(0) / torch.tensor(cells.shape)
-        found[slot] = Sight(cells.flatten(), place, F.normalize(features[cells.flatten()].mean(0), dim=0), time)
-    return found
-
-
-def likeness(old: Sight, new: Sight) -> float:
-    """How alike they look. To lie on the other's last place adds to that, and to lie far from it takes away."""
-    overlap = (old.cells & new.cells).sum() / (old.cells | new.cells).sum()
-    staleness = new.time - old.time  # the longer it has been away, the less its place says
-    return float(old.look @ new.look + (0.25 * overlap - 0.15 * old.place.dist(new.place)) / staleness)
-
-
-def paired(old: dict[int, Sight], new: dict[int, Sight]) -> dict[int, int]:
-    """For each new sight that is of an old object, that object's key. No two get the same."""
-    gains = torch.tensor([[likeness(a, b) - SAME for a in old.values()] for b in new.values()]).view(len(new), len(old))
-    rows, columns = linear_sum_assignment(gains.clamp(min=0), maximize=True)
-    return {list(new)[i]: list(old)[j] for i, j in zip(rows, columns, strict=True) if gains[i, j] > 0}
+    def likeness(self, keys: Tensor, places: Tensor, time: int) -> tuple[Tensor, Tensor]:
+        """For each patch (N,), its best match among this thing's: by looks alone, and by looks and place."""
+        looks, both = [], []
+        for seen, where, then in self.views:
+            cosines = keys @ seen.T  # (N, that view's patches)
+            misses = torch.cdist(places, where + self.speed * (time - then)).square()
+            nearness = (-10 * misses / (time - then)).exp()  # the older the view, the less sure the guess
+            looks.append(cosines)
+            both.append(cosines - DISTANCE * (1 - nearness))
+        matches = torch.cat(both, 1)
+        return torch.cat(looks, 1).amax(1), matches.topk(min(3, matches.shape[1])).values.mean(1)
 
 
-def is_cut(before: Frame, after: Frame) -> bool:
-    """However the camera moves, most patches have their like somewhere in the frame before."""
-    a, b = (F.normalize(out["features"].flatten(0, 1).float(), dim=1) for out in (before, after))
-    return bool((b @ a.T).amax(1).median() < CUT)
+def pieces(region: Tensor) -> list[Tensor]:
+    """The connected pieces of a region (h, w), each as (N,)."""
+    labels, found = ndimage.label(region.numpy(), np.ones((3, 3)))
+    return [torch.from_numpy(labels == i).flatten() for i in range(1, found + 1)]
+
+
+def proposals(slots: Tensor, foreground: Tensor, places: Tensor) -> Iterator[Tensor]:
+    """What may be an object: each piece of each slot (h, w). One that has several sure cores is cut between them."""
+    for piece in chain(*(pieces(slots == slot) for slot in slots[slots > 0].unique())):
+        cores = pieces((piece & (foreground > CORE)).view_as(slots)) 
+        cores = [core for core in cores if core.sum() >= LEAST] or [piece]
+        nearest = torch.stack([torch.cdist(places, places[core]).amin(1) for core in cores]).argmin(0)
+        yield from (piece & (nearest == n) for n, core in enumerate(cores) if core.sum() >= LEAST)
+
+
+def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
+    """The soft mask (N,) of each thing in this frame. New ones are added to `things`."""
+    _, h, w = out["masks"].shape
+    keys, slots, foreground = out["keys"], out["masks"].argmax(0).flatten(), out["foreground"].flatten()
+    places = torch.cartesian_prod(torch.arange(h), torch.arange(w)) / min(h, w)
+
+    masks: dict[Thing, Tensor] = {}
+    if things:
+        looks, matches = map(torch.stack, zip(*(thing.likeness(keys, places, time) for thing in things), strict=True))
+        is_known = (20 * (looks.amax(0) - SAME)).sigmoid()
+        for thing, share, match in zip(things, (20 * matches).softmax(0), matches, strict=True):
+            masks[thing] = foreground * is_known * share
+            # Its like may turn up elsewhere. A piece apart from its best one, and in another slot, is not its own.
+            parts = sorted(pieces(masks[thing].view(h, w) > 0.5), key=lambda part: -match[part].sum().item())
+            for part in parts[1:]:
+                masks[thing] = masks[thing].masked_fill(part & (slots != slots[parts[0]].mode().values), 0)
+
+    claimed = sum(masks.values(), torch.zeros(h * w))
+    for piece in proposals(slots.view(h, w), foreground, places):
+        if claimed[piece].mean() < NEW:
+            masks = {thing: mask * ~piece for thing, mask in masks.items()}
+            things.append(Thing())
+            masks[things[-1]] = foreground * piece
+
+    masks = {thing: mask for thing, mask in masks.items() if (mask > 0.5).any()}
+    for thing, mask in masks.items():
+        thing.remember(keys[mask > 0.5], places[mask > 0.5], time)
+    return masks
+
+
+def with_ids(out: Frame, masks: dict[Thing, Tensor]) -> Frame:
+    """The frame with a mask and a slot for the background and for each thing that has an id."""
+    masks = {thing: mask for thing, mask in masks.items() if thing.number}
+    ground = 1 - sum(masks.values(), torch.zeros_like(out["foreground"].flatten()))
+    rows = torch.stack([ground, *masks.values()])  # (ids, N)
+    slots = F.normalize(rows @ out["masks"].flatten(1).T, p=1, dim=1) @ out["slots"]  # those that it lies in
+    ids = torch.tensor([0, *(thing.number for thing in masks)])
+    return out | {"ids": ids, "masks": rows.unflatten(1, out["masks"].shape[1:]), "slots": slots}
+
+
+def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
+    """Each frame with "ids" (K,) for its masks. It is held back until the next has shown which new things last."""
+    things: list[Thing] = []
+    fresh, held = count(1), []
+    for time, out in enumerate(outputs):
+        if out["cut"] and not held:  # a photo: there the slots are the objects
+            slots = out["masks"][1:].flatten(1)[[k - 1 for k in out["masks"].argmax(0).unique().tolist() if k]]
+            yield with_ids(out, {Thing(number=next(fresh)): mask for mask in slots})
+            continue
+        masks = carry(things, out, time)
+        for thing in masks:
+            if len(thing.views) > 1 and not thing.number:
+                thing.number = next(fresh)
+        things = [t for t in things if t in masks or t.number and time - t.views[-1][2] < MEMORY]
+        held.append((out, masks))
+        while len(held) > (0 if out["cut"] else 1):
+            yield with_ids(*held.pop(0))
+        if out["cut"]:
+            things = []
 
 
 @torch.no_grad()
 def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
-    """The model's output for each frame, with "cut" true if it ends a shot. Each shot starts with new slots."""
-    device, state = interface.device_of(model), None
+    """The model's output for each frame alone, on the CPU, with "cut" true if it ends a shot."""
+    device, starts_shot = interface.device_of(model), True
 
     def encoded(sample: Frame) -> Frame:
-        if "features" in sample:
-            return {"features": sample["features"][0].to(device)}
-        return {"features": model.encode(sample["video"][None].to(device))[0, 0]}
+        x = sample["features"][0] if "features" in sample else model.encode(sample["video"][None].to(device))[0, 0]
+        return {"features": x, "keys": F.normalize(x.flatten(0, 1).float(), dim=1).cpu()}
 
     for now, following in pairwise(chain(map(encoded, samples), [{}])):
-        ends_shot = not following or is_cut(now, following)
-        batch = {"features": now["features"][None, None]}
-        if state is None and ends_shot:  # a shot of one frame
+        # However the camera moves, most patches have their like somewhere in the frame before.
+        is_cut = not following or bool((following["keys"] @ now["keys"].T).amax(1).median() < CUT)
+        batch = {"features": now["features"][None, None].to(device)}
+        if starts_shot and is_cut:
             batch["photo"] = torch.ones(())
-        out = model(batch, state)
-        state = None if ends_shot else out["state"]
-        yield {name: out[name][0, 0] for name in ("masks", "slots", "features")} | {"cut": torch.tensor(ends_shot)}
-
-
-def follow(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
-    return identified(in_shots(model, samples))
-
-
-def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
-    """Each frame with "ids" (K,), the id of each slot's object or else 0."""
-    known: dict[int, Sight] = {}
-    fresh, starts_shot = count(1), True
-    for time, (out, following) in enumerate(pairwise(chain(outputs, [{}]))):
-        ends_shot = not following or is_cut(out, following)
-        now = sights(out, time)
-        ids = paired(known, now)
-        lasting = {} if ends_shot else paired(now, sights(following, time + 1))
-        for slot in sorted(now.keys() - ids.keys()):
-            if slot in lasting.values() or (starts_shot and ends_shot):  # a photo has no next frame to wait for
-                ids[slot] = next(fresh)
-
-        # A slot that holds something for one frame only holds a part of whatever was there before, or nothing.
-        parts = {}
-        for slot in now.keys() - ids.keys():
-            shared = {i: int((known[i].cells & now[slot].cells).sum()) for i in ids.values() if i in known}
-            if shared and 2 * max(shared.values()) > now[slot].cells.sum():
-                parts[slot] = max(shared, key=shared.__getitem__)
-
-        for slot, i in ids.items():  # what an object looks like is a running mean, which one bad frame cannot spoil
-            if i in known:
-                now[slot].look = F.normalize(known[i].look.lerp(now[slot].look, 0.4), dim=0)
-            known[i] = now[slot]
-        known = {i: sight for i, sight in known.items() if time - sight.time < MEMORY and not ends_shot}
-        starts_shot = ends_shot
-        numbers = torch.tensor([(ids | parts).get(slot, 0) for slot in range(len(out["masks"]))])
-        yield out | {"ids": numbers}
+        out, starts_shot = model(batch), is_cut
+        found = {name: out[name][0, 0].float().cpu() for name in ("masks", "slots", "features", "foreground")}
+        yield found | {"keys": now["keys"], "cut": torch.tensor(is_cut)}
 
 
 def blended(before: Frame, after: Frame, share: float) -> Frame:
-    """A frame between two, with one mask and one slot for the background and each id, in the order of its "ids"."""
+    """A frame between two, with the ids of both."""
     ids = torch.cat([before["ids"], after["ids"]]).unique()
-    masks, slots = [], []
-    for out in before, after:
-        members = (ids[:, None] == out["ids"]).to(out["masks"])  # (ids, K)
-        masks.append(torch.einsum("ik,khw->ihw", members, out["masks"]))
-        areas = members * out["masks"].sum((1, 2))
-        slots.append(F.normalize(areas, p=1, dim=1) @ out["slots"].float())
-    vectors = torch.where(slots[0].any(1, keepdim=True), slots[0], slots[1])
-    return before | {"ids": ids, "masks": masks[0].lerp(masks[1], share), "slots": vectors}
+    a, b = ((ids[:, None] == out["ids"]).float() for out in (before, after))  # (ids, K) each
+    masks = torch.einsum("ik,khw->ihw", a, before["masks"]).lerp(torch.einsum("ik,khw->ihw", b, after["masks"]), share)
+    slots = torch.where(a.any(1, keepdim=True), a @ before["slots"], b @ after["slots"])
+    return before | {"ids": ids, "masks": masks, "slots": slots}
