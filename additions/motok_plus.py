@@ -25,6 +25,7 @@ class Config(motok.Config):
     dice: float = 0.0  # weight of an overlap term in the motion loss; see motion_loss
     link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
     head_start: bool = False  # initial weights from which drawing is learned sooner; see head_start
+    fine_waves: bool = False  # the perceiver's position code starts finer; see fine_waves
     colour: bool = False  # slots are told their mean colour and place; see with_colour
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
     swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
@@ -59,7 +60,8 @@ def preset(name: str, data: str) -> Config:
 
     c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0, commitment=0.1)
     if data == "shapes":  # plain enough for the paper's own network
-        c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, link=True, swap_idle=True, refine=64)
+        c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, fine_waves=True)
+        c = replace(c, link=True, swap_idle=True, refine=64)
     else:
         c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True)
     if data.startswith(("movi", "scenes")):
@@ -119,17 +121,20 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 
 
 def head_start(model: MoTok) -> None:
-    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens. Start the perceiver's
-    attention sharp, and its position codes with finer waves, from which it can make smaller things."""
+    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens, and the perceiver's gaze sharp."""
     for name, layer in model.named_modules():
         if isinstance(layer, Residual) and name.startswith("vqvae"):
             nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
         if type(layer) is PerceiverDecoder:
             nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
-            _, dim, h, w = layer.queries.table.shape
-            frequencies = F.normalize(torch.randn(2, dim), dim=0) * torch.linspace(1, 7, dim)
-            waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
-            layer.queries.table.data = waves.T.reshape(1, dim, h, w)
+
+
+def fine_waves(queries: motok.Queries) -> None:
+    """Start the position code with some short waves among the long, from which smaller things can be drawn."""
+    _, dim, h, w = queries.table.shape
+    frequencies = F.normalize(torch.randn(2, dim), dim=0) * torch.linspace(1, 7, dim)
+    waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
+    queries.table.data = waves.T.reshape(1, dim, h, w)
 
 
 def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
@@ -337,6 +342,8 @@ class Model(MoTok):
             self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
         if config.head_start:
             head_start(self)
+        if config.fine_waves and isinstance(self.decoder, PerceiverDecoder):
+            fine_waves(self.decoder.queries)
 
     def make_backbone(self) -> nn.Module:
         c, layers = self.config, super().make_backbone()

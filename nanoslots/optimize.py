@@ -58,7 +58,8 @@ class Muon(torch.optim.Optimizer):
 def optimizers(model: Model) -> list[torch.optim.Optimizer]:
     """Adam; or Muon for the layers' matrices and Adam for the rest. A group's "peak" is its top rate."""
     config, options = model.config, interface.options(model)
-    learned = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    named = getattr(model, "own_module", model).named_parameters()
+    learned = {name: p for name, p in named if p.requires_grad}
     apart = []  # a model may give a part, such as an encoder that it tunes, a share of the rate and always Adam
     for prefix, share in (options.own_rates or {}).items():
         part = [learned.pop(name) for name in list(learned) if name.startswith(prefix)]

@@ -34,7 +34,7 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
     files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
     guessed = []  # those that need a flow which the folder lacks
     for name in {"flow", "motion"} & files.keys():
-        if files[name].stem == "forward_flow" and not files[name].exists() and files["video"].exists():
+        if files[name].stem == "forward_flow" and not files[name].exists() and "truth" not in names:
             del files[name]
             guessed.append(name)
     if "truth" in names:  # to score and draw, the frames alone will do

@@ -66,7 +66,7 @@ def pieces(region: Tensor) -> list[Tensor]:
 def proposals(slots: Tensor, foreground: Tensor, places: Tensor) -> Iterator[Tensor]:
     """What may be an object: each piece of each slot (h, w). One that has several sure cores is cut between them."""
     for piece in chain(*(pieces(slots == slot) for slot in slots[slots > 0].unique())):
-        cores = pieces((piece & (foreground > CORE)).view_as(slots)) 
+        cores = pieces((piece & (foreground > CORE)).view_as(slots))
         cores = [core for core in cores if core.sum() >= LEAST] or [piece]
         nearest = torch.stack([torch.cdist(places, places[core]).amin(1) for core in cores]).argmin(0)
         yield from (piece & (nearest == n) for n, core in enumerate(cores) if core.sum() >= LEAST)
