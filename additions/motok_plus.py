@@ -49,7 +49,7 @@ class Config(motok.Config):
             self.guide = False
 
 
-INHERITED = "token_dim", "guide", "colour", "ramp"  # --init_from takes these from its checkpoint
+INHERITED = "channels", "token_dim", "guide", "colour", "ramp"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:

@@ -1,12 +1,13 @@
 """Step time and peak memory on this machine: the tables and the plot of docs/speed.md.
 
-    python benchmarks/speed.py [steps] [decoders] [predict] [busy] [--device cuda]
+    python benchmarks/speed.py [steps] [decoders] [predict] [track] [busy] [--device cuda]
 
 Steps run on random input. The ViTs have their real sizes but random weights, which are as fast.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,13 +26,12 @@ from torch.utils.flop_counter import FlopCounterMode
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import subprocess
-
 import dinosaur
 import motok
 import predict
 import train
 from nanoslots import checkpoint, optimize, toy, visualize
+from nanoslots.media import footage, video
 from nanoslots.training.machine import autocast_type
 
 VITS = {"dinov2_small": (384, 14), "dino_vitb8": (768, 8), "dino_vitb16": (768, 16)}  # width, patch
@@ -180,8 +180,21 @@ def predicting(args: argparse.Namespace) -> None:
     print("predict.py, peak GB by frames of 384x384:", {n: round(alone(predict_gif, n), 3) for n in (60, 600)})
 
 
+def tracking(args: argparse.Namespace) -> None:
+    """All that predict.py does for a clip at 240p, with the loading of the model."""
+    with tempfile.TemporaryDirectory() as folder:
+        shown = (frame[:, :424] for frame in footage.frames(ROOT / "docs" / "images" / "video.gif"))
+        frames = list(shown) * 3
+        with video.writer(Path(folder, "x.mp4"), 24) as append:
+            for frame in frames:
+                append(frame)
+        start = time.perf_counter()
+        predict.main(["checkpoints/video.pt", f"{folder}/x.mp4", "--out", folder, "--device", args.device])
+        print(f"{len(frames) / (time.perf_counter() - start):.1f} frames a second, {torch.get_num_threads()} threads")
+
+
 if __name__ == "__main__":
-    parts = {"steps": steps, "decoders": decoders, "predict": predicting, "busy": busy}
+    parts = {"steps": steps, "decoders": decoders, "predict": predicting, "track": tracking, "busy": busy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=parts, help="default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])

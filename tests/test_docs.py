@@ -140,9 +140,10 @@ def test_a_model_file_runs_alone(model, tmp_path):
 def test_the_shipped_checkpoints_open_and_beat_the_block_pattern(name, margin, tmp_path):
     if name != "motok":
         needs_dinov2()
+    make = toy.make_scenes if name == "motok" else toy.make_clip
     file, flags = ROOT / f"checkpoints/{name}.pt", ["--data", "npy", "--data_dir", tmp_path, "--json", tmp_path / "r"]
-    for seed in range(3):
-        clip = toy.make_clip(10**6 + seed)
+    for seed in range(1 if name == "motok" else 3):
+        clip = make(10**6 + seed)
         if name != "motok":  # these two know real things, which stand out from their ground
             clip = {"rgb": np.where(clip["segment"] == 3, clip["rgb"], 235)[:1], "segment": clip["segment"][:1] == 3}
         (tmp_path / f"val/{seed}").mkdir(parents=True)

@@ -18,7 +18,7 @@ from nanoslots import checkpoint, datasets, prepare, scoring, toy
 from nanoslots.datasets import coco_voc, folders, ground_truth
 from nanoslots.scoring import discovery
 
-SHIPPED = ROOT / "checkpoints/motok.pt"
+SHIPPED = ROOT / "tests/format1/toy.pt"
 Y, X = np.mgrid[:40, :60]
 DISC = np.uint8(np.hypot(Y - 20, X - 20) < 11)
 TWO = DISC + np.uint8(2 * (X > 45))

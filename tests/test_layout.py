@@ -105,7 +105,7 @@ def test_the_paper_and_the_loop_train_when_pasted(name, encoder):
 @pytest.mark.parametrize("name", ["fg_ari", "mbo", "ari", "f1", "purity"])
 def test_the_reported_scores_are_those_of_metrics(name, monkeypatch):
     monkeypatch.setattr(metrics, name, lambda *_: 0.1234)
-    model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
+    model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
     source = prepare.Source(val_samples=1)
     report = discovery.report(model, prepare.clips(source, "val", model), source, compare=False)
     assert report[name.replace("purity", "token_purity")] == 12.34

@@ -115,8 +115,8 @@ def test_training_skips_the_frames_that_inference_skips(encoder):
 
 @pytest.mark.parametrize("slots", [2, 11])
 def test_another_number_of_slots_keeps_the_learned_ones(slots):
-    saved = checkpoint.load(ROOT / "checkpoints/motok.pt")["weights"]["first_slots"].float()
-    model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt", slots=slots)
+    saved = checkpoint.load(ROOT / "tests/format1/toy.pt")["weights"]["first_slots"].float()
+    model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt", slots=slots)
     assert len(model.first_slots) == slots and torch.equal(model.first_slots[:8], saved[:slots])
 
 
@@ -251,11 +251,11 @@ def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
 
 
 def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
-    model, settings = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
+    model, settings = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
     assert "background" not in settings and interface.options(model) == interface.Options(
         motion="flow", draws_frames=True
     )
-    assert checkpoint.load_model(ROOT / "checkpoints/motok.pt", refine=64)[0].config.refine == 64
+    assert checkpoint.load_model(ROOT / "tests/format1/toy.pt", refine=64)[0].config.refine == 64
 
 
 def test_compare_and_tensorboard(tmp_path, capsys):

@@ -194,7 +194,7 @@ def test_part_of_a_zip(server, tmp_path):
 
 
 def test_motoks_own_protocol_scores_the_test_split_on_the_attentions_grid(tree, server, tmp_path):
-    shipped, flags = ROOT / "checkpoints/motok.pt", ["--data", "movi_e", "--protocol", "motok", "--device", "cpu"]
+    shipped, flags = ROOT / "tests/format1/toy.pt", ["--data", "movi_e", "--protocol", "motok", "--device", "cpu"]
     evaluate.main([str(x) for x in (shipped, *flags, "--data_dir", server.root, "--json", tmp_path / "r.json")])
     report, clip = json.loads((tmp_path / "r.json").read_text())["discovery"], toy.make_clip(4)
     assert (report["protocol"]["split"], report["protocol"]["mask_size"]) == ("test", "16x16")

@@ -180,7 +180,7 @@ def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):
 def test_the_home_folder_and_the_shipped_checkpoints_are_found_from_anywhere(tmp_path, home, monkeypatch):
     monkeypatch.chdir(tmp_path)
     few = dict(steps=1, batch_size=2, train_samples=2, val_samples=1, device="cpu")
-    train.fit(**few, out="~/tilde", init_from="checkpoints/motok.pt")
+    train.fit(**few, out="~/tilde", data="shapes", init_from="checkpoints/shapes.pt")
     assert checkpoint.load(home / "tilde")["step"] == 1 and predict.find(RGB[0], "~/tilde", "cpu").ids.shape == (
         1,
         64,

@@ -13,7 +13,7 @@ from nanoslots import toy, visualize
 from nanoslots.datasets import folders
 from nanoslots.media import footage, imaging
 
-SHIPPED = ROOT / "checkpoints/motok.pt"
+SHIPPED = ROOT / "tests/format1/toy.pt"
 
 
 def segment(*arguments):

@@ -17,7 +17,8 @@ from additions import common_fate, motok_plus
 from nanoslots import checkpoint, toy
 from nanoslots.datasets import paste
 from nanoslots.media import results
-from nanoslots.prediction import objects, tracks, writer
+from nanoslots.prediction import inference, objects, tracks, writer
+from nanoslots.scoring.tally import Tally
 
 # ---- Slots -------------------------------------------------------------------------------------
 
@@ -32,14 +33,26 @@ def held(centres):
     return [None if centre[0] == common_fate.FAR else int(centre.argmax()) for centre in centres[0]]
 
 
-def test_slots_start_and_end_with_their_objects():
+def test_a_frame_gets_a_slot_for_each_of_its_objects():
     x, foreground, ids = clusters(30, 200, 8, 1)  # the last is a speck
-    centres = common_fate.regroup(x, foreground, torch.full((1, 5, 16), common_fate.FAR))
-    assert held(centres) == [1, 0, 2, None, None]
-    assert held(common_fate.regroup(x, foreground * (ids != 1), centres)) == [None, 0, 2, None, None]
-    assert held(common_fate.regroup(x, 0 * foreground, centres)) == [None] * 5
-    centres[0, 3] = centres[0, 0] + 0.1  # a second slot on the first object
-    assert held(common_fate.regroup(x, foreground, centres)).count(1) == 1
+    assert held(common_fate.regroup(x, foreground, 5)) == [1, 0, 2, None, None]
+    assert held(common_fate.regroup(x, foreground * (ids != 1), 5)) == [0, 2, None, None, None]
+    assert held(common_fate.regroup(x, 0 * foreground, 5)) == [None] * 5
+
+
+def test_of_two_slots_on_one_object_the_smaller_gives_way():
+    x = torch.zeros(1, 400, 16)
+    x[0, 300:, 0] = 1.7  # at the end of the first slot's reach, but too near for an object of its own
+    centres = common_fate.regroup(x, torch.ones(1, 1, 400), 3)
+    assert (centres[0, :, 0] < 1).tolist() == [True, False, False] and (centres[0, 1:] == common_fate.FAR).all()
+
+
+@pytest.mark.parametrize("paste, odds", [(0, 1 / 4), (9, 1 / 8)])
+def test_pasted_masks_need_no_allowance_for_missed_objects(paste, odds, encoder):
+    model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, paste=paste))
+    model.foreground.linear.bias.data[:] = -np.log(4)
+    foreground = model.find_clusters(torch.randn(1, 4, 4, 128))[2]
+    assert foreground.detach().numpy() == pytest.approx(2 * odds / (1 + odds))
 
 
 def test_the_cluster_loss_wants_each_segment_tight_and_apart():
@@ -51,13 +64,8 @@ def test_the_cluster_loss_wants_each_segment_tight_and_apart():
     assert right < 0.01 and min(wrong) > 0.2 and common_fate.cluster_loss(x, 0 * moving) == 0
 
 
-def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(encoder):
-    config = common_fate.Config(encoder, height=64, width=64, regroup=True, photo_bias=20, refine=0)
-    model, features = common_fate.Model(config).eval(), 5 * torch.randn(1, 4, 4, 64)
-    masks, (slots, centres) = model.track_clusters(features, None, bias=20)
-    again, _ = model.track_clusters(features, (slots, centres.flip(1)), bias=20)
-    assert torch.equal(again[:, 1:].flip(1).argmax(1), masks[:, 1:].argmax(1)) and len(masks.argmax(1).unique()) > 2
-
+def test_only_a_photo_gets_the_bias(encoder):
+    model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, photo_bias=20, refine=0)).eval()
     model.foreground.linear.weight.data.normal_(std=0.3)
     photo, clip = (list(objects.track(model, toy.make_clip(0)["rgb"][:frames])) for frames in (1, 4))
     assert (photo[0][1]["masks"] > 0).mean() > (clip[0][1]["masks"] > 0).mean() + 0.1
@@ -68,39 +76,93 @@ def test_a_slot_keeps_its_place_among_the_others_and_only_a_photo_gets_the_bias(
 # ---- Ids ---------------------------------------------------------------------------------------
 
 
-def frame(objects, ground=0):
-    """A model's output. `objects` has a (kind, column) for some of the slots 1 and 2."""
-    slots, kinds = torch.zeros(4, 16, dtype=torch.long), torch.full((4, 16), ground)
-    for slot, (kind, column) in objects.items():
-        slots[1:3, column : column + 2], kinds[1:3, column : column + 2] = slot, kind
-    masks = F.one_hot(slots, 3).movedim(2, 0).float()
-    return {"masks": masks, "features": F.one_hot(kinds, 400).float(), "slots": torch.arange(3.0)[:, None]}
+def frame(*things, cut=False):
+    """A model's output on a grid of 8 x 40. Each thing is a square with a (kind, column, slot); the last is on top."""
+    slots, kinds = torch.zeros(2, 8, 40, dtype=torch.long)
+    for kind, column, slot in things:
+        slots[3:6, column : column + 3], kinds[3:6, column : column + 3] = slot, kind
+    out = {"masks": F.one_hot(slots, 3).movedim(2, 0).float(), "foreground": (slots > 0).flatten().float()}
+    keys = F.one_hot(kinds.flatten(), 400).float()
+    return out | {"keys": keys, "slots": torch.arange(3.0)[:, None], "cut": torch.tensor(cut)}
+
+
+def told(story, cuts=()):
+    """For each frame, the id at the middle of each of its things."""
+    frames = [frame(*things, cut=t in [*cuts, len(story) - 1]) for t, things in enumerate(story)]
+    maps = [inference.id_map(out, (8, 40)) for out in tracks.identified(frames)]
+    return [[int(ids[4, column + 1]) for _, column, _ in things] for ids, things in zip(maps, story, strict=True)]
 
 
 STORIES = {
-    "a crossing": ([{1: (5, 2), 2: (6, 8)}] * 2 + [{1: (6, 4), 2: (5, 6)}] * 2, [(1, 2)] * 2 + [(2, 1)] * 2),
-    "a short absence": ([{1: (5, 2)}] * 2 + [{}] * 3 + [{2: (5, 9)}], [(1, 0)] * 2 + [(0, 0)] * 3 + [(0, 1)]),
-    "another takes its place": ([{1: (5, 2)}] * 2 + [{1: (6, 2)}] * 2, [(1, 0)] * 2 + [(2, 0)] * 2),
-    "a flicker": ([{}, {1: (5, 2)}, {}, {1: (6, 2)}], [(0, 0)] * 4),
-    "twins": ([{1: (5, 2), 2: (5, 9)}] * 2 + [{2: (5, 3), 1: (5, 8)}], [(1, 2)] * 2 + [(2, 1)]),
-    "a photo": ([{2: (5, 2)}], [(0, 1)]),
+    "two meet in one slot": ([[(5, 2, 1), (6, 8, 2)], [(5, 3, 1), (6, 6, 1)], [(5, 6, 2), (6, 3, 2)]], [[1, 2]] * 3),
+    "twins pass": ([[(5, 3 + 4 * t, 1), (5, 31 - 4 * t, 2)] for t in range(8)], [[1, 2]] * 8),
+    "a short absence": ([[(5, 2, 1)]] * 2 + [[]] * 9 + [[(5, 30, 2)]], [[1]] * 2 + [[]] * 9 + [[1]]),
+    "a long absence": ([[(5, 2, 1)]] * 2 + [[]] * 31 + [[(5, 2, 1)]] * 2, [[1]] * 2 + [[]] * 31 + [[2]] * 2),
+    "another takes its place": ([[(5, 2, 1)]] * 2 + [[(6, 2, 1)]] * 2, [[1], [1], [2], [2]]),
+    "its like comes in": ([[(5, 30, 1)]] * 2 + [[(5, 30, 1), (5, 2, 2)]] * 2, [[1], [1], [1, 2], [1, 2]]),
+    "a pole hides its middle": ([[(5, 2, 1), (5, 5, 1)]] * 2 + [[(5, 2, 1), (5, 6, 1)]] * 2, [[1, 1]] * 4),
+    "two apart in one slot": ([[(5, 2, 1), (5, 20, 1)]] * 2, [[1, 2]] * 2),
+    "a flicker": ([[], [(5, 2, 1)], [], [(5, 2, 1)]], [[], [0], [], [0]]),
+    "a photo": ([[(5, 2, 2), (6, 20, 2)]], [[1, 1]]),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", STORIES)
 def test_an_id_is_one_object(name):
     story, expected = STORIES[name]
-    assert [tuple(out["ids"][1:].tolist()) for out in tracks.identified(map(frame, story))] == expected
+    assert told(story) == expected
+
+
+def test_a_cut_ends_every_id():
+    assert told([[(5, 2, 1)]] * 4, cuts=[1]) == [[1], [1], [2], [2]]
+
+
+@pytest.mark.parametrize("neck, count", [(0.6, 2), (0.9, 1)])
+def test_a_faint_neck_parts_two_objects(neck, count):
+    out = frame((5, 2, 1), (5, 5, 1), (5, 8, 1))
+    out["foreground"].view(8, 40)[3:6, 6] = neck
+    assert len(tracks.carry([], out, 0)) == count
+
+
+def test_a_thing_keeps_its_first_and_last_views_and_the_older_are_less_sure_of_its_place():
+    thing, key, here = tracks.Thing(), torch.ones(1, 1), torch.zeros(1, 2)
+    for time in range(20):
+        thing.remember(key, here, time)
+    assert [then for *_, then in thing.views] == [0, 1, 2, 17, 18, 19]
+    soon, late = (thing.likeness(key, here + 0.5, time)[1] for time in (20, 200))
+    assert soon < late - 0.05 and late < 1
 
 
 def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypatch, tmp_path):
     model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, regroup=True, refine=0, vit_every=1))
     monkeypatch.setattr(tracks, "MEMORY", 1)
-    monkeypatch.setattr(tracks, "in_shots", lambda _, seen: (frame({1: (1 + t // 2, 2)}) for t, _ in enumerate(seen)))
-    *_, (rgb, maps) = objects.track(model, np.zeros((520, 4, 16, 3), np.uint8))
+
+    def story(_, seen):
+        return (frame((1 + t // 2, 2, 1), cut=t == 519) for t, _ in enumerate(seen))
+
+    monkeypatch.setattr(tracks, "in_shots", story)
+    *_, (rgb, maps) = objects.track(model, np.zeros((520, 8, 40, 3), np.uint8))
     results.save_ids(maps["masks"], tmp_path / "x.png")
     assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260] and maps["slots"][260] == 1
     assert objects.rows_of(maps, 0, 0)[0]["id"] == 260 and writer.draw(rgb, maps["masks"], 640, True).any()
+
+
+@pytest.mark.parametrize(
+    "preds, switches, count_error",
+    [
+        ([[0, 7, 7, 9, 9]] * 3, 0, 0),
+        ([[0, 7, 7, 9, 9], [0, 9, 9, 7, 7], [0, 7, 7, 9, 9]], 2, 0),  # each of the two changes twice
+        ([[0, 7, 7, 9, 9], [0, 0, 0, 9, 9], [0, 7, 7, 9, 9]], 0, 0),  # lost, and found with its id
+        ([[0, 7, 7, 9, 9], [0, 0, 0, 9, 9], [0, 3, 3, 9, 9]], 0.5, 0.5),  # and with another
+        ([[0, 7, 7, 9, 9], [0, 9, 9, 9, 9], [0, 7, 7, 9, 9]], 0, 0),  # half of a mask is no match
+        ([[0, 7, 7, 7, 7]] * 3, 0, 0.5),
+    ],
+)
+def test_switches_and_the_count_on_worked_cases(preds, switches, count_error):
+    tally = Tally(background=True, outlines=0)
+    for pred in preds:
+        tally.add(np.array([pred]), {"truth": np.array([[0, 1, 1, 2, 2]])})
+    assert (tally.scores()["id_switches"], tally.scores()["count_error"]) == ([switches], [count_error])
 
 
 # ---- Pasting -----------------------------------------------------------------------------------
@@ -212,11 +274,6 @@ def test_the_shipped_model_waits_for_one_who_leaves(samples):
     from_hub("facebook/dinov2-small")
     ids = predict.find(samples.parent / "faults/leave_return.mp4").ids
     assert [np.unique(ids[t]).tolist() for t in (0, 10, 15, -1)] == [[0, 1], [0], [0, 2], [0, 1, 2]]
-
-
-def test_a_cut_ends_every_id():
-    outs = tracks.identified(frame({1: (5, 2)}, ground) for ground in (0, 0, 1, 1))
-    assert [out["ids"].max() for out in outs] == [1, 1, 2, 2]
 
 
 def test_no_frame_gets_its_masks_from_one_that_is_unlike_it(encoder, monkeypatch):

@@ -265,7 +265,7 @@ def test_muon_agrees_with_the_svd(shape):
 
 
 def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
-    model, _ = checkpoint.load_model(ROOT / "checkpoints/motok.pt")
+    model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
     monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
     monkeypatch.setattr(visualize, "titled", dict)
     (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)

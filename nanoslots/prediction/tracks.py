@@ -19,14 +19,15 @@ from torch import Tensor
 from nanoslots import interface
 
 Frame = dict[str, Tensor]
+# benchmarks/tracking.py says what each of these is worth, but for CUT, which needs clips with cuts.
 SAME = 0.5  # the least cosine of two patches' features, if they show the same thing
 DISTANCE = 0.4  # a match loses up to this much by lying far from where its object is expected
-NEW = 0.3
-LEAST = 4  # patches that a new object must have
-CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
-CORE = 0.8
 VIEWS = 3  # so many of an object's first views are kept, and as many of its last
 MEMORY = 30  # for so many of the frames that the model sees, an absent object is waited for
+NEW = 0.3  # a proposal is a new object if known ones claim less of it than this
+LEAST = 4  # patches that a proposal must have
+CORE = 0.8  # where the foreground falls below this between two cores, they are two proposals
+CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
 
 
 @dataclass(eq=False)
@@ -44,8 +45,8 @@ class Thing:
         if len(self.views) > 2 * VIEWS:  # the first stay: later ones may have taken in a piece of something else
             del self.views[VIEWS]
 
-    def likeness(self, keys: Tensor, places: Tensor, time: int) -> tuple[Tensor, Tensor]:
-        """For each patch (N,), its best match among this thing's: by looks alone, and by looks and place."""
+    def likeness(self, keys: Tensor, places: Tensor, time: int) -> Tensor:
+        """Each patch's best match among this thing's: by looks alone, and with its place. (2, N)."""
         looks, both = [], []
         for seen, where, then in self.views:
             cosines = keys @ seen.T  # (N, that view's patches)
@@ -54,7 +55,7 @@ class Thing:
             looks.append(cosines)
             both.append(cosines - DISTANCE * (1 - nearness))
         matches = torch.cat(both, 1)
-        return torch.cat(looks, 1).amax(1), matches.topk(min(3, matches.shape[1])).values.mean(1)
+        return torch.stack([torch.cat(looks, 1).amax(1), matches.topk(min(3, matches.shape[1])).values.mean(1)])
 
 
 def pieces(region: Tensor) -> list[Tensor]:
@@ -80,8 +81,8 @@ def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
 
     masks: dict[Thing, Tensor] = {}
     if things:
-        looks, matches = map(torch.stack, zip(*(thing.likeness(keys, places, time) for thing in things), strict=True))
-        is_known = (20 * (looks.amax(0) - SAME)).sigmoid()
+        looks, matches = torch.stack([thing.likeness(keys, places, time) for thing in things], 1)  # (things, N) each
+        is_known = (20 * (looks.amax(0) - SAME)).sigmoid()  # 20: as good as a step, but outlines stay smooth
         for thing, share, match in zip(things, (20 * matches).softmax(0), matches, strict=True):
             masks[thing] = foreground * is_known * share
             # Its like may turn up elsewhere. A piece apart from its best one, and in another slot, is not its own.
@@ -118,8 +119,8 @@ def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
     fresh, held = count(1), []
     for time, out in enumerate(outputs):
         if out["cut"] and not held:  # a photo: there the slots are the objects
-            slots = out["masks"][1:].flatten(1)[[k - 1 for k in out["masks"].argmax(0).unique().tolist() if k]]
-            yield with_ids(out, {Thing(number=next(fresh)): mask for mask in slots})
+            in_use = out["masks"].argmax(0).unique()
+            yield with_ids(out, {Thing(number=next(fresh)): out["masks"][k].flatten() for k in in_use[in_use > 0]})
             continue
         masks = carry(things, out, time)
         for thing in masks:

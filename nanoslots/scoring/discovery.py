@@ -108,7 +108,7 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
         empty += "truth" in clip.files and not there
         for who, tally in tallies.items():
             for name, values in tally.scores().items():
-                if name != "fg_ari_per_frame" or len(clip.frames) > 1:
+                if name not in ("fg_ari_per_frame", "id_switches") or len(clip.frames) > 1:
                     scores[who][name] += values
 
     if not percent(scores["model"]):

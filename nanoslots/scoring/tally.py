@@ -58,6 +58,8 @@ class Tally:
         self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
         self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
         self.frames = 0
+        self.last_ids: dict[int, int] = {}  # the id that each object had when it was last found
+        self.switches = 0
 
     def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
         for name, truth in labels.items():
@@ -65,8 +67,16 @@ class Tally:
             self.tables[name] = add(self.tables[name], table)
             if name == "truth" and table[1:].any():
                 self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
+                self.add_switches(table)
             if name == "truth" and table.any() and self.outlines:
                 self.add_outlines(pred, truth)
+
+    def add_switches(self, table: np.ndarray) -> None:
+        """As in MOTS (Voigtlaender et al. 2019): an object is found at an IoU over 0.5, with another id than before."""
+        for thing, found in np.argwhere(metrics.iou(table) > 0.5).tolist():
+            if thing and (found or not self.background):
+                self.switches += self.last_ids.get(thing, found) != found
+                self.last_ids[thing] = found
 
     def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
         known, first = truth != VOID, int(self.background)
@@ -93,7 +103,11 @@ class Tally:
             found["ari"] = [metrics.ari(pred, truth, counts)]
             found["f1"] = [metrics.f1(pred, truth, self.background, counts)]
             found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
+            objects = len(np.unique(truth[truth > 0]))
+            found["id_switches"] = [self.switches / objects]
+            if self.background:
+                found["count_error"] = [abs(len(np.unique(pred[pred > 0])) - objects) / objects]
             if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
-                objects, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
-                found["j"], found["f"] = (self.pairs[:, objects, slots] / self.frames).tolist()
+                rows, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
+                found["j"], found["f"] = (self.pairs[:, rows, slots] / self.frames).tolist()
         return found | {"mbo_class": [metrics.mbo(*metrics.cells(self.tables["classes"]))]}
