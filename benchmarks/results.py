@@ -71,11 +71,11 @@ def coco_photos(args: argparse.Namespace) -> Path:
 def command(name: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     """A row's script and flags. If it scores another row's run, that one is trained first."""
     runs, line = Path(args.runs), ROWS[name]["command"]
-    for earlier in re.findall(r"{runs}/([\w@]+)", line.replace("_random.pt", "")):
+    for earlier in re.findall(r"{runs}/([\w@]+)", line.replace("{runs}/video_random.pt", "")):
         if not (runs / earlier / "metrics.json").exists():
             measure(earlier, args)
     if name == "video_several_random":
-        knock_out_slots(runs / "video", runs / "video_random.pt")
+        knock_out_slots(ROOT / "checkpoints" / "video.pt", runs / "video_random.pt")
     photos = coco_photos(args) if "{photos}" in line else None
     script, *flags = (word.format(runs=runs, photos=photos) for word in line.split())
     for data, folder in {"coco": args.coco, "davis": args.davis}.items():

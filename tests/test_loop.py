@@ -70,7 +70,7 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     flags = dict(steps=3, optimizer="adam", warmup=0, schedule="cosine", clip=1e9, grad_accum=parts, seed=3)
     train.fit(**LESSON, **flags, out=tmp_path)
     saved = checkpoint.load(tmp_path)
-    model = train.make_model(saved["settings"], None)
+    model = train.make_model(saved["settings"], None, None)
     batches = train.make_batches(model, cli.fill(prepare.Source, saved["settings"]), 2 // parts, 3)
     adam, losses = torch.optim.Adam(model.parameters()), []
     for step in range(3):

@@ -266,12 +266,12 @@ def test_motion_teaches_the_objects_slots_and_patches_are_redrawn_in_their_place
     out = model({"features": x, "motion": ids.repeat_interleave(16, 2).repeat_interleave(16, 3)})
     moving = F.one_hot(ids.flatten(1))[..., 1:].mT.float()
     assert_close(out["losses"]["motion"], common_fate.motion_loss(out["masks"][:, 0, 1:].flatten(2), moving, dice=0.3))
-    redrawn, _ = model.decoder(out["slots"][:, 0], model.decoder.positions(4, 4))
+    redrawn, _ = model.decoder.eval()(out["slots"][:, 0], x[:, 0])
     assert_close(out["losses"]["features"], (redrawn - x.flatten(1, 3))[:, order[:3]].square().mean())
 
 
 def test_the_slots_centres_are_carried_to_the_next_frame(encoder):
     model, x = small(encoder), torch.randn(1, 4, 4, 64)
-    _, (slots, centres, past) = model.step(x, None)
-    masks = [model.step(x, (slots, carried, past))[0] for carried in (centres, centres.flip(1))]
+    _, (slots, centres) = model.track_fixed_slots(x, None)
+    masks = [model.track_fixed_slots(x, (slots, carried))[0] for carried in (centres, centres.flip(1))]
     assert not torch.allclose(*masks)

@@ -132,7 +132,9 @@ def truth_of(path: Path, clip: Clip, source: Source) -> dict[str, Path]:
 def check_stray_masks(path: Path, source: Source) -> None:
     """No frame has found its mask. Masks that are there all the same must have other names."""
     for folder, own in counterparts(path).items():
-        is_for_masks = re.fullmatch(footage.MASK_FOLDERS, folder.name.casefold()) or source.mask_dir == folder.name
+        is_for_masks = bool(re.fullmatch(footage.MASK_FOLDERS, folder.name.casefold()))
+        if source.mask_dir:
+            is_for_masks = source.mask_dir == folder.name
         if is_for_masks and footage.pictures_in(own):
             mask, frame = next(iter(footage.pictures_in(own).values())), sources(path)[0]
             raise InputError(f"no mask has the name of a frame: {mask} is there, and {frame.stem}.png is looked for")
