@@ -66,7 +66,7 @@ def animate(name: str, frames: Iterator[tuple[np.ndarray, ...]]) -> None:
 
 def rivals(runs: Path) -> None:
     """All models on one frame of each of the first two `shapes` clips."""
-    first = {"MoTok": "shapes", "STEVE-m": "vs_steve_m", "common_fate": "vs_fate", "SAVi": "vs_savi"}
+    first = {"MoTok": "shapes_colour", "STEVE-m": "vs_steve_m", "common_fate": "vs_fate", "SAVi": "vs_savi"}
     first |= {"SAVi++": "vs_savi_depth"}
     rest = {"STEVE": "vs_steve", "Slot Attention": "shapes_pixels", "SLATE": "vs_slate", "DINOSAUR": "vs_dinosaur"}
     rest |= {"ResNet-50": "vs_resnet50", "ResNet-34": "vs_resnet34"}

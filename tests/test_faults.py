@@ -30,7 +30,7 @@ def greys(path, count=30, kind=None, times=None, codec="libx264", **settings):
         stream = file.add_stream(
             codec, 10, settings.pop("options", {"bf": "3", "b_strategy": "0", "sc_threshold": "0"})
         )
-        stream.width, stream.height = 64, 48
+        stream.codec_context.width, stream.codec_context.height = 64, 48
         for name, value in settings.items():
             setattr(stream.codec_context, name, value)
         for t in range(count):

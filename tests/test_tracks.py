@@ -133,6 +133,28 @@ def test_a_thing_keeps_its_first_and_last_views_and_the_older_are_less_sure_of_i
     assert soon < late - 0.05 and late < 1
 
 
+def test_speed_is_for_one_frame_however_long_the_absence():
+    thing = tracks.Thing()
+    for time, column in (0, 0.0), (4, 2.0):
+        thing.remember(torch.ones(1, 1), torch.tensor([[0, column]]), time)
+    assert thing.speed.tolist() == [0, 0.5]
+
+
+def test_a_new_thing_takes_its_whole_piece_and_a_speck_is_no_thing():
+    things, later = [], frame((6, 2, 1), (7, 20, 2))
+    tracks.carry(things, frame((5, 2, 1)), 0)
+    later["keys"].view(8, 40, -1)[3, 2] = F.one_hot(torch.tensor(5), 400)  # one patch is like the old thing
+    later["masks"][0, 4:6, 20:23], later["masks"][2, 4:6] = 1, 0  # this slot is left with three patches
+    masks = tracks.carry(things, later, 1)
+    assert [mask.sum().item() for mask in masks.values()] == [9]
+
+
+def test_a_frame_between_two_is_most_like_the_nearer():
+    before, after = (dict(masks=torch.eye(2)[:, None], slots=torch.eye(2), ids=torch.tensor([0, i])) for i in (3, 7))
+    between = tracks.blended(before, after, 0.25)
+    assert between["ids"].tolist() == [0, 3, 7] and between["masks"][:, 0, 1].tolist() == [0, 0.75, 0.25]
+
+
 def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypatch, tmp_path):
     model = common_fate.Model(common_fate.Config(encoder, height=64, width=64, regroup=True, refine=0, vit_every=1))
     monkeypatch.setattr(tracks, "MEMORY", 1)
