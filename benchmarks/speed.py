@@ -135,7 +135,11 @@ def steps(args: argparse.Namespace) -> None:
 
 def busy(args: argparse.Namespace) -> None:
     """A short run's steps a second, as it comes and on one thread, beside programs that each hold a core."""
-    command = [sys.executable, str(ROOT / "train.py"), *"--data shapes --steps 60 --val_samples 1 --overwrite".split()]
+    command = [
+        sys.executable,
+        str(ROOT / "train.py"),
+        *"--data shapes --steps 40 --eval_every 99 --val_samples 1 --overwrite".split(),
+    ]
     for others in 0, 1, 2:
         spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(others)]
         try:

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import train
 from nanoslots import checkpoint, cli, optimize
 from nanoslots.training import flags
-from nanoslots.training.machine import autocast_type
+from nanoslots.training.machine import Machine, autocast_type
 
 IN_CLONE = {"PYTHONPATH": str(ROOT)}
 
@@ -41,6 +41,20 @@ def test_threads_are_told_how_to_wait_before_torch_is_imported(script):
     unset = {name: x for name, x in os.environ.items() if name != "OMP_WAIT_POLICY"}
     command = [sys.executable, "-c", f"import os, sys; sys.addaudithook({watch}); import {script}"]
     assert subprocess.check_output(command, cwd=ROOT, env=unset, text=True).strip() == "PASSIVE"
+
+
+@pytest.mark.parametrize("batch_size, told, threads", [(8, False, 2), (64, False, 3), (8, True, 3)])
+def test_a_small_step_leaves_a_core_free_and_gives_it_back(batch_size, told, threads, monkeypatch):
+    if not told:
+        monkeypatch.delenv("OMP_NUM_THREADS")
+    counts = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    ((settings, _),) = flags.read(train.make_parser, train.MODELS, [f"--batch_size={batch_size}", "--device=cpu"])
+    with Machine(settings) as machine:
+        machine.place(checkpoint.build(settings))
+        assert [3, *counts][-1] == threads
+    assert counts[-1] == 3
 
 
 def test_quick_is_the_default_on_a_gpu_too(monkeypatch):

@@ -47,6 +47,7 @@ class Machine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.wrapped: Any = None
+        self.threads = torch.get_num_threads()
         self.device = cli.pick_device(settings["device"])
         self.dtype = autocast_type(settings["precision"], self.device)
         # Small gradients round to 0 in float16. The scaler multiplies the loss, and divides them again.
@@ -69,6 +70,7 @@ class Machine:
 
     def __exit__(self, *error: object) -> None:
         torch.set_flush_denormal(False)
+        torch.set_num_threads(self.threads)
         if PROCESSES > 1:
             # The wrapper must go first. If it outlives the group, freeing it can wait for ever on gloo's threads.
             self.wrapped = None
@@ -93,6 +95,13 @@ class Machine:
         layout = torch.channels_last if is_safe else torch.preserve_format
         model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
         model.train()
+
+        # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
+        # core with another program. So one core is left free, which costs such a step next to nothing.
+        c = model.config
+        pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
+        if pixels < 100_000 and not isinstance(model, interface.Pretrained) and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, self.threads - 1))
 
     def wrap(self, model: Model) -> None:
         """`wrapped` is the model inside DistributedDataParallel and torch.compile, if those are in use."""
