@@ -116,7 +116,8 @@ def with_ids(out: Frame, masks: dict[Thing, Tensor]) -> Frame:
 def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
     """Each frame with "ids" (K,) for its masks. It is held back until the next has shown which new things last."""
     things: list[Thing] = []
-    fresh, held = count(1), []
+    held: list[tuple[Frame, dict[Thing, Tensor]]] = []
+    fresh = count(1)
     for time, out in enumerate(outputs):
         if out["cut"] and not held:  # a photo: there the slots are the objects
             in_use = out["masks"].argmax(0).unique()
