@@ -146,7 +146,7 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}
         if model.config.regroup:  # it means nothing on the ground, which is dimmed
             x = (
-                model.embed(out["features"][None].to(interface.device_of(model)))
+                model.embed(out["features"][None].to(model.first_slots.device))
                 .cpu()
                 .view(*out["features"].shape[:2], -1)
             )
