@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,6 +29,7 @@ settings.load_profile("quick")
 # The tests run side by side, and their models are too small to gain from a second thread.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore Ctrl-C
 
 
 @pytest.fixture(scope="session")

@@ -145,11 +145,8 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     elif isinstance(model, common_fate.Model):
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}
         if model.config.regroup:  # it means nothing on the ground, which is dimmed
-            x = (
-                model.embed(out["features"][None].to(model.first_slots.device))
-                .cpu()
-                .view(*out["features"].shape[:2], -1)
-            )
+            features = out["features"].to(model.first_slots.device)
+            x = model.embed(features[None])[0].unflatten(0, features.shape[:2]).cpu()
             foreground = 1 - out["coarse"][0, ..., None]
             colours = main_directions((x - x.mean((0, 1))) * foreground)(x - x.mean((0, 1)))
             more["the embedding"] = (colours * foreground.cpu().numpy()).astype(np.uint8)
