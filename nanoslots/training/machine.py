@@ -97,10 +97,10 @@ class Machine:
         model.train()
 
         # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
-        # core with another program. So one core is left free, which costs such a step next to nothing.
+        # core with another program. So one core is left free, which costs such a step little.
         c = model.config
         pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
-        if pixels < 100_000 and not isinstance(model, interface.Pretrained) and "OMP_NUM_THREADS" not in os.environ:
+        if pixels < 150_000 and not isinstance(model, interface.Pretrained) and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, self.threads - 1))
 
     def wrap(self, model: Model) -> None:
