@@ -39,8 +39,7 @@ def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarr
 
         maps = {"masks": ids, "boxes": boxes(ids, numbers.max() + 1)}
         for name, rows in {"slots": out["slots"], "scores": sureness}.items():
-            maps[name] = np.zeros((numbers.max() + 1, *rows.shape[1:]), np.float32)
-            maps[name][numbers] = rows.float().cpu().numpy()
+            maps[name] = by_id(numbers, rows.float().cpu().numpy())
         if "tokens" in out:
             maps["tokens"] = imaging.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
         yield frame, maps
@@ -58,10 +57,17 @@ def rows_of(maps: Maps, frame: int, time: float) -> list[dict[str, Any]]:
     return rows
 
 
+def by_id(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The rows, each at the place of its id. Those of absent ids are 0."""
+    spread = np.zeros((ids.max() + 1, *rows.shape[1:]), rows.dtype)
+    spread[ids] = rows
+    return spread
+
+
 def stacked(arrays: list[np.ndarray]) -> np.ndarray:
-    """The frames' arrays (K, F) as one. K grows as new objects come, which are all 0 before."""
-    most = max(map(len, arrays))
-    return np.stack([np.pad(array, [(0, most - len(array)), (0, 0)]) for array in arrays])
+    """Arrays as one, filled up with 0 to the largest: there are more ids as new objects come."""
+    shape = np.max([x.shape for x in arrays], axis=0)
+    return np.stack([np.pad(x, [(0, more) for more in shape - x.shape]) for x in arrays])
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, progress
 from nanoslots.interface import Model
 from nanoslots.prediction import inference
+from nanoslots.prediction.objects import by_id, stacked
 from nanoslots.scoring import samples
 
 
@@ -39,11 +40,6 @@ def held(pred: np.ndarray, truth: np.ndarray, slots: int) -> tuple[np.ndarray, n
     return objects, fits
 
 
-def padded(arrays: list[np.ndarray]) -> np.ndarray:
-    shape = np.max([x.shape for x in arrays], axis=0)
-    return np.stack([np.pad(x, [(0, more) for more in shape - x.shape]) for x in arrays])
-
-
 def of_frame(out: inference.Frame, truth: np.ndarray | None, grid: Any) -> dict[str, np.ndarray]:
     K, D = out["slots"].shape
     if not D:
@@ -57,7 +53,7 @@ def of_frame(out: inference.Frame, truth: np.ndarray | None, grid: Any) -> dict[
         row["objects"], row["iou"] = held(pred, truth, K)
         row["in_use"] |= row["objects"] > 0
     if "ids" in out:  # a model that follows objects gives only those that are there
-        return {name: at(out["ids"].numpy(), x) for name, x in row.items()}
+        return {name: by_id(out["ids"].numpy(), x) for name, x in row.items()}
     return row
 
 
@@ -82,13 +78,6 @@ def collect(model: Model, source: Source, split: str) -> Slots:
                     size = samples.crop_size(model) if clip.is_photo else None
                     truth = data.read(clip, "truth", size, [t])[0].numpy()
                 rows.append(of_frame(out, truth, grid))
-            found.append({name: padded([row[name] for row in rows]) for name in rows[0]})
-    arrays = {name: padded([one[name] for one in found]) for name in found[0]}
+            found.append({name: stacked([row[name] for row in rows]) for name in rows[0]})
+    arrays = {name: stacked([one[name] for one in found]) for name in found[0]}
     return Slots(**arrays, lengths=np.array([len(clip.frames) for clip in clips]))
-
-
-def at(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The rows, each at the place of its id."""
-    spread = np.zeros((ids.max() + 1, *rows.shape[1:]), rows.dtype)
-    spread[ids] = rows
-    return spread

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from nanoslots import checkpoint, cli, prepare
+from nanoslots import checkpoint, cli, prepare, toy
 from nanoslots.cli import Parser, Settings
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError
@@ -118,7 +118,7 @@ def with_flags(parser: Parser, settings: Settings, given: Settings, rest: list[s
 
 def check_data_dir(given: Settings, settings: Settings) -> None:
     """The built-in clips need no folder. Whoever names one means other data."""
-    if "data_dir" in given and "data" not in given and settings["data"] in ("toy", "shapes", "scenes", "scenes_wild"):
+    if "data_dir" in given and "data" not in given and settings["data"] in toy.KINDS:
         raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 
