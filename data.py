@@ -1,4 +1,4 @@
-"""Clips and photos on disk, read into the one sample format that every model takes.
+"""The data: built-in clips, folders of clips, their motion masks, and the batches that every model takes.
 
 A sample is a dict of tensors. A photo is a clip with T = 1, and a batch has one more axis in front.
 
@@ -10,13 +10,23 @@ A sample is a dict of tensors. A photo is a clip with T = 1, and a batch has one
     truth     (T, H, W)     ids of all objects, for scoring only; 0 is background, 255 is void
     classes   (T, H, W)     the same by class
 
-nanoslots/prepare.py brings every data set to the two kinds of file read here: .npy arrays (T, H, W, channels),
-of which only the frames in use are loaded, and image files of 8 bits.
+On disk, a photo is an image file of 8 bits. A clip is a folder of arrays, in the npy layout:
+
+    DIR/train/NAME/rgb.npy            (T, H, W, 3) uint8
+    DIR/train/NAME/forward_flow.npy   (T, H, W, 2), from which MoTok's motion masks are made
+    DIR/val/NAME/rgb.npy
+    DIR/val/NAME/segment.npy          (T, H, W, 1), the true ids
+
+In the whole project, nanoslots/prepare.py brings MOVi, COCO and the other data sets to these two forms.
+For the idea, read `Batches`.
 """
 
+import re
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +34,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
+from scipy import ndimage
 from torch import Tensor
 
 IDS = ("motion", "truth", "classes")
 Size = tuple[int, int]  # height, width
 Crop = tuple[float, float] | None  # where the crop sits, 0 to 1 across and down; None squashes
+
+
+class InputError(ValueError):
+    """Something is wrong with a flag or a file, not with the code. A command shows it as one line."""
+
+
+# ---- From files to samples ---------------------------------------------------------------------
 
 
 @dataclass
@@ -116,6 +134,9 @@ def mirror(name: str, x: Tensor) -> Tensor:
     return x.flip(-1)
 
 
+# ---- From samples to batches -------------------------------------------------------------------
+
+
 def as_photos(clips: list[Clip], count: int) -> list[Clip]:
     """Up to `count` evenly spread frames of each clip, each as a sample of its own."""
     photos = []
@@ -148,6 +169,7 @@ class Batches(torch.utils.data.Dataset):
     flip: bool = False
     crop: bool = False
     seed: int = 0
+    gap: int = 1  # the frames of a sample lie up to this far apart
     packed: bool = False  # leave `unpack` to the caller
 
     def __getitem__(self, i: int) -> dict[str, Tensor]:
@@ -163,16 +185,19 @@ class Batches(torch.utils.data.Dataset):
 
         # Which frames, and which view of them. A new view each time makes a small data set go further.
         rng = np.random.default_rng([self.seed, epoch, place, 1])
-        spare = max(len(clip.frames) - self.frames, 0)
+        widest = min(self.gap, (len(clip.frames) - 1) // max(self.frames - 1, 1))
+        gap = rng.integers(1, widest + 1) if widest > 1 else 1
+        spare = max(len(clip.frames) - 1 - gap * (self.frames - 1), 0)
         start = rng.integers(spare + 1)
         last = len(clip.frames) - 1  # a clip that is too short ends frozen
-        frames = [clip.frames[min(start + t, last)] for t in range(self.frames)]
+        frames = [clip.frames[min(start + gap * t, last)] for t in range(self.frames)]
         flip = self.flip and rng.random() < 0.5
         crop = (rng.random(), rng.random()) if self.crop else (0.5, 0.5)
 
         sample = {}
         for name in self.names:
-            if name == "features" and flip:  # a ViT's view of a mirrored photo is not its view, mirrored
+            # Flipping the features differs from encoding the flipped photo, so both are cached.
+            if name == "features" and flip:
                 x = read_packed(clip, "features_mirrored", self.size, frames, crop)
             else:
                 x = read_packed(clip, name, self.size, frames, crop)
@@ -182,8 +207,232 @@ class Batches(torch.utils.data.Dataset):
         return sample
 
 
+def encoded(model: Any, views: list[tuple[Clip, str]], size: Size) -> Iterator[np.ndarray]:
+    """A frozen encoder's features of each frame in turn. A view is a clip, with "features" or "features_mirrored"."""
+
+    def frames() -> Iterator[Tensor]:
+        for clip, name in views:
+            for t in clip.frames:
+                frame = read(clip, "video", size, [t])
+                yield frame.flip(-1) if name == "features_mirrored" else frame
+
+    device = next(model.parameters()).device
+    waiting = frames()
+    while batch := list(islice(waiting, 8)):
+        features = model.encode(torch.stack(batch).to(device))  # (8, 1, h, w, E)
+        yield from features[:, 0].half().cpu().numpy()
+
+
+def store_features(model: Any, clips: list[Clip], names: list[str], size: Size, scratch: Path) -> None:
+    """Give each clip a file in `scratch` for each of these names."""
+    views = [(clip, name) for clip in clips for name in names]
+    rows = encoded(model, views, size)
+    for number, (clip, name) in enumerate(views):
+        path = scratch / f"features{number}.npy"
+        np.save(path, list(islice(rows, len(clip.frames))))
+        clip.files = clip.files | {name: path}  # a new dict: the frames of one clip shared theirs
+
+
+# ---- The npy layout ----------------------------------------------------------------------------
+
+FILES = {"video": "rgb", "flow": "forward_flow", "depth": "depth", "truth": "segment"}
+# The file that each kind of --motion starts from. The last two are labels.
+MOTION_FILES = {"plane": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
+
+
+def open_array(path: Path, frames: int | None = None) -> np.ndarray:
+    """One array of a clip, which stays on the disk. It is checked now, not when training first meets it."""
+    try:
+        array: np.ndarray = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError):
+        raise InputError(f"{path} is damaged, or is not a NumPy array") from None
+    if array.dtype.kind not in "buif":
+        raise InputError(f"{path} holds {array.dtype.name} values, which are not numbers")
+    channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
+    last_axis = array.shape[3:] or (1,)
+    if array.ndim < 3 or not array.size or last_axis != (channels,) or frames not in (None, len(array)):
+        raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
+    if path.stem == "rgb" and array.dtype != np.uint8:
+        raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
+    return array
+
+
+def npy_clips(folders: list[Path], names: list[str], motion: str, scratch: Path) -> list[Clip]:
+    """Each folder as a clip with the files for `names`. Motion masks that are found in the flow go into `scratch`."""
+    if "motion" in names and motion not in MOTION_FILES:
+        raise InputError(f"--motion {motion} needs the whole project; these files have {', '.join(MOTION_FILES)}")
+    stems = FILES | {"motion": MOTION_FILES.get(motion, "")}
+    clips = []
+    for number, folder in enumerate(folders):
+        length = len(open_array(folder / "rgb.npy"))
+        files = {name: folder / f"{stems[name]}.npy" for name in names}
+        arrays = {name: open_array(path, length) for name, path in files.items()}
+        if "motion" in names and motion == "plane":
+            files["motion"] = scratch / f"motion{number}.npy"
+            np.save(files["motion"], [off_plane_objects(flow) for flow in arrays["motion"]])
+        clips.append(Clip(files, range(length), folder.name))
+    return clips
+
+
+def npy_folders(root: Path, split: str) -> list[Path]:
+    """The folders of the clips in "train" or "val", with clip2 before clip10."""
+
+    def in_order(folder: Path) -> list[Any]:
+        pieces = re.split(r"(\d+)", folder.stem.casefold())
+        return [int(piece) if piece.isdecimal() else piece for piece in pieces]
+
+    folders = sorted(path for path in (root / split).glob("*") if path.is_dir())
+    folders = [folder for folder in folders if not folder.name.startswith((".", "__MACOSX"))]
+    return sorted(folders, key=in_order)
+
+
+# ---- Motion masks ------------------------------------------------------------------------------
+# MoTok's authors train a detector of moving objects. Geometry is enough here, and needs no labels: fit
+# the camera's motion to the flow, and keep what moves otherwise. Flow is (H, W, 2) in this section.
+
+TOLERANCE = 0.5  # pixels a frame. Slower is standing still; a greater jump in the flow is an edge
+SMALLEST = 0.002  # share of the frame; smaller segments are noise
+
+
+@cache
+def geometry(height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each pixel's (y, x), the 8 basic flows of a plane (pixels, 2, 8), and 400 pixels to fit on."""
+    y, x = (np.mgrid[:height, :width].reshape(2, -1) - [[height / 2], [width / 2]]) / max(height, width)
+    o, i = np.zeros_like(x), np.ones_like(x)
+    # However a camera moves, the flow of a plane is a mix of these.
+    basis = np.array([[i, y, x, o, o, o, y * y, x * y], [o, o, o, i, y, x, x * y, x * x]])
+    some = np.random.default_rng(0).permutation(height * width)[:400]
+    return np.stack([y, x], 1), np.ascontiguousarray(basis.transpose(2, 0, 1), np.float32), some
+
+
+def length(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(vectors[..., 0] ** 2 + vectors[..., 1] ** 2)
+
+
+def median(values: np.ndarray) -> np.ndarray:
+    return np.sort(values, axis=0)[len(values) // 2]  # on so few values, much faster than np.median
+
+
+def trust(error: np.ndarray) -> np.ndarray:
+    """Weights for the next round of least squares: next to none on the pixels that fit badly."""
+    return 1 / (1 + (error / (median(error) + 0.01)) ** 2) ** 2
+
+
+def camera_flow(flow: np.ndarray, some: np.ndarray | None = None) -> np.ndarray:
+    """The flow of the plane that most of the frame, or of `some` pixels, moves with: the ground, or the far scene."""
+    _, basis, everywhere = geometry(*flow.shape[:2])
+    some = everywhere if some is None else some
+    rows, seen = basis[some].reshape(-1, 8).astype(float), flow.reshape(-1, 2)[some]
+    fitted = median(seen)
+    for _ in range(6):
+        weighted = rows.T * trust(length(seen - fitted)).repeat(2)
+        plane = np.linalg.solve(weighted @ rows + 1e-9 * np.eye(8), weighted @ seen.ravel())
+        fitted = (rows @ plane).reshape(-1, 2)
+    return (basis.reshape(-1, 8) @ plane.astype(np.float32)).reshape(flow.shape)
+
+
+def connected(inside: np.ndarray, down: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Number the parts of `inside` (H, W), where `down` and `right` say which neighbours are joined."""
+    # On a grid of twice the size, the cells between the pixels hold the links.
+    links = np.zeros((2 * inside.shape[0] - 1, 2 * inside.shape[1] - 1), bool)
+    links[::2, ::2] = inside
+    links[1::2, ::2] = inside[1:] & inside[:-1] & down
+    links[::2, 1::2] = inside[:, 1:] & inside[:, :-1] & right
+    return ndimage.label(links)[0][::2, ::2]
+
+
+def largest_first(parts: np.ndarray, smallest: float = SMALLEST) -> np.ndarray:
+    """Renumber parts by their area, without the specks, and with 64 at most."""
+    areas = np.bincount(parts[parts > 0], minlength=1)
+    count = min(int(np.sum(areas > smallest * parts.size)), 64)
+    largest = np.argsort(-areas, kind="stable")[:count]
+    ids = np.zeros(len(areas), np.uint8)
+    ids[largest] = np.arange(1, count + 1)
+    return ids[parts]
+
+
+def split_by_flow(moving: np.ndarray, own_flow: np.ndarray) -> np.ndarray:
+    """An id map of the `moving` pixels (H, W). Neighbours are one object if their flow is alike."""
+    edge = np.maximum(TOLERANCE, 0.25 * length(own_flow))  # fast things vary more within themselves
+    down = length(np.diff(own_flow, axis=0)) < edge[1:]
+    right = length(np.diff(own_flow, axis=1)) < edge[:, 1:]
+    return largest_first(connected(moving, down, right))
+
+
+def off_plane_objects(flow: np.ndarray) -> np.ndarray:
+    """--motion plane: an id map (H, W) of all that does not move with the ground. 0 is the rest."""
+    flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
+    own_flow = flow - camera_flow(flow)
+    return split_by_flow(length(own_flow) > TOLERANCE, own_flow)
+
+
+# ---- The toy clips: textured blobs under a moving camera ---------------------------------------
+
+
+def paint(rng: np.random.Generator, z: np.ndarray) -> np.ndarray:
+    """A random texture at the points z: a colour with three ripples and a grid of spots, (..., 3)."""
+    waves = (rng.normal(size=5) + 1j * rng.normal(size=5)) * rng.uniform(0.15, 0.6)
+    ripples = np.sin((z[..., None] * waves.astype(np.complex64)).real + rng.random(5, np.float32) * 6.28)
+    ripples[..., 3] = np.sign(ripples[..., 3] * ripples[..., 4])
+    base, tints = rng.uniform(0.1, 0.9, 3), rng.normal(0, 0.08, (4, 3))
+    colours = base.astype(np.float32) + ripples[..., :4] @ tints.astype(np.float32)
+    return (colours.clip(0, 1) * 255).astype(np.uint8)
+
+
+def make_clip(seed: int) -> dict[str, np.ndarray]:
+    """A toy clip. Blobs and ground are painted from the same kind of texture, so no colour gives an object away."""
+    rng = np.random.default_rng([seed, 1])
+    frames, size = 12, 64
+
+    def heading(low: float, high: float) -> complex:
+        return complex(rng.uniform(low, high) * np.exp(2j * np.pi * rng.random()))
+
+    # A point is the complex number x + iy, so that to turn or to zoom is to multiply.
+    t, y, x = np.mgrid[:frames, :size, :size].astype(np.float32)
+    t, pixel = t - frames / 2, x - size / 2 + 1j * (y - size / 2)
+    pan, zoom = heading(0.1, 0.9), 1 + rng.normal(0, 0.005)
+    world = pixel / zoom**t + pan * t  # where each pixel looks
+    goes_to = world.copy()  # where the thing that it sees will be in the next frame
+    rgb = paint(rng, world / 2)
+    segment, moving = np.zeros((2, *t.shape), np.uint8)
+
+    for i in range(1, rng.integers(3, 7) + 1):  # each blob lies on top of those before
+        centre, radius = complex(*rng.uniform(-22, 22, 2)), rng.uniform(6, 10.5)
+        moves = rng.random() < 0.6
+        velocity, spin = moves * heading(0.9, 2), moves * rng.uniform(-0.03, 0.03)
+        offset = world - centre - velocity * t
+        near = np.nonzero(abs(offset) < 1.3 * radius)
+        own = offset[near] * np.exp(-1j * spin * t[near])  # in the blob's own coordinates
+        outline = radius * (1 + rng.uniform(0, 0.25) * np.sin(rng.integers(2, 6) * np.angle(own * heading(1, 1))))
+        inside = abs(own) < outline
+        at = tuple(index[inside] for index in near)
+        rgb[at], segment[at], moving[at] = paint(rng, own[inside]), i, i * moves
+        goes_to[at] = centre + velocity * (t[at] + 1) + offset[at] * np.exp(1j * spin)
+
+    flow = (goes_to - pan * (t + 1)) * zoom ** (t + 1) - pixel
+    return {
+        "rgb": rgb,
+        "segment": segment[..., None],
+        "moving": moving[..., None],
+        "forward_flow": np.stack([flow.imag, flow.real], -1).astype(np.float16),
+        "depth": ((8 - segment) / zoom**t)[..., None].astype(np.float16),
+    }
+
+
+def toy_folders(root: Path, split: str, count: int | None) -> list[Path]:
+    """Draw the first toy clips of "train" or "val" into `root`, in the npy layout."""
+    seeds = range(count or 600) if split == "train" else range(10**6, 10**6 + (count or 64))
+    for seed in seeds:
+        folder = root / split / str(seed)
+        folder.mkdir(parents=True)
+        for name, array in make_clip(seed).items():
+            np.save(folder / name, array)
+    return npy_folders(root, split)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        np.save(Path(folder, "rgb.npy"), np.random.randint(256, size=(8, 48, 48, 3), dtype=np.uint8))
-        clips = [Clip({"video": Path(folder, "rgb.npy")}, range(8))]
-        print("video", tuple(Batches(clips, ["video"], size=(32, 32), batch_size=4, frames=2)[0]["video"].shape))
+        names = ["video", "motion"]
+        clips = npy_clips(toy_folders(Path(folder), "train", 4), names, "plane", Path(folder))
+        for name, x in Batches(clips, names, size=(32, 32), batch_size=4, frames=2)[0].items():
+            print(name, tuple(x.shape))

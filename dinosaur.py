@@ -13,8 +13,8 @@ its fur and light, and the cheapest way to reconstruct them is to give the dog o
 Shapes: B photos of H x W pixels, h x w = N patches, features of dimension E, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate photos.
 
-Read SlotAttention, BroadcastMLP and Dinosaur. Every preset runs the `forward` of this file, so what you
-change here shows in the next run. What `quick` adds to the paper is in additions/dinosaur_plus.py.
+Read SlotAttention, BroadcastMLP and Dinosaur. `--model dinosaur` builds that class under every preset, so what you
+change here shows in the next run. Lines marked "Ours" help a short run, and are off under `--preset paper`.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
@@ -69,6 +69,10 @@ class Config:
     half_life: int = 100_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # largest gradient norm allowed
 
+    # Ours: two aids for short runs.
+    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
+    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
+
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
             raise ValueError("--layers must be 2 or more for the MLP decoder")
@@ -86,9 +90,10 @@ def preset(name: str, data: str) -> Config:
 
     c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
     c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
+    c = replace(c, optimizer="muon", sample=32, final_norm=True)
     if name == "gpu":
         c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
-        c = replace(c, frames=6 if data.startswith("movi") else 1)
+        c = replace(c, frames=6 if data.startswith("movi") else 1, sample=64)
     if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
         c = replace(c, slots=many)
     if data in ("folder", "davis", "kitti", "tri_pd"):
@@ -125,8 +130,8 @@ class SlotAttention(nn.Module):
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
         x = self.norm(features)
         for _ in range(iterations):
-            # logits = q k^T / sqrt(D), with k = x W_k^T. As (q W_k) x^T, the matrix W_k meets
-            # K slots, not N patches. The values below are spared in the same way.
+            # logits = q k^T / sqrt(D), with k = x W_k^T. We compute it as (q W_k) x^T: multiplying the
+            # K queries by W_k is cheaper than multiplying the N patches. The values use the same trick.
             queries = self.query(slots) @ self.key.weight  # (B, K, D)
             logits = queries @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
 
@@ -149,7 +154,7 @@ class SlotAttention(nn.Module):
 
 
 class BroadcastMLP(nn.Module):
-    """The MLP decoder. Each slot alone says, for every patch, what is there and how sure it is that it is its own."""
+    """The MLP decoder. For each patch, each slot predicts a feature and a mask logit."""
 
     def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
         super().__init__()
@@ -166,9 +171,10 @@ class BroadcastMLP(nn.Module):
         table = F.interpolate(self.table, (h, w), mode="bilinear")  # (1, D, h, w)
         return table[0].flatten(1).T
 
-    def forward(self, slots: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, slots: Tensor, target: Tensor, patches: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """It draws all patches, or those whose numbers are given."""
         _, h, w, _ = target.shape  # of the target it sees only the size
-        return self.paint(slots[:, :, None], self.positions(h, w))
+        return self.paint(slots[:, :, None], self.positions(h, w)[patches])
 
     def paint(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Slots (B, K, 1, D) are broadcast over positions (N, D)."""
@@ -276,7 +282,11 @@ class Dinosaur(nn.Module):
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
         """The features h, (B, T, h, w, E)."""
-        return self.frozen(video.flatten(0, 1)).unflatten(0, video.shape[:2])
+        features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
+        # Ours. Some ViTs make a few patches' features ten times as long as the rest, and Eq. 1 would see only those.
+        if self.config.final_norm:
+            features = self.frozen.norm(features)
+        return features.unflatten(0, video.shape[:2])
 
     def input_and_target(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The paper's idea: the features are both what the slots read and what they must give back."""
@@ -284,29 +294,34 @@ class Dinosaur(nn.Module):
         features = features.float()
         return features, features
 
-    def rounds(self) -> int:
-        return self.config.iterations
+    def group(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Features (B, h, w, E) give slots (B, K, D), and slot attention's masks (B, K, h, w)."""
+        first = self.slot_attention.first_slots(len(features), self.config.slots)
+        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), self.config.iterations)
+        return slots, attention.unflatten(2, features.shape[1:3])
 
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """y and the target, each (BT, N, E), and the decoder's masks in the shape of slot attention's."""
-        y, masks = self.decoder(slots, target)
-        return y, target.flatten(1, 2), masks.reshape(attention.shape)
+        c, rows = self.config, target.flatten(1, 2)
 
-    def choose_masks(self, attention: Tensor, decoder_masks: Tensor, features: Tensor) -> Tensor:
-        """There are two sets of masks to score (Table 13)."""
-        return attention if self.config.masks == "attention" else decoder_masks
+        # Ours. The MLP draws each patch alone, so a random few give the same gradient on average, for far less work.
+        if c.sample and c.decoder == "mlp" and self.training:
+            patches = torch.randperm(rows.shape[1], device=rows.device)[: c.sample]
+            y, _ = self.decoder(slots, target, patches)
+            return y, rows[:, patches], attention  # a few patches make no whole masks
+
+        y, masks = self.decoder(slots, target)
+        return y, rows, masks.reshape(attention.shape)
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """The loss and its terms, slots (B, T, K, D), masks (B, T, K, h, w), and both sides of Eq. 1."""
         features, target = self.input_and_target(batch)
-        B, T, h, w, _ = features.shape
+        B, T = features.shape[:2]
         features, target = features.flatten(0, 1), target.flatten(0, 1)  # (BT, h, w, E) each
 
-        first = self.slot_attention.first_slots(B * T, self.config.slots)
-        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), self.rounds())
-        attention = attention.unflatten(2, (h, w))  # (BT, K, h, w)
+        slots, attention = self.group(features)
         y, target, decoder_masks = self.decode(slots, target, attention)
-        masks = self.choose_masks(attention, decoder_masks, features)
+        masks = attention if self.config.masks == "attention" else decoder_masks  # Table 13 scores both
 
         # Eq. 1: L_rec = |y - h|^2. A term that you add here is trained on, logged and plotted under its name.
         losses = {"features": F.mse_loss(y.float(), target)}

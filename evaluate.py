@@ -24,7 +24,7 @@ import numpy as np
 import dinosaur
 from data import Clip
 from nanoslots import cache, checkpoint, cli, prepare, visualize
-from nanoslots.cli import Parser, Settings
+from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, plain_errors
@@ -33,6 +33,7 @@ from nanoslots.scoring import discovery, predictions, samples, tasks
 from nanoslots.scoring.samples import Report
 from nanoslots.scoring.slots import Slots, collect
 from nanoslots.training import flags, own
+from train import Parser, pick_device
 
 
 def slots(model: Any, data: Any = "shapes", split: str = "val", **keywords: Any) -> Slots:
@@ -42,7 +43,7 @@ def slots(model: Any, data: Any = "shapes", split: str = "val", **keywords: Any)
     Further keywords are the data's flags, such as val_samples=8, or the height and width that a module trained on.
     """
     if isinstance(model, str | os.PathLike):
-        model, _ = checkpoint.load_model(Path(model), cli.pick_device("auto"))
+        model, _ = checkpoint.load_model(Path(model), pick_device("auto"))
     return collect(*own.for_use(model, data, split, **keywords), split)
 
 
@@ -101,7 +102,7 @@ def introduce(clips: list[Clip], source: Source, args: argparse.Namespace) -> No
 
 
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
-    device = cli.pick_device(args.device)
+    device = pick_device(args.device)
     model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
     source = choose_data(args, settings)
     is_all_of_coco = (source.data, source.subset) == ("coco", "none")

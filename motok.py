@@ -13,8 +13,9 @@ carries over to things that stand still.
        +----> VQ-VAE encoder -> nearest token (Eq. 6) -> z_q <------------------+
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
-For the idea, read SlotAttention, matched_loss and MoTok. Every preset runs the `track` and `forward` of this
-file, so what you change here shows in the next run. What `quick` adds to the paper is in additions/motok_plus.py.
+For the idea, read SlotAttention, matched_loss and MoTok. `--model motok` builds that class under every preset, so
+what you change here shows in the next run. The paper trains for a day on four GPUs. Lines marked "Ours" help a
+run of minutes. They add no layer, and are off under `--preset paper`.
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots,
 the slot dimension D, M tokens of dimension E, C motion segments. Formulas write m for a segment, S for
@@ -29,6 +30,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
@@ -53,7 +55,7 @@ class Config:
     tokens: int = 64  # size of the codebook; more for richer scenes
     token_dim: int = 64  # the token dimension, and the width of the VQ-VAE and pixel decoder
 
-    motion: Literal["flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # its masks; see motion.py
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see data.py
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     redraw_weight: float = 1.0  # of the slots' reconstruction loss; raise it if they draw nothing
@@ -73,12 +75,36 @@ class Config:
     half_life: int = 50_000  # steps in which the exponential schedule halves the rate
     clip: float = 1.0  # largest gradient norm allowed
 
+    # Ours: aids for short runs. The defaults turn them off.
+    first_reads: int = 2  # how often the slots read a clip's first frame
+    every_read: bool = False  # each of those reads gets the motion loss, not only the last
+    warm_memory: int = 0  # the ConvGRU sees a clip's first frame this many more times
+    frame_gap: int = 1  # the frames of a training clip lie up to this far apart, so that things move more
+    link: bool = False  # a motion mask prefers the slot that was there a frame ago
+    dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
+    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
+    head_start: bool = False  # initial weights from which drawing is learned sooner
+    slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
+    weight_decay: float = 0.0  # with muon: how fast the other matrices shrink
+
     def __post_init__(self) -> None:
         if self.height % 4 or self.width % 4 or self.dim % 8:
             raise ValueError("--height and --width must be multiples of 4, and --dim of 8")
 
 
 def preset(name: str, data: str) -> Config:
+    """The sizes for this data. All presets but `paper` add one recipe for short runs, the same on all data."""
+    c = sizes(name, data)
+    if name == "paper":
+        return c
+    c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
+    c = replace(c, dice=0.25, ramp=0.15, head_start=True)
+    c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
+    # redraw_weight multiplies both halves of Eq. 8. So with 12 and 1 / 12, the tokens get the paper's pull.
+    return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
+
+
+def sizes(name: str, data: str) -> Config:
     """`paper` is Appendix D, with 500 epochs as steps. `quick` is sized for minutes on a CPU, `gpu` for an hour."""
     paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if data in ("coco", "voc"):  # photos do not move
@@ -93,12 +119,12 @@ def preset(name: str, data: str) -> Config:
         return paper
 
     c = replace(paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, height=64, width=64)
-    c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=1e-3, warmup=40, schedule="linear")
-    if data == "shapes":
-        c = replace(c, steps=2400, lr=2e-3)
+    c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=2e-3, warmup=40, schedule="linear")
+    if data in ("toy", "npy"):
+        c = replace(c, motion="plane")
     elif data.startswith(("movi", "scenes")):
-        # Many small objects need the full size. Eight frames of eight clips teach more than pairs from four.
-        c = replace(c, slots=paper.slots, height=128, width=128, frames=1, memory=16, lr=2e-3)
+        # Many small objects need the full size. Few of them move, so the camera's parallax outlines the rest.
+        c = replace(c, slots=paper.slots, height=128, width=128, memory=16, steps=1350, motion="parallax")
     elif data in ("folder", "davis"):
         c = replace(c, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
     elif data == "tri_pd":
@@ -143,19 +169,19 @@ class Residual(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> None:
         super().__init__()
-        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, kernel))
+        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(True), conv(outputs, outputs, kernel))
         self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1)
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
         # Thinned by hand: with under 8 channels, a strided 1x1 convolution crashes PyTorch on some CPUs.
         thinned = x[:, :, :: self.stride, :: self.stride]
-        return F.relu(self.skip(thinned) + self.body(x))
+        return F.relu_(self.skip(thinned) + self.body(x))
 
 
 def resnet(channels: int, blocks: int) -> nn.Sequential:
     """The frame's first features. Only the stem and the first block stride: masks need a fine grid."""
-    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(), Residual(channels, channels, stride=2))
+    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(True), Residual(channels, channels, stride=2))
     widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
     for inputs, outputs in pairwise(widths):
         layers.append(Residual(inputs, outputs))
@@ -245,7 +271,8 @@ class SlotAttention(nn.Module):
         masks = logits.float().softmax(dim=1)  # A
 
         # Each slot reads A v, as a mean: a slot that holds the sky is no louder than one with a cup.
-        weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
+        weights = masks + 1e-8
+        weights = weights / weights.sum(dim=2, keepdim=True)
         read = weights @ values  # (B, K, D)
 
         # S = GRU(read, S), then S + MLP(S): a slot learns how much of what it read to take in.
@@ -301,6 +328,17 @@ def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
         inside = moving @ masks.log().mT  # does the slot cover the segment?
         outside = (1 - moving) @ (1 - masks).log().mT  # and nothing else?
         return -(inside + outside) / masks.shape[-1]
+
+
+def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
+    """Ours. The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K).
+
+    L_seg is a mean over positions, so to miss a small object costs next to nothing. Here all objects count alike.
+    """
+    with torch.autocast(masks.device.type, enabled=False):
+        overlaps = moving @ masks.mT
+        areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
+        return 1 - 2 * overlaps / (areas + 1)
 
 
 def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
@@ -484,7 +522,9 @@ class MoTok(nn.Module):
         self.project = nn.Linear(c.memory, c.dim)
         self.position = nn.Linear(2, c.dim)
         self.mlp = mlp(c.dim, c.dim)
-        self.add_slots()
+        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))  # S^0
+        self.slot_attention = SlotAttention(c.dim)
+        self.predictor = self_attention(c.dim)
         self.decoder = self.make_decoder(c.height // 4, c.width // 4)
         outputs = sum(CHANNELS[name] for name in SPACES[c.space])
         if c.space.startswith("vq"):
@@ -492,17 +532,29 @@ class MoTok(nn.Module):
         else:
             self.pixel_decoder = pixel_decoder(c.token_dim, outputs)
 
+        # Ours. Large steps suit the ResNet and the slot decoder. They would make the other parts unsteady.
+        slow_parts = "conv_gru.", "mlp.", "slot_attention.", "predictor.", "vqvae."
+        self.slow_parts = slow_parts if c.slow_lr != 1 else ()
+        if c.ramp:
+            self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        if c.head_start:
+            self.head_start()
+
+    def head_start(self) -> None:
+        """Ours. Initial weights with which the slots learn to draw sooner."""
+        for name, layer in self.named_modules():
+            # The VQ-VAE's blocks start as identities, so that similar colours get similar tokens.
+            if isinstance(layer, Residual) and name.startswith("vqvae"):
+                nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
+            # Long queries make the perceiver's attention sharp, so that a position asks one slot, not all.
+            if type(layer) is PerceiverDecoder:
+                nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
+
     def make_backbone(self) -> nn.Module:
         c = self.config
         if c.backbone == "vit":
             return ViT(2 * c.channels, 4 * c.blocks, c.height // 4, c.width // 4)
         return resnet(c.channels, c.blocks)
-
-    def add_slots(self) -> None:
-        c = self.config
-        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))  # S^0
-        self.slot_attention = SlotAttention(c.dim)
-        self.predictor = self_attention(c.dim)
 
     def make_decoder(self, h: int, w: int) -> nn.Module:
         c = self.config
@@ -519,11 +571,15 @@ class MoTok(nn.Module):
         frames = for_convolutions(video.flatten(0, 1) * 2 - 1)  # (BT, 3, H, W), -1 to 1
         return self.resnet(frames).unflatten(0, video.shape[:2])
 
-    def recall(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+    def frame_features(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """One encoded frame, and the memory of those before, give its features (B, N, D) and the next memory."""
         B, _, h, w = encoded.shape
         if memory is None:
             memory = for_convolutions(encoded.new_zeros(B, self.project.in_features, h, w))
+            # Ours. In a short training clip the memory would be almost empty, and a long clip fills it.
+            with torch.no_grad():
+                for _ in range(self.config.warm_memory):
+                    memory = self.conv_gru(encoded, memory)
         remembered = self.conv_gru(encoded, memory)  # (B, memory, h, w)
         features = self.project(remembered.flatten(2).mT).relu()  # (B, N, D)
         # Convolutions cannot tell two like objects apart. Their positions can.
@@ -534,10 +590,6 @@ class MoTok(nn.Module):
         slots, masks = self.slot_attention(slots, state["features"])  # (B, K, D), (B, K, N)
         return {"slots": slots, "masks": masks}
 
-    def report(self, state: State) -> State:
-        """What the losses and the user get of a frame: just what the next frame gets."""
-        return state
-
     def track(self, video: Tensor, state: State | None = None) -> dict[str, Any]:
         """Frames give features (B, T, N, D), slots (B, T, K, D), masks (B, T, K, h, w), and the state to go on from.
 
@@ -545,22 +597,26 @@ class MoTok(nn.Module):
         frame at a time, in constant memory. In evaluation the result is the same.
         """
         encoded = self.encode(video)
-        history = []
+        history, reads_masks = [], []
         for frame, encoded_frame in zip(video.unbind(1), encoded.unbind(1), strict=True):
             reads = 1
             if state is None:
                 state = {"memory": None, "slots": self.first_slots.expand(len(video), -1, -1)}
-                reads = 2  # the first slots know nothing of this clip, so they get a second look
-            features, memory = self.recall(encoded_frame, state["memory"])
+                reads = self.config.first_reads  # the first slots know nothing of this clip, so they look again
+            features, memory = self.frame_features(encoded_frame, state["memory"])
             state = state | {"frame": frame, "features": features, "memory": memory}
             for _ in range(reads):
                 # A slot starts from where it ended last, and so tends to keep its object. First the
                 # slots attend to each other, to predict where their objects are now.
                 predicted = F.layer_norm(self.predictor(state["slots"]), [self.config.dim])
                 state = state | self.read(predicted, state)
-            history.append(self.report(state))
+                reads_masks.append(state["masks"])
+            history.append(state)
 
-        out = {name: torch.stack([past[name] for past in history], 1) for name in ("features", "slots", "masks")}
+        out: dict[str, Any] = {}
+        for name in ("features", "slots", "masks"):
+            out[name] = torch.stack([past[name] for past in history], 1)
+        out["early_masks"] = reads_masks[: -len(history)]  # of the first frame's reads, but for its last
         return out | {"masks": out["masks"].unflatten(3, encoded.shape[3:]), "state": state}
 
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
@@ -585,15 +641,44 @@ class MoTok(nn.Module):
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
         return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": picture.unflatten(0, (B, T))}
 
+    def motion_loss(self, masks: Tensor, moving: Tensor, before: Tensor | None = None) -> Tensor:
+        """Eq. 1-2, for masks (B, K, N) and segments (B, C, N). `before` are the masks of the frame before."""
+        masks = softened(masks)
+        cost = seg_loss(masks, moving)  # (B, C, K)
+        if self.config.dice:  # Ours.
+            cost = cost + self.config.dice * dice_loss(masks, moving)
+
+        # Ours. Eq. 1 matches each frame alone, so slots could swap their objects for free. This term makes
+        # a segment prefer the slot that was there before. It has no gradient, and only steers the matching.
+        if self.config.link and before is not None:
+            cost = cost + 0.3 * dice_loss(before.detach(), moving)
+        return matched_loss(cost, moving)
+
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
-        """Eq. 1-2, for the output of `track` and every frame's segments (BT, C, N)."""
-        masks = softened(out["masks"].flatten(0, 1).flatten(2))  # (BT, K, N)
-        return {"motion": matched_loss(seg_loss(masks, moving), moving)}
+        """For the output of `track`, and every frame's segments (BT, C, N)."""
+        masks = out["masks"].flatten(3)  # (B, T, K, N)
+        before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has only itself to go by
+        losses = {"motion": self.motion_loss(masks.flatten(0, 1), moving, before.flatten(0, 1))}
+
+        # Ours. If every read must give good masks, then a read learns to keep good masks as they are.
+        # Slots that trained on two frames can then hold their objects through a long clip.
+        if self.config.every_read and out["early_masks"]:
+            first = moving[:: masks.shape[1]]  # each clip's first frame
+            early = [self.motion_loss(read, first) for read in out["early_masks"]]
+            losses["early"] = torch.stack(early).mean()
+        return losses
 
     def loss_weights(self) -> dict[str, Any]:
         """A term that is not named here has a weight of 1."""
         c = self.config
-        return {"motion": c.motion_weight, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
+        motion: Any = c.motion_weight
+
+        # Ours. Outlines can be found without knowing colours, so under a strong motion loss the encoder drops
+        # them before the decoder has a use for them. With a ramp, drawing is learned first, and outlines after.
+        if c.ramp:
+            done = self.clips_seen / (c.ramp * c.steps * c.batch_size)
+            motion = motion * done.clamp(max=1) ** 3
+        return {"motion": motion, "early": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
 
     def forward(self, batch: dict[str, Tensor], state: State | None = None) -> dict[str, Any]:
         """What `track` gives; the loss and its terms; tokens and reconstruction."""
@@ -606,6 +691,9 @@ class MoTok(nn.Module):
         if "motion" in batch:
             most = max(32, self.config.slots + 8)  # to count the segments would make the host wait for a GPU
             losses |= self.motion_losses(out, segments(batch["motion"].flatten(0, 1), most))
+            if self.config.ramp and self.training:
+                processes = dist.get_world_size() if dist.is_initialized() else 1
+                self.clips_seen.add_(len(batch["video"]) * processes)
 
         # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive, where L_recon is "vqvae" + "redraw"
         weights = self.loss_weights()
@@ -637,7 +725,7 @@ Model = MoTok  # the name by which train.py builds a file's model
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
 #     code averages masks and sums clips, so that its loss grows with the batch.
 # It departs from both in these:
-#   - `--motion flow` finds the motion masks by geometry, not with a trained detector. They are
+#   - `--motion` finds the motion masks by geometry, not with a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
 #   - The slots attend to each other before every read, in a stock pre-norm layer; the code does
 #     so only between frames.

@@ -26,13 +26,13 @@ import numpy as np
 from PIL import Image
 
 from nanoslots import cache, checkpoint, cli, interface
-from nanoslots.cli import Parser
 from nanoslots.errors import InputError, is_input_error, one_line, plain_errors
 from nanoslots.interface import Model
 from nanoslots.lab.explain import explain
 from nanoslots.media import footage, imaging, results
 from nanoslots.prediction import inference, objects, writer
 from nanoslots.prediction.objects import Part
+from train import Parser, as_flags, pick_device
 
 # ---- From Python -------------------------------------------------------------------------------
 
@@ -64,7 +64,7 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
     parser = Parser(None, exits=False)
     parser.add_settings("", Part())
     checkpoint.add_changes(parser)
-    args = parser.parse_args(cli.as_flags(changes))
+    args = parser.parse_args(as_flags(changes))
     part = cli.fill(Part, vars(args))
 
     taken: list[tuple[int, float]] = []
@@ -80,7 +80,7 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
         is_video, again = len(frames) > 1, partial(iter, frames)
         taken = [(t, t * part.stride / 24) for t in range(len(frames))]  # as for a folder of frames
     run = run or nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt")
-    model, _ = checkpoint.load_model(run, cli.pick_device(device), **checkpoint.changes(args))
+    model, _ = checkpoint.load_model(run, pick_device(device), **checkpoint.changes(args))
     found = [maps for _, maps in objects.track(model, frames)]
     slots, corners = (objects.stacked([maps[name] for maps in found]) for name in ("slots", "boxes"))
     background = interface.options(model).background
@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tokens", action="store_true", help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
-    model, settings = checkpoint.load_model(args.run, cli.pick_device(args.device), **checkpoint.changes(args))
+    model, settings = checkpoint.load_model(args.run, pick_device(args.device), **checkpoint.changes(args))
     if args.tokens and (settings.get("space") != "vq" or settings["tokens"] > 256):
         raise InputError("--tokens needs a MoTok model with --space vq and at most 256 tokens")
 

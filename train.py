@@ -1,7 +1,12 @@
 """Train a model to find objects without labels. One loop serves every model and data set.
 
     python train.py                                    MoTok on the built-in toy clips
-    python train.py --data shapes                      and on built-in 3D shapes, which its slots redraw
+    python train.py --data npy --data_dir DIR          and on clips of your own; data.py has the layout
+    python train.py --model dinosaur
+
+Those need only five files: this one, motok.py, dinosaur.py, data.py and metrics.py. The whole project has more:
+
+    python train.py --data shapes
     python train.py --model motok --data movi_e
     python train.py --model dinosaur --data coco
     torchrun --nproc_per_node 4 train.py --data movi_e
@@ -9,132 +14,359 @@
 The flags below and their [defaults] follow --model, --data and --preset, so give those with --help.
 """
 
-# One step goes through three files. data.py makes a batch. The model's file turns it into a loss,
-# and that is where to add a term of your own. `descend`, below, turns the loss into better weights.
+# Read `train`, near the end, and then `descend`. One step goes through three files. data.py makes a batch.
+# The model's file turns it into a loss. `descend` turns the loss into better weights.
 
-import nanoslots  # noqa: F401  # before torch, which reads a setting of its threads once
-
-# isort: split
 import argparse
+import dataclasses
+import inspect
+import json
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
+# The seam. In the whole project, the package `nanoslots` adds more models and data sets, logs, resuming and
+# several GPUs. It does so only where this file says `extras`. You can skip those lines when you read.
+WHOLE_PROJECT = __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath("training").is_dir()
+if WHOLE_PROJECT:
+    from nanoslots.training import extras as project
+
+import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 import data
-import slot_attention
-from additions import common_fate, dinosaur_plus, motok_plus
-from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
-from nanoslots import checkpoint, cli, interface, optimize, own_model, prepare, records
-from nanoslots.cli import Parser, Settings
-from nanoslots.datasets import features, paste
-from nanoslots.datasets.source import Source
-from nanoslots.errors import plain_errors
-from nanoslots.interface import Model
-from nanoslots.scoring.samples import Report
-from nanoslots.training import flags, own
-from nanoslots.training.machine import RANK, Machine
-from nanoslots.training.record import Record
+import dinosaur
+import metrics
+import motok
+from data import Clip, InputError
 
-# To add a model, write a file with Config, preset and Model like slot_attention.py, and give it a line here.
+Settings = dict[str, Any]  # every flag's value, by its name
+Scores = dict[str, Any]  # what metrics.json holds
+
+# To add a model, write a file with Config, preset and Model like dinosaur.py, and give it a line here.
 MODELS: dict[str, Any] = {
-    "motok": motok_plus,  # motok.py, with whichever of our additions the preset turns on
-    "dinosaur": dinosaur_plus,  # the same for dinosaur.py
-    "slot_attention": slot_attention,
-    "common_fate": common_fate,
-    "savi": savi,
-    "steve": steve,
-    "slate": slate,
-    "dinosaur_resnet": dinosaur_resnet,
-    "dinosaur_ablation": dinosaur_ablation,
+    "motok": motok,
+    "dinosaur": dinosaur,
 }
+DATASETS: Any = ["toy", "npy"]
+if WHOLE_PROJECT:
+    MODELS |= project.MODELS
+    DATASETS = project.DATASETS
 
 # ---- The flags ---------------------------------------------------------------------------------
 
+# These settings must be above 0. Any other number may be 0.
+SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
+stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
+train_samples val_samples eval_every save_every grad_accum""".split()
 
-def make_parser(models: Iterable[str] = MODELS, exits: bool = True) -> Parser:
-    """The flags of every run. To these are added one for each line of the model's Config, and those of the data."""
+
+@dataclasses.dataclass
+class Run:
+    """The settings of every run. Each line is a flag, with its comment as help. A model's Config adds its own."""
+
+    data_dir: str | None = None  # where the data is, or is to be downloaded
+    train_samples: int | None = None  # use only the first so many clips or photos to train
+    val_samples: int | None = None  # and to score
+    seed: int = 0  # decides the initial weights, the samples' order and all noise
+    out: str | None = None  # the run's folder [runs/MODEL_DATA]
+    overwrite: bool = False  # replace the run that is in --out
+    eval_every: int | None = None  # steps between scores [a quarter of the run, at most 10000]
+    device: str = "auto"  # cpu, cuda or mps; auto is the best there is
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto is 16 bits on CUDA
+    grad_accum: int = 1  # split each batch into this many micro-batches, so that it fits in memory
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse, with errors of one line. From Python, where `exits` is off, they are exceptions."""
+
+    def __init__(self, description: str | None, exits: bool = True, **options: Any) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(description=description, allow_abbrev=False, formatter_class=layout, **options)
+        self.exits = exits
+
+    def error(self, message: str) -> NoReturn:
+        if not self.exits:
+            raise InputError(message)
+        self.exit(2, f"error: {message} (see --help)\n")
+
+    def add_settings(self, title: str, settings: Any, only: Iterable[str] = (), defaults: bool = True) -> None:
+        """One flag for each field of a dataclass instance. The result of parsing has only those that are given."""
+        comments: dict[str, str] = {}
+        for kind in reversed(type(settings).__mro__):
+            with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
+                comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
+
+        group = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
+        kinds = get_type_hints(type(settings))
+        for name in only or dataclasses.asdict(settings):
+            default, text = getattr(settings, name), comments.get(name, "")
+            if defaults and default is not None:
+                text += f" [{default}]"
+            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **flag_options(name, kinds[name]))
+
+
+def flag_options(name: str, kind: Any) -> dict[str, Any]:
+    """How argparse is to read a setting of this type."""
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]  # int, from `int | None`
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind is str:
+        return {}
+    if kind not in (int, float):
+        raise InputError(f"--{name} cannot be a flag: make the setting an int, float, bool, str or Literal, not {kind}")
+
+    def number(text: str) -> Any:
+        value = kind(text)
+        if name in SIZES and not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        if not 0 <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
+        return value
+
+    number.__name__ = kind.__name__  # argparse names the type in its message
+    return {"type": number, "metavar": "N"}
+
+
+def make_parser(models: dict[str, Any] = MODELS, exits: bool = True) -> Parser:
     parser = Parser(__doc__, exits, add_help=False, usage="%(prog)s [flags]")
-    count, whole, switch = cli.number(int), cli.number(int, zero=True), argparse.BooleanOptionalAction
-
     add = parser.add_argument_group("what to train").add_argument
     add("--model", choices=list(models), default="motok", help="[motok]")
-    add("--data", choices=prepare.DATASETS, default="toy", help="npy and folder are your own, in --data_dir [toy]")
+    add("--data", choices=DATASETS, default="toy", help="npy is clips of your own, in --data_dir [toy]")
     presets = "minutes on a CPU, an hour on a GPU, or the paper's [quick]"
     add("--preset", choices=["quick", "gpu", "paper"], default="quick", help=presets)
-    add("--seed", type=whole, default=0, help="decides the initial weights, the samples' order and all noise [0]")
-    add("--seeds", type=whole, nargs="+", metavar="N", help="train once for each seed, into the folders OUT/seedN")
-    add("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
-    add("--init_from", metavar="RUN", help="start from this run's weights; frame size and slots may differ")
-    add("--partial", action=switch, default=False, help="with --init_from: take the weights that fit, list the rest")
-
-    add = parser.add_argument_group("what to write").add_argument
-    add("--out", help="the run's folder [runs/MODEL_DATA]")
-    add("--overwrite", action=switch, default=False, help="replace the run that is in --out")
-    add("--save_every", type=count, metavar="N", help="steps between checkpoints [a tenth of the run, at most 1000]")
-    add("--eval_every", type=count, metavar="N", help="steps between scores [a quarter of the run, at most 10000]")
-    add("--film", action=switch, default=False, help="also write forming.gif, of the masks as they form in training")
-    add("--tensorboard", action=switch, default=False, help="also write the log for TensorBoard; needs its extra")
-
-    add = parser.add_argument_group("the hardware").add_argument
-    add("--device", default="auto", help="cpu, cuda or mps [the best there is]")
-    add("--precision", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="[16 bits on CUDA]")
-    add("--grad_accum", type=count, default=1, metavar="N", help="split each batch into N micro-batches, to fit [1]")
-    add("--workers", type=whole, metavar="N", help="processes that load data [0 on a CPU, else up to 8]")
-    add("--compile", action=switch, default=False, help="torch.compile: minutes to start, then faster steps")
+    parser.add_settings("the run", Run())
     return parser
+
+
+def read_flags(parser: Parser, models: dict[str, Any], argv: list[str] | None) -> Settings:
+    """--model, --data and --preset are read first, since they decide which other flags there are."""
+    chosen, _ = parser.parse_known_args(argv)
+    module = models[chosen.model]
+    config = module.preset(chosen.preset, chosen.data)
+    parser.add_settings("the model and its training", config)
+    parser.add_argument("-h", "--help", action="help", help="show this")
+
+    settings = dataclasses.asdict(Run(out=f"runs/{chosen.model}_{chosen.data}")) | dataclasses.asdict(config)
+    settings["module"] = module.__name__.removeprefix("nanoslots.")  # for a checkpoint to find the model's file
+    return settings | vars(parser.parse_args(argv))
+
+
+def as_flags(keywords: dict[str, Any]) -> list[str]:
+    """steps=5, flip=False as --steps=5 --no-flip, so that Python and the command line pass the same checks."""
+    flags = []
+    for name, value in keywords.items():
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is False:
+            flags.append(f"--no-{name}")
+        elif isinstance(value, list):
+            flags += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return flags
+
+
+# ---- The hardware ------------------------------------------------------------------------------
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available() and "RANK" not in os.environ:  # torchrun cannot share it
+            name = "mps"
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"--device {name} is not available here; try --device cpu") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def autocast_type(precision: str, device: torch.device) -> torch.dtype:
+    """Older cards only emulate bfloat16, slowly. They get float16, and its loss scaling."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
+        raise InputError("--precision float16 on an Apple GPU needs torch 2.8 or later, for its loss scaling")
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
+
+
+@contextmanager
+def at_full_speed(model: Any, device: torch.device) -> Iterator[None]:
+    """Move the model to the device, and set PyTorch up for fast steps. None of this changes what is learned."""
+    # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
+    # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
+    is_safe = device.type != "mps" and getattr(model, "channels_last", True)
+    model.to(device, memory_format=torch.channels_last if is_safe else torch.preserve_format)
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
+
+    # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
+    # core with another program. So one core is left free, which costs such a step little.
+    c, threads = model.config, torch.get_num_threads()
+    pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
+    if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, threads - 1))
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
 
 
 # ---- The model and the data --------------------------------------------------------------------
 
 
-def make_model(settings: Settings, saved: checkpoint.Saved | None, make: own.Maker | None) -> Model:
-    """The model with random weights, or with those of an earlier run."""
+def make_model(settings: Settings, models: dict[str, Any] = MODELS) -> Any:
+    """The model with random weights."""
+    module = models[settings["model"]]
+    config = module.Config(**{field.name: settings[field.name] for field in dataclasses.fields(module.Config)})
     torch.manual_seed(settings["seed"])
-    if make is None:
-        model = checkpoint.build(settings)  # Model(Config(...)), of the file that MODELS names
-    else:  # a module of your own, from `fit`
-        model = own_model.to_train(make(), cli.fill(own_model.Config, settings))
-    if saved is not None:
-        checkpoint.restore(model, saved["weights"])
-    elif settings["init_from"]:
-        earlier = checkpoint.load(settings["init_from"])
-        checkpoint.restore(model, earlier["weights"], partial=settings["partial"])
-    return model
+    return module.Model(config)
 
 
-def make_batches(model: Model, source: Source, batch_size: int, seed: int) -> data.Batches:
+def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip], list[Clip]]:
+    """The clips to train on, and the labelled ones to score."""
+    if (settings["data"] == "npy") != bool(settings["data_dir"]):
+        raise InputError("--data npy and --data_dir go together")
+    print("preparing the data", flush=True)
+    folders = {}
+    for split in ("train", "val"):
+        count = settings[f"{split}_samples"]
+        if settings["data"] == "toy":
+            folders[split] = data.toy_folders(scratch, split, count)
+        else:
+            folders[split] = data.npy_folders(Path(settings["data_dir"]).expanduser(), split)[:count]
+    if not folders["train"]:
+        raise InputError(f"found nothing to train on in {settings['data_dir']}; data.py has the layout")
+
+    labelled = [folder for folder in folders["val"] if (folder / "segment.npy").exists()]
+    clips = data.npy_clips(folders["train"], model.needs, settings.get("motion", "none"), scratch)
+    return clips, data.npy_clips(labelled, ["video", "truth"], "none", scratch)
+
+
+def make_batches(model: Any, clips: list[Clip], batch_size: int, seed: int, store_features: Callable) -> data.Batches:
     """The training set. Its batches hold what the model `needs` and no more, so no label can leak in."""
     c = model.config
-    size = c.height, c.width
-    options = interface.options(model)
-    names = model.needs
-
-    # The first time, this downloads the data, converts it, and finds its motion masks.
-    clips = prepare.clips(source, "train", model)
+    size, names, crop = (c.height, c.width), model.needs, getattr(c, "crop", False)
 
     # A video model takes a few frames in a row. An image model takes frames one by one, as photos.
     frames = c.frames
     if not model.temporal:
         clips = data.as_photos(clips, c.frames)
         frames = 1
-    if options.paste:  # common_fate trains on pictures that are made from the clips
-        clips = paste.pictures(model, clips, source.photos, source.cache)
-        frames = 1
 
     # A frozen encoder gives a frame the same features in every epoch, and is most of the work.
     # So they are computed once, and the batches hold them in place of the pixels.
-    if isinstance(model, interface.Pretrained) and not options.crop:
-        if features.attach(model, clips, size, c.flip, source.cache):
-            names = ["features", *(name for name in names if name != "video" or options.reads_pixels)]
-    clips = [data.thinned(clip, options.vit_every) for clip in clips]
+    if hasattr(model, "frozen_encoder") and not crop:
+        store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size)
+        if "features" in clips[0].files:  # else the disk has no room for them
+            names = ["features", *(name for name in names if name != "video")]
 
-    return data.Batches(clips, names, size, batch_size, frames, c.flip, options.crop, seed)
+    return data.Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
+
+
+# ---- The optimisers ----------------------------------------------------------------------------
+
+
+def lr_factor(step: int, config: Any) -> float:
+    """The learning rate at a step, as a factor on its peak: a linear warm-up, times a decay."""
+    done = step / config.steps
+    warmup = min(1, (step + 1) / max(config.warmup, 1))
+    decay = {
+        "exponential": 0.5 ** (step / config.half_life),  # both papers
+        "cosine": (1 + math.cos(math.pi * done)) / 2,  # their Slot Attention baseline
+        "linear": min(1, (1 - done) / 0.4),  # level, then down to 0 over the last 40%: best for short runs
+    }
+    return float(warmup * decay[config.schedule])
+
+
+def orthogonal(x: Tensor) -> Tensor:
+    """The matrix with x's singular vectors and all singular values near 1, by a Newton-Schulz iteration."""
+    if len(x) > x.shape[1]:
+        return orthogonal(x.T).T * (len(x) / x.shape[1]) ** 0.5
+    x = x / (x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)  # (a + b G + c G G) x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, with each matrix's update made orthogonal (Jordan et al. 2024). It is in neither paper.
+
+    A gradient is dominated by a few directions. Muon steps equally far in all of them, so the rare
+    ones are learned sooner. PyTorch's own takes no convolutions, and its bfloat16 is slow on a CPU.
+    """
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:  # a layer that the loss does not use
+                    continue
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
+                momentum = state["momentum"].lerp_(weight.grad, 0.1)
+                ahead = weight.grad.lerp(momentum, 0.9)  # Nesterov's look ahead
+                update = orthogonal(ahead.flatten(1)).reshape(weight.shape)
+                if group.get("decay"):
+                    weight.mul_(1 - group["lr"] * group["decay"])
+                weight.sub_(update, alpha=group["lr"])
+
+
+def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    """An optimiser turns gradients into steps. Adam scales each weight's step by the size of its recent gradients.
+
+    Under --optimizer muon, the layers' matrices get Muon instead. A group's "peak" is its highest learning rate.
+    """
+    c = model.config
+    learned = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    # A model may name parts that always get Adam, each with a factor on the learning rate.
+    parts = []
+    for prefix, factor in getattr(model, "own_rates", {}).items():
+        names = [name for name in learned if name.startswith(prefix)]
+        parts.append({"params": [learned.pop(name) for name in names], "peak": factor * c.lr})
+    if c.optimizer == "adam":
+        return [torch.optim.Adam([{"params": list(learned.values()), "peak": c.lr}, *parts], fused=True)]
+
+    # It may also name `slow_parts`, whose matrices get a factor on Muon's learning rate, and do not shrink.
+    slow_parts = getattr(model, "slow_parts", ())
+    matrices, slow, rest = [], [], []
+    for name, weight in learned.items():
+        if "weight" not in name or weight.ndim < 2 or min(len(weight), weight[0].numel()) < 8:
+            rest.append(weight)
+        elif name.startswith(slow_parts):
+            slow.append(weight)
+        else:
+            matrices.append(weight)
+    adam = torch.optim.Adam([{"params": rest, "peak": c.lr}, *parts], betas=(0.9, 0.95), fused=True)
+    muon = Muon([{"params": matrices}], {"peak": 10 * c.lr, "lr": 0.0, "decay": getattr(c, "weight_decay", 0.0)})
+    if slow:
+        muon.add_param_group({"params": slow, "peak": 10 * c.lr * c.slow_lr, "decay": 0.0})
+    return [adam, muon]
 
 
 # ---- The loop ----------------------------------------------------------------------------------
@@ -146,26 +378,26 @@ def descend(
     optimizers: list[torch.optim.Optimizer],
     schedule: Iterable[float],
     clip: float = 1.0,
-    parts: int = 1,
+    micro_batches: int = 1,
     dtype: torch.dtype = torch.float32,
     scaler: torch.amp.GradScaler | None = None,
 ) -> Iterator[list[dict[str, Any]]]:
-    """Gradient descent, with one step for each number in `schedule`: that step's share of the peak learning rate.
+    """Gradient descent, with one step for each number in `schedule`: a factor on the peak learning rate.
 
-    After each step it yields the model's output for each part of the batch, so write `for outs in descend(...)`.
+    After each step it yields the model's output for each micro-batch, so write `for outs in descend(...)`.
     """
     device = next(model.parameters()).device.type
     # Small gradients round to 0 in float16. There the scaler multiplies the loss; elsewhere it does nothing.
     scaler = scaler or torch.amp.GradScaler(device, enabled=dtype == torch.float16)
 
-    for share in schedule:
-        # A batch that does not fit in memory comes in parts, the micro-batches (--grad_accum). Usually there is one.
+    for factor in schedule:
+        # A batch that does not fit in memory comes as several micro-batches (--grad_accum). Usually there is one.
         outs = []
-        for part in range(parts):
+        for number in range(1, micro_batches + 1):
             batch = next(batches)
 
-            # On several GPUs, DistributedDataParallel averages their gradients. Once, in the last part, is enough.
-            waits = part < parts - 1 and hasattr(model, "no_sync")
+            # On several GPUs, DistributedDataParallel averages their gradients. Once, at the end, is enough.
+            waits = number < micro_batches and hasattr(model, "no_sync")
             with model.no_sync() if waits else nullcontext():
                 # The forward pass. The model finds its slots, and says how badly they explain the
                 # batch. No label is in that number: the target is the input itself, or its motion.
@@ -174,7 +406,7 @@ def descend(
 
                 # The backward pass. For each weight it works out how the loss would change if that
                 # weight grew a little, and adds this gradient to weight.grad.
-                loss = scaler.scale(out["loss"] / parts)
+                loss = scaler.scale(out["loss"] / micro_batches)
                 loss.backward()
             outs.append(out)
 
@@ -190,7 +422,7 @@ def descend(
             # let one slot take everything. Later it falls, so that the weights can settle.
             for group in optimizer.param_groups:
                 peak = group.setdefault("peak", group["lr"])
-                group["lr"] = share * peak
+                group["lr"] = factor * peak
 
             # The update. Each weight takes a small step against its gradient, which lowers the loss.
             # Then the gradients are cleared, or the next backward pass would add to them.
@@ -201,79 +433,214 @@ def descend(
         yield outs
 
 
-# ---- A whole run: the steps, the scores and the checkpoint --------------------------------------
+# ---- The scores and the picture ----------------------------------------------------------------
 
 
-def train(settings: Settings, saved: checkpoint.Saved | None = None, make: own.Maker | None = None) -> Report:
-    """Train with these settings, from the start or from a checkpoint, and return the final scores."""
-    steps, parts = settings["steps"], settings["grad_accum"]
-    log_every = math.ceil(steps / 100)
-    save_every = settings["save_every"] or min(1000, math.ceil(steps / 10))
-    eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
-
-    # The machine picks the device and loads batches onto it. The record is the run's folder.
-    with Machine(settings) as machine, Record(settings, saved, machine) as record:
-        with machine.rank_zero_first():  # of several processes, one prepares the data while the others wait
-            model = make_model(settings, saved, make)
-            machine.place(model)
-            batches = make_batches(model, record.source, machine.micro_batch_size, settings["seed"])
-            record.prepare(model, batches)
-
-        # An optimiser turns gradients into steps. Adam scales each weight's step by the size of its
-        # recent gradients. Under --optimizer muon the matrices get a second one, of their own.
-        optimizers = optimize.optimizers(model)
-        record.start(optimizers)  # a resumed run goes on from the record's step
-        schedule = [optimize.lr_share(step, model.config) for step in range(record.step, steps)]
-        machine.wrap(model)
-        loader = machine.load(batches, record.step)
-
-        # Noise, such as the first slots, is drawn from the step's number. So a run that is stopped
-        # and resumed ends with the very same weights as one that is not.
-        machine.seed(record.step)
-        clip, dtype = model.config.clip, machine.dtype
-        for outs in descend(machine.wrapped, loader, optimizers, schedule, clip, parts, dtype, machine.scaler):
-            step = record.keep_losses(outs)
-            is_last, is_stopped = step == steps, record.told_to_stop()  # by Ctrl-C, for one
-            is_scored = step % eval_every == 0 and not (is_last or is_stopped)
-            if step % log_every == 0 or is_scored or is_last:
-                record.write_row()
-            if settings["film"]:
-                record.film()
-            if step % save_every == 0 or is_scored or is_last or is_stopped:
-                record.save()  # before scoring, which may be what runs out of memory
-            if is_scored:
-                record.score()  # on the validation samples, with masks.png and curves.png
-            if is_stopped and not is_last:
-                raise record.stopped()
-            machine.seed(step)
-        return record.finish()
+@torch.no_grad()
+def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tuple[Tensor, dict[str, Any]]:
+    """Each pixel's slot in these frames, (T, *size); and the model's output for the last few of them."""
+    name = "features" if "features" in clip.files else "video"
+    ids, state = [], None
+    for start in range(0, len(frames), 6):  # a few at a time, so that a long clip fits in memory
+        x = data.read(clip, name, (model.config.height, model.config.width), frames[start : start + 6])
+        batch = {name: x[None].to(next(model.parameters()).device)}
+        out = model(batch, state) if model.temporal else model(batch)
+        state = out.get("state")
+        for masks in out["masks"][0]:  # they are enlarged before the argmax, so outlines can fall between cells
+            ids.append(F.interpolate(masks[None], size, mode="bilinear")[0].max(dim=0).indices.cpu())
+    return torch.stack(ids), out
 
 
-def train_all(runs: list[flags.Run], make: own.Maker | None = None) -> Report:
-    """One run; or under --seeds one after another, and then the mean and spread of their scores."""
-    scores = {f"seed{settings['seed']}": train(settings, saved, make) for settings, saved in runs}
-    if len(runs) > 1 and RANK == 0:
-        print(records.compare([Path(settings["out"]) for settings, _ in runs], average=True))
+def score(model: Any, clips: list[Clip]) -> Scores:
+    """FG-ARI and mBO in percent, beside those of a block pattern that never looks at the frames."""
+    ours: list[list[float]] = []
+    blind: list[list[float]] = []
+    for clip in clips:
+        truth = data.read(clip, "truth")  # (T, H, W)
+        size = truth.shape[1], truth.shape[2]
+        pred, _ = find_objects(model, clip, clip.frames, size)
+        blocks = np.broadcast_to(metrics.block_pattern(*size, model.config.slots), truth.shape)
+        for rows, ids in (ours, pred), (blind, blocks):
+            table = metrics.overlaps(ids, truth)
+            if table[1:].any():  # a sample without objects has no score
+                pairs = metrics.cells(table)
+                rows.append([metrics.fg_ari(*pairs), metrics.mbo(*pairs)])
+    if not ours:
+        return {"note": "there is no score, as this data has no masks of objects"}
+
+    def means(rows: list[list[float]]) -> Scores:
+        fg_ari, mbo = 100 * np.mean(rows, axis=0)
+        return {"fg_ari": round(float(fg_ari), 2), "mbo": round(float(mbo), 2)}
+
+    protocol = {"samples": len(ours), "split": "validation", "without_objects": f"{len(clips) - len(ours)}, left out"}
+    return means(ours) | {"block_pattern": means(blind), "protocol": protocol}
+
+
+@torch.no_grad()
+def picture(model: Any, clips: list[Clip]) -> Image.Image:
+    """A row for the middle frame of each clip. Look at it before you trust a score."""
+    height, width = size = 160, 160 * model.config.width // model.config.height
+    sheet = Image.new("RGB", (4 * (width + 2), len(clips) * (height + 16)), "white")
+    for row, clip in enumerate(clips):
+        frames = clip.frames[: len(clip.frames) // 2 + 1]
+        pred, out = find_objects(model, clip, frames, size)
+        rgb = data.read(clip, "video", size, frames[-1:])[0]  # (3, H, W)
+
+        panels = {"input": rgb}
+        if "truth" in clip.files:
+            panels["truth"] = tinted(rgb, data.read(clip, "truth", size, frames[-1:])[0])
+        panels["the slots' masks"] = tinted(rgb, pred[-1])
+        if getattr(model, "draws_frames", False):
+            panels["what the slots draw"] = model.draw(out["slots"][:, -1], out["masks"][:, -1])[0].cpu()
+
+        for column, (title, panel) in enumerate(panels.items()):
+            left, top = column * (width + 2), row * (height + 16)
+            pixels = (255 * panel).byte().permute(1, 2, 0).numpy()
+            sheet.paste(Image.fromarray(pixels).resize((width, height)), (left, top + 14))
+            ImageDraw.Draw(sheet).text((left + 1, top + 1), title, "black")
+    return sheet
+
+
+def tinted(rgb: Tensor, ids: Tensor) -> Tensor:
+    """The frame (3, H, W), with a colour for each id."""
+    hues = 2.4 * ids + torch.tensor([0, 2.1, 4.2]).view(3, 1, 1)  # at the golden angle, no two ids meet
+    return 0.3 * rgb + 0.7 * (hues.cos() + 1) / 2
+
+
+def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: Any, is_last: bool) -> Scores:
+    """Score, write masks.png, and print a line."""
+    model.eval()
+    scores: Scores = {}
+    if not extras or extras.is_plain:  # photos, real video and refined masks have protocols of their own
+        scores = score(model, clips if model.temporal else data.as_photos(clips, model.config.frames))
+        picture(model, shown[:4]).save(out / "masks.png")
+    if extras:
+        scores = extras.report(scores, is_last)
+    model.train(not is_last)
+
+    if "mbo" in scores:
+        blocks, protocol = scores["block_pattern"], scores["protocol"]
+        fg_ari = f"FG-ARI {scores['fg_ari']:.1f} (blocks {blocks['fg_ari']:.1f})"
+        mbo = f"mBO {scores['mbo']:.1f} (blocks {blocks['mbo']:.1f})"
+        print(f"{fg_ari}, {mbo}, on {protocol['samples']} samples ({protocol['split']})", flush=True)
+    elif is_last and "note" in scores:
+        print(scores["note"])
     return scores
 
 
-def fit(**keywords: Any) -> Report:
+# ---- A whole run -------------------------------------------------------------------------------
+
+
+def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = None) -> Scores:
+    """Train with these settings, and return the final scores. `extras` is the package's part in this run."""
+    out, steps, seed = Path(settings["out"]).expanduser(), settings["steps"], settings["seed"]
+    eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
+    device = pick_device(settings["device"])
+    dtype = autocast_type(settings["precision"], device)
+    rank, processes = 0, 1
+    if extras:  # it claims the run's folder. Under torchrun there is a process for each GPU, and rank 0 writes
+        rank, processes = extras.begin(device)
+    elif any(out.glob("*")) and not settings["overwrite"]:
+        raise InputError(f"{out} is not empty; change --out, or add --overwrite")
+    micro_batches = settings["grad_accum"]
+    batch_size, rest = divmod(settings["batch_size"], processes * micro_batches)
+    if rest:
+        raise InputError(f"--batch_size does not divide by processes x --grad_accum = {processes * micro_batches}")
+    print(f"{settings['model']} on {settings['data']}, preset {settings['preset']}, device {device}, {dtype}")
+
+    # The model.
+    model = make_model(settings, models)
+    if extras:  # --resume and --init_from
+        extras.restore(model)
+    model.train()
+
+    with at_full_speed(model, device), tempfile.TemporaryDirectory() as scratch:
+        # The data. Toy clips, motion masks and features go into a scratch folder, or into the package's cache.
+        if extras:
+            clips, val_clips = extras.find_clips(model)
+            batches = make_batches(model, clips, batch_size, seed, extras.store_features)
+        else:
+            clips, val_clips = find_clips(model, settings, Path(scratch))
+            batches = make_batches(model, clips, batch_size, seed, partial(data.store_features, scratch=Path(scratch)))
+        shown = val_clips or clips
+
+        # The optimisers. Small gradients round to 0 in float16, so there a scaler multiplies the loss.
+        optimizers = make_optimizers(model)
+        scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        step, wrapped = 0, model
+        loader = (batches[i] for i in range(steps * micro_batches))
+        if extras:  # a resumed run's step; the model on all GPUs; the same batches, from worker processes
+            step, wrapped, loader = extras.start(batches, optimizers, scaler, partial(checkpoint_of, model, settings))
+        on_device = ({name: x.to(device) for name, x in batch.items()} for batch in loader)
+        schedule = [lr_factor(later, model.config) for later in range(step, steps)]
+        out.mkdir(parents=True, exist_ok=True)
+
+        # The steps. Noise, such as DINOSAUR's first slots, is drawn from the step's number. So a run
+        # that is stopped and resumed ends with the very same weights as one that is not.
+        torch.manual_seed((seed * 10**7 + step) * processes + rank)
+        for outs in descend(wrapped, on_device, optimizers, schedule, model.config.clip, micro_batches, dtype, scaler):
+            step += 1
+            is_scored = step % eval_every == 0 or step == steps
+            if extras:  # the log, checkpoints on the way, and a clean stop after Ctrl-C
+                extras.after_step(outs, is_scored)
+            if is_scored and rank == 0:
+                loss = outs[-1]["loss"].item()
+                if not math.isfinite(loss):
+                    raise InputError(f"the loss is not finite at step {step}; try a lower --lr")
+                print(f"step {step} of {steps}, loss {loss:.4g}", flush=True)
+                if step < steps:
+                    report(model, val_clips, shown, out, extras, is_last=False)
+            torch.manual_seed((seed * 10**7 + step) * processes + rank)
+        if rank > 0:
+            return {}
+
+        # The checkpoint, and the final scores. The package has saved it already, with what --resume needs.
+        if not extras:
+            torch.save(checkpoint_of(model, settings, step), out / "checkpoint.pt")
+        scores = report(model, val_clips, shown, out, extras, is_last=True)
+    (out / "metrics.json").write_text(json.dumps(scores, indent=2))
+    print(f"look at {out / 'masks.png'}")
+    return scores
+
+
+def checkpoint_of(model: Any, settings: Settings, step: int) -> dict[str, Any]:
+    """What checkpoint.pt holds. A frozen encoder is left out: it is large, and can be downloaded again."""
+    weights = dict(model.state_dict())
+    if hasattr(model, "frozen_encoder"):
+        weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
+    return {"format": 3, "settings": settings, "step": step, "weights": weights}
+
+
+def run(argv: list[str] | None, models: dict[str, Any], exits: bool) -> Scores:
+    if WHOLE_PROJECT:  # it adds its flags, and may go on with an earlier run, or train several seeds
+        return project.run(partial(make_parser, models, exits), read_flags, train, models, argv)
+    return train(read_flags(make_parser(models, exits), models, argv), models)
+
+
+def fit(**keywords: Any) -> Scores:
     """Train from Python, with every flag as a keyword. Returns what metrics.json holds.
 
         scores = fit(model="motok", steps=600, out="runs/a")
-        scores = fit(model=my_module, data=clips, val=(videos, masks), out="runs/b")
 
-    A module turns a batch into "loss" and "masks", and is trained in place; see docs/projects.md. With seeds=[0, 1, 2],
-    give a function that makes it. Each run's scores then come under "seed0" and so on.
+    In the whole project, `model` may be a module of your own, and `data` and `val` tensors; see docs/projects.md.
     """
-    keywords, models, make = own.as_flags(keywords, MODELS)
-    runs = flags.read(partial(make_parser, models, exits=False), models, cli.as_flags(keywords))
-    return train_all(runs, make) if keywords.get("seeds") else train(*runs[0], make)
+    models = MODELS
+    if WHOLE_PROJECT:
+        keywords, models = project.own_model_and_data(keywords, MODELS)
+    return run(as_flags(keywords), models, exits=False)
 
 
-@plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    train_all(flags.read(make_parser, MODELS, argv))
+    """Bad input ends the command with one line. A mistake in the code keeps its traceback."""
+    try:
+        with project.plain_errors() if WHOLE_PROJECT else nullcontext():
+            run(argv, MODELS, exits=True)
+    except (OSError, ValueError) as error:
+        # A model's file imports nothing from here, so it starts its message with the flag that is to blame.
+        is_input = isinstance(error, OSError | InputError) or str(error).startswith("--")
+        if sys.flags.dev_mode or not is_input:
+            raise
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `quick` and `gpu` add to DINOSAUR, so that minutes of training are enough.
+"""--model dinosaur_plus: our variant of DINOSAUR. It trains faster, and improves its own masks after training.
 
 Each addition has a flag, and overrides one small step of dinosaur.Dinosaur. Shapes and letters are as in dinosaur.py.
 """
@@ -19,9 +19,7 @@ from dinosaur import BroadcastMLP, Dinosaur, PatchTransformer
 class Config(dinosaur.Config):
     """The paper's settings, and these. The defaults change nothing."""
 
-    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
-    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
     top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
     zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
@@ -44,8 +42,7 @@ def preset(name: str, data: str) -> Config:
     c = Config(**asdict(dinosaur.preset(name, data)))
     if name == "paper":
         return c
-    c = replace(c, optimizer="muon", final_norm=True, input_mlp=False, supervised_block=9, extra_iterations=4)
-    c = replace(c, sample=64 if name == "gpu" else 32)
+    c = replace(c, input_mlp=False, supervised_block=9, extra_iterations=4)
     if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
         return c  # smoothing would join their small objects, and a zoom on their small frames would show nothing new
     return replace(c, zoom=1.5, smooth=12, refine=160)
@@ -66,6 +63,13 @@ def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
     for _ in range(steps):
         masks = masks @ walk.mT
     return masks
+
+
+def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
+    """`spread` for a batch's masks (B, T, K, h, w) and features (B, T, h, w, E). Masks of another size stay."""
+    if masks.shape[3:] != features.shape[2:4]:
+        return masks
+    return spread(masks.flatten(0, 1).flatten(2), features.flatten(0, 1).float(), steps).view_as(masks)
 
 
 class SampledMLP(BroadcastMLP):
@@ -142,8 +146,6 @@ class Model(Dinosaur):
 
     def make_decoder(self, features: int, h: int, w: int) -> Any:
         c = self.config
-        if c.decoder == "mlp" and (c.sample or c.top_k):
-            return SampledMLP(c.dim, features, c.hidden, c.layers, h, w, c.sample)
         if c.decoder == "transformer" and (c.narrow or c.hide):
             return TransformerDecoder(c.dim, features, c.layers, c.heads, c.narrow, c.hide)
         return super().make_decoder(features, h, w)
@@ -157,8 +159,12 @@ class Model(Dinosaur):
             features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
 
-    def rounds(self) -> int:
-        return super().rounds() + (0 if self.training else self.config.extra_iterations)
+    def group(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        c = self.config
+        rounds = c.iterations + (0 if self.training else c.extra_iterations)
+        first = self.slot_attention.first_slots(len(features), c.slots)
+        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), rounds)
+        return slots, attention.unflatten(2, features.shape[1:3])
 
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A sample or a smaller map has no whole masks, so there slot attention's stand in."""
@@ -169,29 +175,26 @@ class Model(Dinosaur):
             target = F.interpolate(target.movedim(3, 1), smaller, mode="bicubic").movedim(1, 3)
             y, _ = self.decoder(slots, target)
             return y, target.flatten(1, 2), attention
-        if not isinstance(self.decoder, SampledMLP):
-            return super().decode(slots, target, attention)
+        if c.decoder == "mlp" and 0 < c.top_k < c.slots:
+            return self.decode_top(slots, target.flatten(1, 2), attention)
+        return super().decode(slots, target, attention)
 
-        if 0 < c.top_k < c.slots:
-            y, masks = self.decode_top(slots, attention)
-        else:
-            y, masks = self.decoder(slots, target)
-        target = target.flatten(1, 2)[:, self.decoder.drawn]
-        if c.sample and self.training:
-            return y, target, attention
-        return y, target, masks.reshape(attention.shape)
-
-    def decode_top(self, slots: Tensor, attention: Tensor) -> tuple[Tensor, Tensor]:
+    def decode_top(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Only a patch's k most attentive slots draw it, which saves the others' work."""
-        positions = self.decoder.positions(*attention.shape[2:])
-        attention = attention.flatten(2)[..., self.decoder.drawn]  # (B, K, N)
-        top = attention.topk(self.config.top_k, dim=1).indices  # (B, k, N)
+        c = self.config
+        is_sampled = c.sample and self.training
+        patches = torch.randperm(target.shape[1], device=target.device)[: c.sample] if is_sampled else slice(None)
+        positions = self.decoder.positions(*attention.shape[2:])[patches]
+        top = attention.flatten(2)[..., patches].topk(c.top_k, dim=1).indices  # (B, k, N)
         chosen = [F.embedding(ids, own) for ids, own in zip(top, slots, strict=True)]  # each photo's own slots
         y, masks = self.decoder.paint(torch.stack(chosen), positions)  # (B, N, E), (B, k, N)
-        return y, torch.zeros_like(attention).scatter(1, top, masks)
+        if is_sampled:
+            return y, target[:, patches], attention
+        return y, target, torch.zeros_like(attention).flatten(2).scatter(1, top, masks).view_as(attention)
 
-    def choose_masks(self, attention: Tensor, decoder_masks: Tensor, features: Tensor) -> Tensor:
-        masks = super().choose_masks(attention, decoder_masks, features)
-        if self.config.smooth and not self.training and masks.shape == attention.shape:
-            return spread(masks.flatten(2), features.float(), self.config.smooth).view_as(masks)
-        return masks
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+        if self.training or not self.config.smooth:
+            return super().forward(batch)
+        features = batch["features"] if "features" in batch else self.encode(batch["video"])
+        out = super().forward(batch | {"features": features})
+        return out | {"masks": smoothed(out["masks"], features, self.config.smooth)}

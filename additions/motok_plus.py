@@ -1,4 +1,5 @@
-"""What `quick` and `gpu` add to MoTok, so that minutes of training are enough. None of it is in the paper.
+"""--model motok_plus: our variant of MoTok. On textured clips, k-means separates the objects, and the slots are told
+their colours. Its outlines are sharper than MoTok's after minutes of training, but it is not the paper's network.
 
 Each addition has a flag, and overrides one small step of motok.MoTok. Shapes and letters are as in motok.py.
 """
@@ -7,12 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import motok
-from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
+from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates, dice_loss
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -21,11 +21,7 @@ from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
 class Config(motok.Config):
     """The paper's settings, and these. By default all are off."""
 
-    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run; see loss_weights
-    dice: float = 0.0  # weight of an overlap term in the motion loss; see motion_loss
-    link: bool = False  # a motion mask prefers the slot that was there a frame ago; see motion_loss
-    head_start: bool = False  # initial weights from which drawing is learned sooner; see head_start
-    fine_waves: bool = False  # the perceiver's position code starts finer; see fine_waves
+    fine_waves: bool = False  # the perceiver's position code starts with some short waves
     colour: bool = False  # slots are told their mean colour and place; see with_colour
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
     swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
@@ -38,7 +34,6 @@ class Config(motok.Config):
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
     jitter: float = 0.0  # in training, the encoder sees colours changed at random by about this share
     forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
-    weight_decay: float = 0.0  # with muon: how fast its matrices shrink, against their rate
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
 
     def __post_init__(self) -> None:
@@ -53,11 +48,19 @@ INHERITED = "channels", "token_dim", "guide", "colour", "ramp"  # --init_from ta
 
 
 def preset(name: str, data: str) -> Config:
-    """The sizes of motok.preset, with the additions that suit the data."""
-    c = Config(**asdict(motok.preset(name, data)))
+    """The sizes of motok.py, with the additions that suit the data."""
+    c = Config(**asdict(motok.sizes(name, data)))
     if name == "paper":
         return c
 
+    if data in ("toy", "npy"):
+        c = replace(c, motion="flow")
+    if data == "shapes" and name == "quick":
+        c = replace(c, steps=2400)
+    if data.startswith(("movi", "scenes")):  # single frames, which leaves time for more steps or clips
+        c = replace(c, frames=1, steps=2000) if name == "quick" else replace(c, frames=1, batch_size=48)
+    if name == "quick" and not data.startswith(("movi", "scenes", "shapes")):
+        c = replace(c, lr=1e-3)
     c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0, commitment=0.1)
     if data == "shapes":  # plain enough for the paper's own network
         c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, fine_waves=True)
@@ -65,7 +68,7 @@ def preset(name: str, data: str) -> Config:
     else:
         c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True)
     if data.startswith(("movi", "scenes")):
-        c = replace(c, motion="parallax", background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
+        c = replace(c, background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
         c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
     if data == "scenes_wild":
         c = replace(c, jitter=0.25)
@@ -77,20 +80,11 @@ def preset(name: str, data: str) -> Config:
 # ---- Additions to the losses -------------------------------------------------------------------
 
 
-def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
-    """The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K)."""
-    with torch.autocast(masks.device.type, enabled=False):
-        overlaps = moving @ masks.mT
-        areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
-        return 1 - 2 * overlaps / (areas + 1)
-
-
 def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor | None = None) -> Tensor:
-    """Eq. 1-2 for masks (B, K, N) and segments (B, C, N), with two additions.
+    """Eq. 1-2 for masks (B, K, N) and segments (B, C, N), with the `dice` term of motok.py and one addition.
 
-    L_seg is a mean over positions, so to miss a small object costs next to nothing. The `dice` term
-    weighs it like a large one. And Eq. 1 matches each frame alone, so slots may swap objects in every
-    frame for free. Given the masks of the frame `before`, a segment prefers the slot that was there.
+    Eq. 1 matches each frame alone, so slots may swap objects in every frame for free.
+    Given the masks of the frame `before`, a segment prefers the slot that was there.
     """
     masks = motok.softened(masks)
     cost = motok.seg_loss(masks, moving)
@@ -118,15 +112,6 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 
 
 # ---- Additions to the decoder ------------------------------------------------------------------
-
-
-def head_start(model: MoTok) -> None:
-    """Start the VQ-VAE's blocks as identities, so that like colours get like tokens, and the perceiver's gaze sharp."""
-    for name, layer in model.named_modules():
-        if isinstance(layer, Residual) and name.startswith("vqvae"):
-            nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
-        if type(layer) is PerceiverDecoder:
-            nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
 
 
 def fine_waves(queries: motok.Queries) -> None:
@@ -338,10 +323,6 @@ class Model(MoTok):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.background = Background(config.dim) if config.background else None
-        if config.ramp:
-            self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
-        if config.head_start:
-            head_start(self)
         if config.fine_waves and isinstance(self.decoder, PerceiverDecoder):
             fine_waves(self.decoder.queries)
 
@@ -351,11 +332,9 @@ class Model(MoTok):
             layers.insert(len(layers) - 1, Context(2 * c.channels, 4 * c.channels, c.context))
         return layers
 
-    def add_slots(self) -> None:
-        super().add_slots()
-        self.centroids = Centroids(self.config.dim, self.config.locality) if self.config.centroids else None
-
     def make_decoder(self, h: int, w: int) -> nn.Module:
+        # The centroids are made here, since saved optimisers know the weights by their order.
+        self.centroids = Centroids(self.config.dim, self.config.locality) if self.config.centroids else None
         if self.config.guide:
             return GuidedDecoder(self.config.dim, self.config.token_dim, h, w)
         return super().make_decoder(h, w)
@@ -368,8 +347,8 @@ class Model(MoTok):
             video = (torch.einsum("bij,btjhw->btihw", mixture, video) * brightness.exp()).clamp(0, 1)
         return super().encode(video)
 
-    def recall(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
-        return super().recall(encoded, None if self.config.forget else memory)
+    def frame_features(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        return super().frame_features(encoded, None if self.config.forget else memory)
 
     def read(self, slots: Tensor, state: State) -> State:
         c = self.config
@@ -407,10 +386,12 @@ class Model(MoTok):
             centres = self.centroids.move(embedded, masks, tidying)
         return {"slots": slots, "masks": masks, "centres": centres}
 
-    def report(self, state: State) -> State:
+    def track(self, video: Tensor, state: State | None = None) -> dict[str, Any]:
+        out = super().track(video, state)
         if self.config.colour and self.config.guide:  # these colours are not handed on to the next frame
-            return state | {"slots": with_shading(state["slots"], state["masks"].detach(), state["frame"])}
-        return state
+            slots, masks = out["slots"].flatten(0, 1), out["masks"].flatten(0, 1).flatten(2)
+            out["slots"] = with_shading(slots, masks.detach(), video.flatten(0, 1)).view_as(out["slots"])
+        return out
 
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
         c = self.config
@@ -423,18 +404,14 @@ class Model(MoTok):
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
         c = self.config
-        if c.ramp and self.training:
-            processes = dist.get_world_size() if dist.is_initialized() else 1
-            self.clips_seen.add_(len(out["masks"]) * processes)
-        if not (c.dice or c.link or c.background or c.cluster_weight):
-            return super().motion_losses(out, moving)
+        losses = super().motion_losses(out, moving) if c.every_read else {}
         masks = out["masks"].flatten(3)  # (B, T, K, N)
         if c.background:  # slot 0 is kept for the ground
             masks = masks[:, :, 1:]
         before = None
         if c.link:  # the first frame has only itself to go by
             before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1).detach().flatten(0, 1)
-        losses = {"motion": motion_loss(masks.flatten(0, 1), moving, c.dice, before)}
+        losses["motion"] = motion_loss(masks.flatten(0, 1), moving, c.dice, before)
 
         features, foreground = out["features"].flatten(0, 1), moving.new_ones([])
         if self.background is not None:
@@ -446,11 +423,5 @@ class Model(MoTok):
         return losses
 
     def loss_weights(self) -> dict[str, Any]:
-        c, weights = self.config, super().loss_weights()
-        weights |= {"background": c.motion_weight, "clusters": c.cluster_weight}
-        if c.ramp:
-            # Outlines can be found without knowing colours. Under a strong motion loss the encoder drops them
-            # before the decoder has learned a use for them. So drawing is learned first, and outlines after.
-            done = self.clips_seen / (c.ramp * c.steps * c.batch_size)
-            weights["motion"] = c.motion_weight * done.clamp(max=1) ** 3
-        return weights
+        c = self.config
+        return super().loss_weights() | {"background": c.motion_weight, "clusters": c.cluster_weight}

@@ -46,7 +46,7 @@ class Config(dinosaur_plus.Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.decoder != "mlp" or self.top_k or self.crop:
-            raise ValueError("--decoder transformer, --top_k and --crop are not in Table 5; use --model dinosaur")
+            raise ValueError("--decoder transformer, --top_k and --crop are not in Table 5; use --model dinosaur_plus")
 
 
 def preset(name: str, data: str) -> Config:
@@ -83,7 +83,7 @@ class Model(dinosaur_plus.Model):
             if c.vit == "new":
                 start_anew(self.learner)
             self.learner.norm.requires_grad_(c.final_norm)
-            self.own_rates = {"learner.": c.tuning if c.vit == "tuned" else 1.0}  # see optimize.optimizers
+            self.own_rates = {"learner.": c.tuning if c.vit == "tuned" else 1.0}  # see make_optimizers in train.py
 
     def input_and_target(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         c, video = self.config, batch["video"]

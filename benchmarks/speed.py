@@ -30,9 +30,8 @@ import dinosaur
 import motok
 import predict
 import train
-from nanoslots import checkpoint, optimize, toy, visualize
+from nanoslots import checkpoint, toy, visualize
 from nanoslots.media import footage, video
-from nanoslots.training.machine import autocast_type
 
 VITS = {"dinov2_small": (384, 14), "dino_vitb8": (768, 8), "dino_vitb16": (768, 16)}  # width, patch
 STEPS: list[tuple[str, str, str, dict[str, Any]]] = [
@@ -42,8 +41,8 @@ STEPS: list[tuple[str, str, str, dict[str, Any]]] = [
         ("motok", "paper", "movi_e", {"decoder": d, "batch_size": 2})
         for d in ("linear", "cnn", "transformer", "perceiver")
     ],
-    ("dinosaur", "quick", "coco", {}),
-    ("dinosaur", "quick", "coco", {"decoder": "transformer", "layers": 1, "batch_size": 4}),
+    ("dinosaur_plus", "quick", "coco", {}),
+    ("dinosaur_plus", "quick", "coco", {"decoder": "transformer", "layers": 1, "batch_size": 4}),
     ("dinosaur", "paper", "movi_e", {"batch_size": 1}),
     ("dinosaur", "paper", "coco", {"batch_size": 2}),
     ("slot_attention", "quick", "toy", {}),
@@ -97,9 +96,9 @@ def stepper(name: str, preset: str, dataset: str, changes: dict[str, Any], devic
     batch = {"video": torch.rand(*shape, 3, device=device).movedim(4, 2)}
     if model.temporal:
         batch["motion"] = torch.randint(5, shape, device=device)
-    if name == "dinosaur":
+    if name.startswith("dinosaur"):
         batch["features"] = model.encode(batch["video"])
-    optimizers, dtype = optimize.optimizers(model), autocast_type("auto", torch.device(device))
+    optimizers, dtype = train.make_optimizers(model), train.autocast_type("auto", torch.device(device))
 
     def step(batch: dict[str, Tensor]) -> None:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
@@ -122,7 +121,7 @@ def one_step(*arguments: Any) -> tuple[int, float, float, float]:
 
 
 def steps(args: argparse.Namespace) -> None:
-    x = torch.randn(2048, 2048, device=args.device, dtype=autocast_type("auto", torch.device(args.device)))
+    x = torch.randn(2048, 2048, device=args.device, dtype=train.autocast_type("auto", torch.device(args.device)))
     rate = 2 * 2048**3 / seconds(lambda: x @ x)
     print(f"Matrix product: {rate / 1e9:.0f} GFLOP/s on {args.device}, {torch.get_num_threads()} threads\n")
     print("| Model | Preset | Changes | Batch | ms a step | Peak GB | Share of that rate |\n" + "|---" * 7 + "|")
@@ -138,7 +137,7 @@ def busy(args: argparse.Namespace) -> None:
     command = [
         sys.executable,
         str(ROOT / "train.py"),
-        *"--data shapes --steps 40 --eval_every 99 --val_samples 1 --overwrite".split(),
+        *"--model motok_plus --data shapes --steps 40 --eval_every 99 --val_samples 1 --overwrite".split(),
     ]
     for others in 0, 1, 2:
         spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(others)]

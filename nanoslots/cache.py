@@ -2,10 +2,12 @@
 
 import errno
 import hashlib
+import inspect
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,12 @@ def key(*inputs: object) -> str:
             x = os.path.abspath(x), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         facts.append(x)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+@lru_cache
+def code_key(*functions: Callable) -> str:
+    """A name for what these functions make. If a student edits one, the name changes."""
+    return key(*map(inspect.getsource, functions))[:8]
 
 
 def stacked(folder: Path, inputs: Iterable[object], frames: Iterable[np.ndarray]) -> Path:

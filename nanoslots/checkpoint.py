@@ -18,13 +18,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from additions import common_fate, dinosaur_plus, motok_plus
+import dinosaur
+from additions import common_fate, motok_plus
 from nanoslots import IS_INSTALLED, ROOT, cache, cli, own_model
 from nanoslots.cli import Parser, Settings
 from nanoslots.errors import InputError, plain_errors
 from nanoslots.interface import Model, Pretrained, Recipe
+from nanoslots.prediction import after_training
 
-FORMAT = 2
+FORMAT = 3
 # For each model of format 1: its file, what a setting that it lacks meant, and the settings that no longer exist.
 FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     "motok": ("additions.motok_plus", {}, []),
@@ -38,17 +40,23 @@ FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
 }
 LIMITS = {"slots": 255, "refine": 2048, "zoom": 8, "height": 4096, "width": 4096}  # id maps have 8 bits
 AFTER_TRAINING = {  # the settings that a trained model may be given anew
-    dinosaur_plus.Config: ["slots", "masks", "zoom", "extra_iterations", "smooth", "refine", "encoder"],
+    after_training.Steps: ["refine", "zoom", "extra_iterations", "smooth"],
+    dinosaur.Config: ["slots", "masks", "encoder"],
     motok_plus.Config: ["tidy"],
     common_fate.Config: ["vit_every", "photo_bias"],
 }
 Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 
 
-def upgraded(settings: Settings) -> Settings:
-    module, was, gone = FORMAT_1.get(settings["model"], (settings["model"], {}, []))
-    kept = {name: x for name, x in settings.items() if name not in [*gone, "share_cores"]}
-    return was | kept | {"module": module}
+def upgraded(settings: Settings, version: int) -> Settings:
+    """The settings of an earlier format, as they are written today."""
+    if version == 1:
+        module, was, gone = FORMAT_1.get(settings["model"], (settings["model"], {}, []))
+        kept = {name: x for name, x in settings.items() if name not in [*gone, "share_cores"]}
+        settings = was | kept | {"module": module}
+    if version <= 2 and settings["module"] == f"additions.{settings['model']}_plus":  # these had the papers' names
+        settings = settings | {"model": f"{settings['model']}_plus"}
+    return settings
 
 
 def module_of(settings: Settings) -> Any:
@@ -63,15 +71,20 @@ def module_of(settings: Settings) -> Any:
     return sys.modules[name]
 
 
-def build(settings: Settings) -> Model:
+def check(settings: Settings, module: Any) -> None:
     for name, most in LIMITS.items():
         if settings.get(name, 0) > most:
             raise InputError(f"--{name} can be {most} at most")
-    module = module_of(settings)
-    config = cli.fill(module.Config, settings)
-    for name in Recipe.__annotations__.keys() - vars(config).keys():
+    for name in Recipe.__annotations__.keys() - {field.name for field in fields(module.Config)}:
         raise TypeError(f"{module.__name__}.Config lacks {name}, which the loop needs; see interface.Recipe")
-    return module.Model(config)
+
+
+def build(settings: Settings) -> Model:
+    module = module_of(settings)
+    check(settings, module)
+    model: Model = module.Model(cli.fill(module.Config, settings))
+    after_training.give(model, settings)
+    return model
 
 
 def weights(model: Model) -> dict[str, Tensor]:
@@ -121,8 +134,8 @@ def load(run: str | Path) -> dict[str, Any]:
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     try:
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
-        if content["format"] == 1:
-            content["settings"] = upgraded(content["settings"])
+        if content["format"] < FORMAT:
+            content["settings"] = upgraded(content["settings"], content["format"])
     except Exception:  # a damaged file can fail in many ways
         raise InputError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
     if content["format"] > FORMAT:
@@ -130,8 +143,9 @@ def load(run: str | Path) -> dict[str, Any]:
     return content
 
 
-def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> None:
+def restore(model: Model, content: Saved, partial: bool = False) -> None:
     """Load weights, also into a model with another frame size or number of slots. With `partial`, those that fit."""
+    saved = content["weights"]
     own, fitted, others = weights(model), dict(saved), []
     if not any(name.startswith("frozen.") for name in saved):  # such a checkpoint leaves them to the model
         own = {name: x for name, x in own.items() if not name.startswith("frozen.")}
@@ -144,7 +158,8 @@ def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> No
                 fitted[name] = torch.cat([saved[name], more])[: len(more)]
         if name not in own or name not in saved or own[name].shape != fitted[name].shape:
             if not partial:
-                cures = "use its --model, --preset and widths, or with --init_from add --partial"
+                name_of_model = content["settings"]["model"]
+                cures = f"use its --model {name_of_model}, --preset and widths, or with --init_from add --partial"
                 raise InputError(f"the checkpoint does not fit this model, at {name}; {cures}")
             why = "of another shape" if name in saved else "new"
             if name not in own:
@@ -161,19 +176,23 @@ def restore(model: Model, saved: dict[str, Tensor], partial: bool = False) -> No
 def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
     """A trained model, ready to use, and its settings. `changes` overrides some: slots=5."""
     content = load(run)
-    known = {field.name for field in fields(module_of(content["settings"]).Config)} | content["settings"].keys()
+    config = module_of(content["settings"]).Config
+    known = (
+        {field.name for field in fields(config)} | after_training.offered(config).keys() | content["settings"].keys()
+    )
     for name in changes.keys() - known:
         raise InputError(f"--{name} does not apply to {content['settings']['model']}")
     settings = content["settings"] | changes
     model = build(settings)
     check_encoder(model, content)
-    restore(model, content["weights"])
+    restore(model, content)
     model.to(device)
     model.eval()
     return model, settings
 
 
-def add_changes(parser: Parser) -> None:
+def add_changes(parser: Any) -> None:
+    """Give a train.Parser the flags that change a trained model."""
     for config, names in AFTER_TRAINING.items():
         title = f"changes to the trained model, for each model that has them, as {config.__module__.split('.')[-1]}.py"
         parser.add_settings(title, config(), names, defaults=False)

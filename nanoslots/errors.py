@@ -12,13 +12,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from data import InputError
+
 EXTRAS = {"av": "video", "cv2": "video", "pycocotools": "coco", "tensorboard": "tensorboard"}
 # Ctrl-C, a cluster's time limit, and a closed terminal, which Windows has no signal for.
 STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-
-
-class InputError(ValueError):
-    """Something is wrong with a flag or a file, not with the code. A command shows it as one line."""
 
 
 class Stopped(KeyboardInterrupt):

@@ -41,12 +41,15 @@ class Options:
     """What else a model may say of itself, with what holds if it does not. These are settings in its Config:"""
 
     crop: bool = False  # crop photos at random
+    frame_gap: int = 1  # the frames of a training clip lie up to this far apart
     weight_decay: float = 0.0  # of Muon's matrices
+    slow_lr: float = 1.0  # a factor on Muon's learning rate for the `slow_parts`
     motion: str = "none"  # where "motion" in `needs` comes from
     masks: str | None = None  # whose masks the model gives, for the record
     background: bool = False  # slot 0 is the background
     refine: int = 0  # fit the masks to the frame's edges, at a short side of this many pixels
-    zoom: float = 1.0  # this one and the next two are for Pretrained models
+    zoom: float = 1.0  # this one and the next three are for Pretrained models
+    extra_iterations: int = 0
     smooth: int = 0
     vit_every: int = 1
     regroup: bool = False  # slots come and go, and tracks.py gives their objects lasting ids
@@ -57,6 +60,7 @@ class Options:
     whole_clips: bool = False  # it is temporal, but takes no state, so it must see a clip in one piece
     channels_last: bool = True  # its weights may be laid out for faster convolutions
     own_rates: dict[str, float] | None = None  # parts, by their names' start, with Adam and a share of the rate
+    slow_parts: tuple[str, ...] = ()  # parts, by their names' start, for --slow_lr
     reads_pixels: bool = False  # Pretrained: a batch holds "video" beside the cached "features"
     feature_key: tuple[Any, ...] = ()  # Pretrained: the settings that those depend on
     feature_dim: int = 0  # Pretrained: their dimension, if it is not the encoder's
@@ -88,7 +92,7 @@ def options(model: Any) -> Options:
     found = vars(options(model.own_module)) if hasattr(model, "own_module") else {}  # see own_model.py
     for holder, own in (getattr(model, "config", None), names[:first_attribute]), (model, names[first_attribute:]):
         found |= {name: getattr(holder, name) for name in own if hasattr(holder, name)}
-    return Options(**found)
+    return Options(**found | getattr(model, "after_training", {}))  # see after_training.py
 
 
 def device_of(model: Model) -> torch.device:

@@ -1,6 +1,7 @@
 """Masks of the things that move, from optical flow and no labels.
 
-MoTok's authors use a separately trained detector for this. Here it is geometry, in three ways:
+MoTok's authors use a separately trained detector for this. Here it is geometry. data.py has the simplest
+way, --motion plane, on which these three build:
 
     moving_objects    --motion flow      what no camera motion explains; for any flow, streets too
     outlined_objects  --motion parallax  also what stands on the ground; needs a renderer's exact flow
@@ -19,58 +20,21 @@ from itertools import chain
 import numpy as np
 from scipy import linalg, ndimage
 
+from data import (
+    SMALLEST,
+    TOLERANCE,
+    camera_flow,
+    connected,
+    geometry,
+    largest_first,
+    length,
+    median,
+    split_by_flow,
+    trust,
+)
+
 VERSION = 1  # part of the cache's key: raise it when the masks change
-TOLERANCE = 0.5  # pixels a frame. Slower is standing still; a greater jump in the flow is an edge
-SMALLEST = 0.002  # share of the frame; smaller segments are noise
 FLOW_PIXELS = 432 * 240  # flow is estimated at about this size
-
-# ---- The camera --------------------------------------------------------------------------------
-
-
-@cache
-def geometry(height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each pixel's (y, x), the 8 basic flows of a plane (pixels, 2, 8), and 400 pixels to fit on."""
-    y, x = (np.mgrid[:height, :width].reshape(2, -1) - [[height / 2], [width / 2]]) / max(height, width)
-    o, i = np.zeros_like(x), np.ones_like(x)
-    # However a camera moves, the flow of a plane is a mix of these.
-    basis = np.array([[i, y, x, o, o, o, y * y, x * y], [o, o, o, i, y, x, x * y, x * x]])
-    some = np.random.default_rng(0).permutation(height * width)[:400]
-    return np.stack([y, x], 1), np.ascontiguousarray(basis.transpose(2, 0, 1), np.float32), some
-
-
-def length(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(vectors[..., 0] ** 2 + vectors[..., 1] ** 2)
-
-
-def median(values: np.ndarray) -> np.ndarray:
-    return np.sort(values, axis=0)[len(values) // 2]  # on so few values, much faster than np.median
-
-
-def trust(error: np.ndarray) -> np.ndarray:
-    """Weights for the next round of least squares: next to none on the pixels that fit badly."""
-    return 1 / (1 + (error / (median(error) + 0.01)) ** 2) ** 2
-
-
-@cache
-def rim(height: int, width: int) -> np.ndarray:
-    """400 pixels from the outer tenth of the frame."""
-    some = np.random.default_rng(0).permutation(height * width)
-    y, x = divmod(some, width)
-    return some[(abs(y / height - 0.5) > 0.4) | (abs(x / width - 0.5) > 0.4)][:400]
-
-
-def camera_flow(flow: np.ndarray, some: np.ndarray | None = None) -> np.ndarray:
-    """The flow of the plane that most of the frame, or of `some` pixels, moves with: the ground, or the far scene."""
-    _, basis, everywhere = geometry(*flow.shape[:2])
-    some = everywhere if some is None else some
-    rows, seen = basis[some].reshape(-1, 8).astype(float), flow.reshape(-1, 2)[some]
-    fitted = median(seen)
-    for _ in range(6):
-        weighted = rows.T * trust(length(seen - fitted)).repeat(2)
-        plane = np.linalg.solve(weighted @ rows + 1e-9 * np.eye(8), weighted @ seen.ravel())
-        fitted = (rows @ plane).reshape(-1, 2)
-    return (basis.reshape(-1, 8) @ plane.astype(np.float32)).reshape(flow.shape)
-
 
 # ---- Parallax ----------------------------------------------------------------------------------
 # Still things off that plane keep some flow. But all of it runs along lines through one point, the
@@ -142,37 +106,12 @@ def own_speed(flow: np.ndarray, camera: np.ndarray) -> np.ndarray:
     return np.where(ahead > 0.9999 * off_plane * np.maximum(length(camera), TOLERANCE / 10), 0, speed).reshape(shape)
 
 
-def connected(inside: np.ndarray, down: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Number the parts of `inside` (H, W), where `down` and `right` say which neighbours are joined."""
-    # On a grid of twice the size, the cells between the pixels hold the links.
-    links = np.zeros((2 * inside.shape[0] - 1, 2 * inside.shape[1] - 1), bool)
-    links[::2, ::2] = inside
-    links[1::2, ::2] = inside[1:] & inside[:-1] & down
-    links[::2, 1::2] = inside[:, 1:] & inside[:, :-1] & right
-    return ndimage.label(links)[0][::2, ::2]
-
-
-def largest_first(parts: np.ndarray, smallest: float = SMALLEST) -> np.ndarray:
-    """Renumber parts by their area, without the specks, and with 64 at most."""
-    areas = np.bincount(parts[parts > 0], minlength=1)
-    count = min(int(np.sum(areas > smallest * parts.size)), 64)
-    largest = np.argsort(-areas, kind="stable")[:count]
-    ids = np.zeros(len(areas), np.uint8)
-    ids[largest] = np.arange(1, count + 1)
-    return ids[parts]
-
-
 def moving_objects(flow: np.ndarray, proven: np.ndarray | bool = True) -> np.ndarray:
     """An id map (H, W) of the things that move, largest first, among the `proven` pixels. 0 is the rest."""
     flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
     camera = camera_flow(flow)
-    moving, rest = (own_speed(flow, camera) > TOLERANCE) & proven, flow - camera
-
-    # Neighbours are one object if both move, and alike.
-    edge = np.maximum(TOLERANCE, 0.25 * length(rest))  # fast things vary more within themselves
-    down = length(np.diff(rest, axis=0)) < edge[1:]
-    right = length(np.diff(rest, axis=1)) < edge[:, 1:]
-    return largest_first(connected(moving, down, right))
+    moving = (own_speed(flow, camera) > TOLERANCE) & proven
+    return split_by_flow(moving, flow - camera)
 
 
 # ---- Parallax as a cue -------------------------------------------------------------------------
@@ -300,6 +239,14 @@ def estimate_flow(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np
         yield flow, proof(now, then, flow, camera_flow(flow), margin=2)
         now = then
     yield np.zeros((*now.shape, 2), np.float32), np.zeros(now.shape, bool)
+
+
+@cache
+def rim(height: int, width: int) -> np.ndarray:
+    """400 pixels from the outer tenth of the frame."""
+    some = np.random.default_rng(0).permutation(height * width)
+    y, x = divmod(some, width)
+    return some[(abs(y / height - 0.5) > 0.4) | (abs(x / width - 0.5) > 0.4)][:400]
 
 
 def salient_objects(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -22,7 +22,7 @@ SCHEDULE = "steps batch_size lr warmup schedule".split()
 class Config(Recipe):
     """The loop's settings. Those of the network are the module's own business."""
 
-    motion: Literal["flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see motion.py
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see motion.py
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
 
 
@@ -56,6 +56,10 @@ class Adapter(nn.Module):
         self.needs = sorted({"video", *getattr(module, "needs", [])} - {"motion"})
         if config.motion != "none":
             self.needs.append("motion")
+        options = interface.options(module)  # train.py asks the adapter for these
+        self.own_rates = {f"own_module.{prefix}": x for prefix, x in (options.own_rates or {}).items()}
+        self.slow_parts = tuple(f"own_module.{prefix}" for prefix in options.slow_parts)
+        vars(config).update({name: getattr(options, name) for name in ("crop", "frame_gap", "weight_decay", "slow_lr")})
         if not list(module.parameters()):
             raise InputError(f"{type(module).__name__} must have weights to learn, and has none")
         config.slots = self.try_out()

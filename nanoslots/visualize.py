@@ -103,12 +103,13 @@ def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> Non
             append(frame)
 
 
-def masks(model: Model, clips: list[Clip], out: Path) -> None:
+def masks(model: Model, clips: list[Clip], out: Path, with_png: bool = True) -> None:
     """masks.png of the first few samples and, for video, masks.gif."""
     shown = clips[: 8 if clips[0].is_photo else 4]
     shown = [replace(clip, frames=clip.frames[: 48 if model.temporal else 6]) for clip in shown]
     drawn = [list(map(titled, panels(model, clip))) for clip in shown]
-    write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
+    if with_png:
+        write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
     length = max(map(len, drawn))
     if length > 1:
         write_gif(out / "masks.gif", (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))

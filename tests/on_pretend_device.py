@@ -15,7 +15,10 @@ torch.save = lambda content, file: save(tree_map_only(torch.Tensor, torch.Tensor
 visualize.curves = lambda *_: None
 SMALL = dict(device="dev", workers=0, steps=1, batch_size=2, train_samples=2, val_samples=1, height=32, width=32)
 RUNS = [{"model": name} for name in train.MODELS]
-RUNS += [dict(data="shapes"), dict(background=True, tidy=True, context=1, refine=32)]
+RUNS += [
+    dict(model="motok_plus", data="shapes"),
+    dict(model="motok_plus", background=True, tidy=True, context=1, refine=32),
+]
 RUNS += [dict(model="common_fate", regroup=True, paste=2), dict(model="dinosaur", decoder="transformer", smooth=1)]
 with pretend_device.Mode(), pretend_device.Fn():
     for n, flags in enumerate(RUNS):

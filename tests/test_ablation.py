@@ -14,7 +14,7 @@ import predict
 import train
 from additions import dinosaur_plus, motok_plus
 from baselines import dinosaur_ablation
-from nanoslots import checkpoint, cli, optimize
+from nanoslots import checkpoint, cli
 
 
 def small(encoder, **changes):
@@ -57,7 +57,7 @@ def test_what_each_reads_redraws_and_learns(encoder, vit, target):
 @pytest.mark.parametrize("optimizer, vit", list(product(["adam", "muon"], ["tuned", "new"])))
 def test_the_encoder_has_adam_and_a_rate_of_its_own(encoder, optimizer, vit):
     model = small(encoder, vit=vit, optimizer=optimizer, lr=4e-4)
-    found = optimize.optimizers(model)
+    found = train.make_optimizers(model)
     group = found[0].param_groups[1]
     assert group["peak"] == approx(4e-5 if vit == "tuned" else 4e-4)  # Appendix C.1
     assert set(group["params"]) == set(model.learner.parameters())
@@ -69,7 +69,7 @@ def test_a_tuned_encoder_collapses_and_a_frozen_one_cannot(encoder):
     def flat(vit):
         model = small(encoder, vit=vit, tuning=10.0, optimizer="adam", lr=1e-3)
         batches = iter([{"video": torch.rand(4, 1, 3, 2, 2).repeat_interleave(16, 3).repeat_interleave(16, 4)}] * 40)
-        steps = train.descend(model, batches, optimize.optimizers(model), [1.0] * 40)
+        steps = train.descend(model, batches, train.make_optimizers(model), [1.0] * 40)
         first, *_, last = (out["losses"]["flat"].item() for (out,) in steps)
         return last / first
 

@@ -21,7 +21,7 @@ import slot_attention
 import train
 from additions import motok_plus
 from baselines import dinosaur_resnet, savi, slate, steve
-from nanoslots import checkpoint, optimize
+from nanoslots import checkpoint
 
 
 def quick(module, **changes):
@@ -362,7 +362,7 @@ def test_a_step_of_the_paper_preset_moves_every_weight(module, changes, masks, r
     before = {name: x.clone() for name, x in model.state_dict().items()}
     out = model({name: x for name, x in clip(1, config.height, config.width).items() if name in model.needs})
     out["loss"].backward()
-    optimize.optimizers(model)[0].step()
+    train.make_optimizers(model)[0].step()
     assert out["masks"].shape[2:] == masks
     still = [name for name, x in model.state_dict().items() if x.equal(before[name])]
     assert still == [name for name in before if name.startswith("frozen.")]

@@ -128,7 +128,7 @@ def test_only_a_supervised_vit_is_cut_short_and_its_cache_knows(tmp_path, superv
     found = []
     for block in (0, 2):
         model, clip = small(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
-        features.attach(model, [clip], (64, 64), False, tmp_path)
+        features.attach(model, [clip], ["features"], (64, 64), tmp_path)
         found.append(data.read(clip, "features").float())
     second = F.layer_norm(model.frozen(data.read(clip, "video"), depth=2), [64])
     assert_close(found[1], second if supervised else found[0], atol=5e-3, rtol=0)
@@ -210,7 +210,7 @@ def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
             picture(tmp_path / "a.png", seed=1)
         size, clips = changes.pop("size", (64, 64)), [data.Clip({"video": tmp_path / "a.png"})]
         model = small(**{"encoder": encoder} | changes)
-        assert features.attach(model, clips, size, True, tmp_path)
+        assert features.attach(model, clips, ["features", "features_mirrored"], size, tmp_path)
         cached, live = (data.Batches(clips, [name], size, 6, flip=True)[0][name] for name in ("features", "video"))
         assert len(live.unique(dim=0)) == 2  # mirrored and not
         assert_close(cached.float(), model.encode(live), atol=1e-3, rtol=1e-3)

@@ -16,12 +16,12 @@ SPY = """
 import sys, torch
 sys.path.insert(0, {root!r})
 import data, train
-from nanoslots import checkpoint
-models, seen, build, sample = [], [], checkpoint.build, data.Batches.__getitem__
-checkpoint.build = lambda settings: models.append(build(settings)) or models[-1]
+from nanoslots.training.machine import RANK
+models, seen, build, sample = [], [], train.make_model, data.Batches.__getitem__
+train.make_model = lambda *x: models.append(build(*x)) or models[-1]
 data.Batches.__getitem__ = lambda self, i: seen.append(sample(self, i)) or seen[-1]
 train.main()
-torch.save(([p.data for p in models[0].parameters()], seen), f"rank{{train.RANK}}.pt")
+torch.save(([p.data for p in models[0].parameters()], seen), f"rank{{RANK}}.pt")
 """
 
 
@@ -52,7 +52,7 @@ def test_two_processes(tree, server, tmp_path, monkeypatch):  # noqa: F811
         return [torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)]
 
     flags = [*TINY, "--data", "movi_e", "--data_url", server.url, "--cache_dir", str(tmp_path / "cache")]
-    flags += "--height 32 --width 32 --schedule exponential --optimizer adam --lr 1e-4 --no-centroids".split()
+    flags += "--height 32 --width 32 --schedule exponential --optimizer adam --lr 1e-4".split()
     (first, seen_first), (second, seen_second) = torchrun(*flags, "--out", "two")
     assert_close(first, second, rtol=0, atol=0)
     assert not torch.equal(seen_first[0]["video"], seen_second[0]["video"])

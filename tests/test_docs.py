@@ -18,6 +18,7 @@ import evaluate
 import predict
 import train
 from nanoslots import checkpoint, prepare, toy
+from nanoslots.training import flags as flags_module
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
@@ -52,8 +53,8 @@ def test_commands_parse(script, flags, monkeypatch, tmp_path):
         raise Parsed
 
     saved = checkpoint.load(ROOT / "checkpoints/motok.pt") | {"optimizers": []}
-    monkeypatch.setattr(train, "train_all", stop)
-    monkeypatch.setattr(train.flags, "check_resume", stop)
+    monkeypatch.setattr(train, "train", stop)
+    monkeypatch.setattr(flags_module, "check_resume", stop)
     for name in "score_run", "score_predictions":
         monkeypatch.setattr(evaluate, name, stop)
     monkeypatch.setattr(checkpoint, "load_model", stop)
@@ -124,7 +125,7 @@ def test_a_project_ends_in_a_table_and_a_figure(name, row, figure, tmp_path, mon
     assert list(tmp_path.glob(f"runs/*/{figure}.png")) and len(script.read_text("utf-8").splitlines()) < 100
 
 
-@pytest.mark.parametrize("model", train.MODELS)
+@pytest.mark.parametrize("model", [name for name in train.MODELS if not name.endswith("_plus")])
 def test_a_model_file_runs_alone(model, tmp_path):
     """The three that are built from the papers' pieces run in a clone."""
     if model.startswith(("dinosaur", "common_fate")):

@@ -73,7 +73,7 @@ def test_a_term_planted_in_the_papers_forward_changes_the_weights(name, kind, pr
     flags = dict(model=name, data=kind, preset=preset, steps=2, warmup=0, batch_size=2, height=32, width=32, frames=1)
     flags |= dict(train_samples=1, val_samples=1, device="cpu", eval_every=9)
     flags |= dict(encoder=encoder, hidden=16) if name == "dinosaur" else dict(channels=8)
-    monkeypatch.setattr(train.Record, "finish", lambda _: {})
+    monkeypatch.setattr(train, "report", lambda *_, **__: {})
     train.fit(**flags, out=tmp_path / "plain")
 
     paper = motok.MoTok if name == "motok" else dinosaur.Dinosaur

@@ -42,8 +42,9 @@ def learns(flags, folder):
 
 FROM_MOTION = {
     "motok": dict(model="motok"),
-    "motok on 3D scenes": dict(
-        model="motok", motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1, forget=True,
+    "motok_plus": dict(model="motok_plus"),
+    "motok_plus on 3D scenes": dict(
+        model="motok_plus", motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1, forget=True,
         locality=2,
     ),
     "common_fate": dict(model="common_fate", dim=32, vit_every=1, refine=0, lr=3e-3),
@@ -55,7 +56,7 @@ FROM_MOTION = {
 def test_it_learns_from_motion(name, squares, fine_encoder, tmp_path):
     flags = dict(data_dir=squares, height=32, width=32, slots=4, batch_size=8, steps=60) | FROM_MOTION[name]
     scores = learns(flags | ({"encoder": fine_encoder} if name == "common_fate" else {}), tmp_path)
-    if name in ("motok on 3D scenes", "common_fate"):  # the ground is in one slot
+    if name in ("motok_plus on 3D scenes", "common_fate"):  # the ground is in one slot
         assert scores["ari"] > 55
 
 
@@ -94,7 +95,7 @@ BY_REDRAWING = {  # under some seeds, STEVE's and SLATE's untrained slots split 
     ),
     "dinosaur, mlp": FEATURES | dict(model="dinosaur"),
     "dinosaur, transformer": TRANSFORMER,
-    "dinosaur, hiding": TRANSFORMER | dict(narrow=32, hide=0.75),
+    "dinosaur, hiding": TRANSFORMER | dict(model="dinosaur_plus", narrow=32, hide=0.75),
     "dinosaur_resnet": FEATURES | dict(model="dinosaur_resnet", scratch=True, channels=8, stride=1, height=32, width=8)
     | dict(stages=4, waves=False, spotlight=False),
     "savi": dict(model="savi", slots=4, channels=8, memory=8, hidden=16, layers=2, head_start=False, lr=1e-3)
@@ -123,9 +124,7 @@ def test_savi_learns_from_the_flow_that_its_slots_measure(squares, tmp_path):
 
 def test_motoks_slots_draw_their_objects_and_a_run_says_when_they_do_not(squares, tmp_path, capsys):
     flags = dict(data="npy", data_dir=squares, height=32, width=32, slots=4, frames=1, warmup=10, device="cpu")
-    flags |= dict(
-        centroids=False, guide=False, motion_weight=1, redraw_weight=8, lr=3e-3, eval_every=999, save_every=999
-    )
+    flags |= dict(lr=3e-3, eval_every=999, save_every=999)
     assert train.fit(**flags, steps=1, out=tmp_path / "before")["drawing"]["error"] > 1
     assert "the slots do not draw" in capsys.readouterr().out
     drawing = train.fit(**flags, steps=200, out=tmp_path / "after")["drawing"]

@@ -19,12 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import data
+import motok
 import train
-from additions import common_fate, dinosaur_plus, motok_plus
-from nanoslots import cache, checkpoint, cli, interface, optimize, prepare, records
+from additions import dinosaur_plus, motok_plus
+from nanoslots import cache, checkpoint, cli, interface, prepare, records
 from nanoslots.scoring import discovery
-from nanoslots.training import machine, record
-from nanoslots.training.machine import Machine
+from nanoslots.training import extras, record
+from nanoslots.training.flags import read
 
 FEW = dict(batch_size=2, device="cpu", train_samples=6, val_samples=1, eval_every=99)
 LESSON = dict(model="slot_attention", height=16, width=16, frames=2, **FEW)
@@ -70,8 +71,9 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     flags = dict(steps=3, optimizer="adam", warmup=0, schedule="cosine", clip=1e9, grad_accum=parts, seed=3)
     train.fit(**LESSON, **flags, out=tmp_path)
     saved = checkpoint.load(tmp_path)
-    model = train.make_model(saved["settings"], None, None)
-    batches = train.make_batches(model, cli.fill(prepare.Source, saved["settings"]), 2 // parts, 3)
+    model = train.make_model(saved["settings"])
+    clips = prepare.clips(cli.fill(prepare.Source, saved["settings"]), "train", model)
+    batches = train.make_batches(model, clips, 2 // parts, 3, None)
     adam, losses = torch.optim.Adam(model.parameters()), []
     for step in range(3):
         torch.manual_seed(3 * 10**7 + step)
@@ -90,27 +92,38 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     assert_close(saved["weights"][name], model.state_dict()[name], atol=2e-4, rtol=0)
 
 
-def test_each_process_has_noise_of_its_own(monkeypatch):
-    monkeypatch.setattr(machine, "PROCESSES", 2)
-    one, draws = Machine(dict(device="cpu", precision="auto", grad_accum=4, batch_size=8, seed=0)), set()
-    for rank, step in [(0, 0), (1, 0), (0, 1), (1, 1)]:
-        monkeypatch.setattr(machine, "RANK", rank)
-        one.seed(step)
-        draws.add(torch.rand(()).item())
-    assert len(draws) == 4 and one.micro_batch_size == 1
+def test_each_process_has_noise_of_its_own(monkeypatch, tmp_path):
+    draws, sizes, forward = [], set(), train.MODELS["slot_attention"].Model.forward
+
+    def spied(model, batch):
+        if model.training:
+            draws.append(torch.rand(()).item())
+            sizes.add(len(batch["video"]))
+        return forward(model, batch)
+
+    monkeypatch.setattr(train.MODELS["slot_attention"].Model, "forward", spied)
+    monkeypatch.setattr(extras, "PROCESSES", 2)
+    for rank in 0, 1:
+        monkeypatch.setattr(extras, "RANK", rank)
+        train.fit(**LESSON, steps=2, out=tmp_path / str(rank))
+    assert len(set(draws)) == 4 and sizes == {1}
 
 
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
 def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
     config = replace(dinosaur_plus.preset("quick", "toy"), encoder=encoder, height=32, width=32, flip=flip, crop=crop)
-    batches = train.make_batches(dinosaur_plus.Model(config), prepare.Source(train_samples=2), 2, seed=5)
+    model = dinosaur_plus.Model(config)
+    batches = train.make_batches(
+        model, prepare.clips(prepare.Source(train_samples=2), "train", model), 2, 5, lambda *_: 0
+    )
     assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5)
 
 
-def test_training_skips_the_frames_that_inference_skips(encoder):
-    model = common_fate.Model(common_fate.Config(encoder, height=32, width=32, vit_every=4, paste=0))
-    batches = train.make_batches(model, prepare.Source(train_samples=1), 1, seed=0)
-    assert list(batches.clips[0].frames) == [0, 4, 8]
+def test_training_skips_the_frames_that_inference_skips(encoder, tmp_path):
+    train.fit(
+        **FEW, model="common_fate", encoder=encoder, height=32, width=32, vit_every=4, paste=0, steps=1, out=tmp_path
+    )
+    assert checkpoint.load(tmp_path)["frames"] == 6 * len([0, 4, 8])
 
 
 @pytest.mark.parametrize("slots", [2, 11])
@@ -122,11 +135,11 @@ def test_another_number_of_slots_keeps_the_learned_ones(slots):
 
 def test_muon_takes_nesterov_steps_and_decays():
     weight = torch.nn.Parameter(torch.randn(8, 12))
-    muon, expected, momentum = optimize.Muon([weight], {"lr": 0.1, "decay": 0.5}), weight.detach().clone(), 0
+    muon, expected, momentum = train.Muon([weight], {"lr": 0.1, "decay": 0.5}), weight.detach().clone(), 0
     for _ in range(2):
         weight.grad = torch.randn(8, 12)
         momentum = 0.9 * momentum + 0.1 * weight.grad
-        expected = 0.95 * expected - 0.1 * optimize.orthogonal(0.9 * momentum + 0.1 * weight.grad)
+        expected = 0.95 * expected - 0.1 * train.orthogonal(0.9 * momentum + 0.1 * weight.grad)
         muon.step()
     assert_close(weight.detach(), expected, atol=1e-4, rtol=0)
 
@@ -150,6 +163,25 @@ def test_an_epoch_takes_every_clip_once_in_a_new_order(tmp_path):
     assert not torch.equal(epochs[0] // 10, epochs[1] // 10)
     assert (epochs[..., 1] - epochs[..., 0] == 1).all() and (epochs[..., 0] % 10).unique().tolist() == [0, 1, 2]
     assert [clip.frames[0] for clip in data.as_photos([data.Clip({}, range(24))], 3)] == [4, 12, 20]
+
+
+@pytest.mark.parametrize("length, gaps", [(9, {1, 2, 3}), (5, {1, 2}), (3, {1})])
+def test_frames_lie_up_to_a_gap_apart_as_far_as_the_clip_allows(length, gaps, tmp_path):
+    np.save(
+        tmp_path / "x.npy", np.broadcast_to(np.arange(length, dtype=np.uint8)[:, None, None, None], (length, 2, 2, 3))
+    )
+    clips = [data.Clip({"video": tmp_path / "x.npy"}, range(length))]
+    times = data.Batches(clips, ["video"], (2, 2), 99, frames=3, gap=3, packed=True)[0]["video"][:, :, 0, 0, 0].int()
+    assert set(times.diff().ravel().tolist()) == gaps and not times.diff(n=2).any()
+    assert (times.min(), times.max()) == (0, length - 1)
+
+
+def test_the_slow_parts_get_a_lower_rate_and_no_decay():
+    model = motok.MoTok(motok.preset("quick", "toy"), lr=0.001, slow_lr=0.25, weight_decay=0.5)
+    fast, slow = train.make_optimizers(model)[1].param_groups
+    assert [(group["peak"], group["decay"]) for group in (fast, slow)] == [(0.01, 0.5), (0.0025, 0)]
+    assert any(weight is model.slot_attention.gru.weight_hh for weight in slow["params"])
+    assert any(weight is model.resnet[0][0].weight for weight in fast["params"])
 
 
 def test_batches_travel_as_bytes_and_mirror_together(tmp_path):
@@ -285,8 +317,8 @@ def test_every_preset_of_every_data_set_passes_its_own_flags(model):
         steps = []
         for preset in ("quick", "gpu"):
             config = train.MODELS[model].preset(preset, name)
-            argv = cli.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
-            ((settings, _),) = train.flags.read(train.make_parser, train.MODELS, argv)
+            argv = train.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
+            ((settings, _),) = read(train.make_parser, train.read_flags, train.MODELS, argv)
             steps.append(settings["steps"])
         assert steps[1] > 5 * steps[0]
     assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features

@@ -12,9 +12,8 @@ from conftest import ROOT, TINY
 from torch.testing import assert_close
 
 import train
-from nanoslots import checkpoint, cli, optimize
-from nanoslots.training import flags
-from nanoslots.training.machine import Machine, autocast_type
+from nanoslots import checkpoint
+from nanoslots.training import flags, record
 
 IN_CLONE = {"PYTHONPATH": str(ROOT)}
 
@@ -50,16 +49,17 @@ def test_a_small_step_leaves_a_core_free_and_gives_it_back(batch_size, told, thr
     counts = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    ((settings, _),) = flags.read(train.make_parser, train.MODELS, [f"--batch_size={batch_size}", "--device=cpu"])
-    with Machine(settings) as machine:
-        machine.place(checkpoint.build(settings))
+    ((settings, _),) = flags.read(
+        train.make_parser, train.read_flags, train.MODELS, [f"--batch_size={batch_size}", "--device=cpu"]
+    )
+    with train.at_full_speed(train.make_model(settings), torch.device("cpu")):
         assert [3, *counts][-1] == threads
     assert counts[-1] == 3
 
 
 def test_quick_is_the_default_on_a_gpu_too(monkeypatch):
-    monkeypatch.setattr(cli, "pick_device", lambda _: torch.device("cuda"))
-    ((settings, _),) = flags.read(train.make_parser, train.MODELS, ["--data", "movi_e"])
+    monkeypatch.setattr(train, "pick_device", lambda _: torch.device("cuda"))
+    ((settings, _),) = flags.read(train.make_parser, train.read_flags, train.MODELS, ["--data", "movi_e"])
     assert (settings["preset"], settings["train_samples"]) == ("quick", 190)
 
 
@@ -71,7 +71,7 @@ def test_saved_moments_take_their_weights_layout():
             layer.zero_grad()
             adam = torch.optim.Adam(layer.to(memory_format=now).parameters(), 0.1, fused=True)
             if saved:
-                optimize.restore(adam, saved)
+                record.restore(adam, saved)
             layer(x).square().sum().backward()
             adam.step()
             saved = adam.state_dict()
@@ -84,7 +84,7 @@ def test_saved_moments_take_their_weights_layout():
 def test_float16_on_an_older_apple_torch_gets_one_line(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     with pytest.raises(ValueError, match="torch 2.8"):
-        autocast_type("float16", torch.device("mps"))
+        train.autocast_type("float16", torch.device("mps"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun is tested on Linux")

@@ -413,3 +413,23 @@ def test_slots_and_added_losses_get_their_own_frame(guide):
         assert_close(
             out["losses"]["clusters"], model.centroids.loss(embedded, moving, 1 - masks.flatten(0, 1)[:, :1].flatten(2))
         )
+
+
+def plain(**settings):
+    torch.manual_seed(0)
+    return motok.MoTok(slots=4, channels=8, blocks=1, memory=8, dim=16, token_dim=8, height=16, width=24, **settings)
+
+
+def test_the_early_loss_is_the_mean_loss_of_models_that_read_less_often():
+    clips = batch()
+    first = {name: x[:, :1] for name, x in clips.items()}
+    early = plain(first_reads=3, every_read=True, dice=0.3).eval()(clips)["losses"]["early"]
+    fewer = [plain(first_reads=n, dice=0.3).eval()(first)["losses"]["motion"] for n in (1, 2)]
+    assert_close(early, sum(fewer) / 2)
+    assert "early" not in plain(first_reads=3)(clips)["losses"]
+
+
+def test_a_warm_memory_is_that_of_a_clip_whose_first_frame_stood_still():
+    video = batch()["video"]
+    warm = plain(warm_memory=2).eval().track(video)["features"]
+    assert_close(warm, plain().eval().track(video[:, [0, 0, 0, 1, 2]])["features"][:, 2:])

@@ -1,8 +1,9 @@
-"""What an earlier release wrote still opens. The files in format1/ are such, and must never be written anew."""
+"""What an earlier release wrote still opens. The files in format1 and format2 are such: never write them anew."""
 
 import shutil
 
 import pytest
+import torch
 from conftest import ROOT
 
 import train
@@ -18,8 +19,26 @@ def test_a_run_of_format_1_goes_on_as_it_did_there(tmp_path):
     assert losses == pytest.approx([25.2524, 25.3452, 25.3646, 24.361], abs=0.02)
 
 
+def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it(tmp_path):
+    shutil.copy(ROOT / "tests/format2/run.pt", tmp_path / "checkpoint.pt")
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["settings"]["model"] == "motok"
+    train.fit(model="motok", data="shapes", out=tmp_path, resume=True, steps=4)
+    saved = checkpoint.load(tmp_path)
+    assert [row["loss"] for row in saved["log"]] == pytest.approx([5.69011, 5.66791, 5.45405, 5.42455], abs=0.002)
+    assert (saved["settings"]["model"], saved["format"]) == ("motok_plus", 3)
+    with pytest.raises(ValueError, match="started with --model motok_plus"):
+        train.fit(model="motok", out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    "name, model", [("motok", "motok_plus"), ("dinosaur", "dinosaur_plus"), ("video", "common_fate")]
+)
+def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
+    assert checkpoint.load(ROOT / f"checkpoints/{name}.pt")["settings"]["model"] == model
+
+
 def test_common_fate_from_before_pasting_keeps_its_network():
-    settings = checkpoint.upgraded({"model": "common_fate", "wholes": True, "slots": 6})
+    settings = checkpoint.upgraded({"model": "common_fate", "wholes": True, "slots": 6}, version=1)
     config = checkpoint.cli.fill(checkpoint.module_of(settings).Config, settings)
     assert (config.regroup, config.paste, config.early_block, config.slots) == (False, 0, 0, 6)
 

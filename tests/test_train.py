@@ -17,9 +17,9 @@ from torch.testing import assert_close
 
 import data
 import evaluate
+import motok
 import train
-from additions import motok_plus
-from nanoslots import checkpoint, optimize, prepare, toy, visualize
+from nanoslots import checkpoint, prepare, toy, visualize
 from nanoslots.scoring import drawings
 
 FEW = ["--train_samples", "6", "--val_samples", "1"]
@@ -121,15 +121,15 @@ def test_a_signal_saves_and_resume_ends_with_the_same_weights(run, tmp_path, mon
         pytest.skip(f"this system has no {how}")
     if signal.getsignal(getattr(signal, how)) == signal.SIG_IGN and how != "SIGINT":
         pytest.skip(f"this process ignores {how}, as under nohup, and so would the run")
-    flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16, "--background"
-    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok_plus.motion_loss
+    flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16
+    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok.segments
 
     def signalled(*arguments):
         if next(steps) == 2:
             signal.raise_signal(getattr(signal, how))
         return real(*arguments)
 
-    monkeypatch.setattr(motok_plus, "motion_loss", signalled)
+    monkeypatch.setattr(motok, "segments", signalled)
     with pytest.raises(SystemExit, match="saved at step 3"):
         run(*flags, name="cut")
     assert len(log(tmp_path / "cut")) == 3
@@ -154,8 +154,8 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
 
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeypatch):
-    factors, real = iter([1, 1, float("nan")]), motok_plus.motion_loss
-    monkeypatch.setattr(motok_plus, "motion_loss", lambda *x: real(*x) * next(factors))
+    factors, real = iter([1, 1, float("nan")]), motok.Quantizer.contrast
+    monkeypatch.setattr(motok.Quantizer, "contrast", lambda *x: real(*x) * next(factors))
     assert "not finite at step 3" in fails(run, "--steps", 5, "--eval_every", 9)
     assert checkpoint.load(tmp_path / "run")["step"] == 2 and all(
         x.isfinite().all() for x in weights(tmp_path / "run").values()
@@ -220,8 +220,10 @@ def test_a_bad_array_is_named(run, npy, damage):
 @pytest.mark.parametrize("model", train.MODELS)
 def test_half_precision_agrees_with_full(run, encoder, resnet50, model, precision):
     flags = ["--model", model, "--height", 32, "--width", 32, "--steps", 1, "--val_samples", 1]
-    frozen = dict.fromkeys(["dinosaur", "dinosaur_ablation", "common_fate"], encoder) | {"dinosaur_resnet": resnet50}
-    flags += ["--encoder", frozen[model]] if model in frozen else ["--no-centroids"] if model == "motok" else []
+    if model.startswith(("dinosaur", "common_fate")):
+        flags += ["--encoder", resnet50 if model == "dinosaur_resnet" else encoder]
+    if model == "motok_plus":
+        flags += ["--no-centroids"]
     losses, dtypes = [], set()
 
     def watch(module, inputs, output):
@@ -249,18 +251,18 @@ def test_compile_agrees_with_eager(run, encoder, monkeypatch):
 
 def test_schedules():
     config = SimpleNamespace(steps=1000, warmup=10, half_life=100, schedule="exponential")
-    assert [optimize.lr_share(step, config) for step in (0, 100, 200)] == [0.1, 0.5, 0.25]
+    assert [train.lr_factor(step, config) for step in (0, 100, 200)] == [0.1, 0.5, 0.25]
     config.schedule = "linear"
-    assert [optimize.lr_share(step, config) for step in (500, 800)] == approx([1, 0.5])
+    assert [train.lr_factor(step, config) for step in (500, 800)] == approx([1, 0.5])
     config.schedule = "cosine"
-    assert optimize.lr_share(500, config) == approx(0.5)
+    assert train.lr_factor(500, config) == approx(0.5)
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
 def test_muon_agrees_with_the_svd(shape):
     gradient = torch.randn(shape)
     u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
-    update = optimize.orthogonal(gradient) / max(1, shape[0] / shape[1]) ** 0.5
+    update = train.orthogonal(gradient) / max(1, shape[0] / shape[1]) ** 0.5
     assert_close(u.T @ update @ vh.T, torch.eye(8), atol=0.35, rtol=0)
 
 

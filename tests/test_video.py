@@ -68,7 +68,7 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
     for _ in range(2):
         ids = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         assert (ids.numpy() == streamed).mean() > 0.98
-        assert features.attach(model, [clip], None, False, tmp_path)
+        assert features.attach(model, [clip], ["features"], None, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """The npy layout, in which a clip is a folder of arrays. The built-in clips and MOVi are converted to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+import data
 from data import Clip
 from nanoslots import cache, motion, toy
 from nanoslots.datasets import ground_truth
@@ -13,8 +14,21 @@ from nanoslots.errors import InputError, progress, warn
 from nanoslots.media import footage, imaging, surfaces
 from nanoslots.media.mask_rule import KNOWN, Rule
 
-FROM_FLOW = {"flow": motion.moving_objects, "parallax": motion.outlined_objects, "salient": motion.outlined_objects}
-MOTION_FILES = dict.fromkeys(FROM_FLOW, "forward_flow") | {"files": "estimated", "gt": "moving", "all": "segment"}
+FROM_FLOW: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "plane": data.off_plane_objects,
+    "flow": motion.moving_objects,
+    "parallax": motion.outlined_objects,
+    "salient": motion.outlined_objects,
+}
+MOTION_FILES = data.MOTION_FILES | dict.fromkeys(FROM_FLOW, "forward_flow")
+PLANE_CODE = (
+    data.off_plane_objects,
+    data.camera_flow,
+    data.trust,
+    data.split_by_flow,
+    data.connected,
+    data.largest_first,
+)
 
 
 def estimated(frames: np.ndarray, name: str, source: str) -> Iterator[np.ndarray]:
@@ -29,8 +43,7 @@ def estimated(frames: np.ndarray, name: str, source: str) -> Iterator[np.ndarray
 
 def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rule = KNOWN) -> Clip:
     """One folder of the npy layout. Its files are checked now, not when training first meets them."""
-    stems = dict(video="rgb", flow="forward_flow", depth="depth", truth="segment")
-    stems["motion"] = MOTION_FILES.get(source, "")
+    stems = data.FILES | {"motion": MOTION_FILES.get(source, "")}
     files = {name: folder / f"{stems[name]}.npy" for name in ["video", *names]}
     guessed = []  # those that need a flow which the folder lacks
     for name in {"flow", "motion"} & files.keys():
@@ -40,23 +53,12 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
     if "truth" in names:  # to score and draw, the frames alone will do
         files["classes"] = folder / "classes.npy"
         files = {name: path for name, path in files.items() if name == "video" or path.exists()}
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, path in files.items():
         if not path.exists():
             why = f"; --motion {source} needs it" if name == "motion" else ""
             raise FileNotFoundError(f"{path} is missing{why}")
-        try:
-            arrays[name] = array = np.load(path, mmap_mode="r")
-        except (ValueError, EOFError):
-            raise InputError(f"{path} is damaged, or is not a NumPy array") from None
-        if array.dtype.kind not in "buif":
-            raise InputError(f"{path} holds {array.dtype.name} values, which are not numbers")
-        channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
-        shaped = array.ndim >= 3 and array.size and (array.shape[3:] or (1,)) == (channels,)
-        if not shaped or len(array) != len(arrays["video"]):
-            raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
-        if name == "video" and array.dtype != np.uint8:
-            raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
+        arrays[name] = array = data.open_array(path, len(arrays["video"]) if arrays else None)
         ground_truth.check_proportions(array.shape[1:], arrays["video"].shape[1:], path, files["video"])
         if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
             raise InputError(f"{path} holds inf or NaN; give such pixels, the sky's for one, a finite value")
@@ -69,6 +71,8 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
         if name == "motion" and source in FROM_FLOW:
             find = FROM_FLOW[source]
             key = [files[name], motion.VERSION, find.__name__]
+            if source == "plane":
+                key += [cache.code_key(*PLANE_CODE), data.TOLERANCE, data.SMALLEST]
             files[name] = cache.stacked(cache_dir / "motion", key, map(find, arrays[name]))
         else:
             taught = Rule(rule.background or "0", rule.ignore, exact=True)  # an estimate may be ragged, or all object
@@ -87,7 +91,8 @@ def clips(folders: list[Path], source: Source, wanted: Wanted) -> list[Clip]:
 
 
 def built_in(source: Source, wanted: Wanted) -> list[Clip]:
-    folders = toy.write(source.data, wanted.split, source.cache / f"{source.data}{toy.VERSION}", wanted.limit)
+    version = f"_{cache.code_key(data.make_clip, data.paint)}" if source.data == "toy" else toy.VERSION
+    folders = toy.write(source.data, wanted.split, source.cache / f"{source.data}{version}", wanted.limit)
     return clips(folders, source, wanted)
 
 

@@ -110,7 +110,7 @@ def reconstructed_features(
     each = {f"slot {k}": (decode([k])[0] * shares[k].numpy()).astype(np.uint8) for k in shown}
 
     rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
-    for n in range(min(model.rounds(), MOST)):
+    for n in range(min(model.config.iterations + interface.options(model).extra_iterations, MOST)):
         slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
         ids = inference.harden(attention.view(-1, h, w), rgb.shape[:2])
         rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids.numpy())

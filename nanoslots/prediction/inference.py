@@ -17,7 +17,7 @@ from nanoslots import interface
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging, surfaces
-from nanoslots.prediction import tracks
+from nanoslots.prediction import after_training, tracks
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
 Sample = dict[str, Tensor]  # as in data.py, of one frame
@@ -70,7 +70,7 @@ def run_samples(model: Model, samples: Iterable[Sample]) -> Iterator[Frame]:
             out = model(batch, state)
             state = out["state"]
         else:
-            out = model(batch)
+            out = after_training.forward(model, batch)
             order, state = slot_order(out["masks"][0, 0], state)
             out |= {"masks": out["masks"][:, :, order], "slots": out["slots"][:, :, order]}
         for t in range(len(some)):

@@ -47,11 +47,11 @@ def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
     return torch.from_numpy(min(tries, key=lambda found: found[0])[1]).long()
 
 
-def baselines(model: Model, clip: Clip, size: Size) -> dict[str, Tensor]:
+def baselines(model: Model, clip: Clip, size: Size, with_k_means: bool = True) -> dict[str, Tensor]:
     """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
     slots, smooth = model.config.slots, interface.options(model).smooth
     found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
-    if isinstance(model, Pretrained) and len(clip.frames) == 1:
+    if with_k_means and isinstance(model, Pretrained) and len(clip.frames) == 1:
         if "features" in clip.files:
             x = data.read(clip, "features").float()  # (1, h, w, E)
         else:
@@ -142,11 +142,11 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
 
 
 def report(model: Model, clips: list[Clip], source: Source, compare: bool = True) -> Report:
-    """The model's scores. With `compare`, also J and F on real video, the baselines', and its motion masks'."""
+    """The model's scores and the blocks'. With `compare`, also k-means', its motion masks', and on video J and F."""
     drawn = drawings.Drawings(model)
 
     def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
-        others = baselines(model, clip, size) if compare else {}
+        others = baselines(model, clip, size, with_k_means=compare)
         for t, out in enumerate(inference.run_clip(model, clip)):
             drawn.add(clip, t, out)
             found: dict[str, Any] = {"model": inference.id_map(out, size)}

@@ -31,6 +31,7 @@ def percent(scores: dict[str, list[float]]) -> dict[str, float]:
 
 def protocol(model: Model, **facts: Any) -> Report:
     options = interface.options(model)
+    facts |= getattr(model, "after_training", {})
     facts |= {name: x for name, x in checkpoint.changes(model.config).items() if name not in ("masks", "encoder")}
     source = options.masks or options.mask_source or ("attention" if model.temporal else "decoder")
     if "truth" in model.needs:
@@ -92,7 +93,7 @@ def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
     if not (model.temporal or source.whole_clips):
         clips = data.as_photos(clips, model.config.frames)
     if isinstance(model, Pretrained):
-        features.attach(model, clips, None, False, source.cache)
+        features.attach(model, clips, ["features"], None, source.cache)
     return clips
 
 

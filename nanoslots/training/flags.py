@@ -1,16 +1,18 @@
-"""From the flags of train.py to each run's settings: over a preset, or over the run to resume."""
+"""The flags that the package adds to train.py's, and from them each run's settings: new, resumed, or one of --seeds."""
 
 import argparse
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from nanoslots import checkpoint, cli, prepare, toy
-from nanoslots.cli import Parser, Settings
+from nanoslots.cli import Settings
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError
+from nanoslots.prediction import after_training
 
 # These say where and how a run is carried out, and not what it is.
 INCIDENTAL = set("out device workers compile overwrite tensorboard film save_every eval_every".split())
@@ -21,20 +23,52 @@ MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 Run = tuple[Settings, checkpoint.Saved | None]  # with the checkpoint to resume, if there is one
 
 
-def read(make_parser: Callable[[], Parser], models: dict[str, Any], argv: list[str] | None) -> list[Run]:
-    """One run, or one for each of --seeds. With --resume, those that have begun go on."""
-    parser = make_parser()
-    defaults = vars(parser.parse_args([]))
-    unset = argparse.Namespace(**dict.fromkeys(defaults))
-    args, rest = parser.parse_known_args(argv, unset)  # the rest are the model's flags and the data's
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    chosen = defaults | given
-    out = cli.path(given.get("resume") or given.get("out") or f"runs/{chosen['model']}_{chosen['data']}")
-    resumes, seeds = given.pop("resume", None) is not None, given.pop("seeds", None)
+@dataclass
+class More:
+    init_from: str | None = None  # start from this run's weights; frame size and slots may differ
+    partial: bool = False  # with --init_from: take the weights that fit, list the rest
+    save_every: int | None = None  # steps between checkpoints [a tenth of the run, at most 1000]
+    film: bool = False  # also write forming.gif, of the masks as they form in training
+    tensorboard: bool = False  # also write the log for TensorBoard; needs its extra
+    workers: int | None = None  # processes that load data [0 on a CPU, else up to 8]
+    compile: bool = False  # torch.compile: minutes to start, then faster steps
+
+
+def with_more_flags(parser: Any) -> Any:
+    add = parser.add_argument_group("several runs, and stopped ones", argument_default=argparse.SUPPRESS).add_argument
+    add("--seeds", type=int, nargs="+", metavar="N", help="train once for each seed, into the folders OUT/seedN")
+    add("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
+    parser.add_settings("more for the run", More())
+    known = "data", "data_dir", "train_samples", "val_samples"  # train.py has these
+    parser.add_settings("more for the data", Source(), [name for name in vars(Source()) if name not in known])
+    return parser
+
+
+def typed(parser: Any, argv: list[str] | None) -> tuple[Settings, list[str]]:
+    """The flags that were given, without any default; and the words that this parser does not know."""
+    args, rest = parser.parse_known_args(argv, argparse.Namespace(model=None, data=None, preset=None))
+    return {name: x for name, x in vars(args).items() if x is not None}, rest
+
+
+def module_for(settings: Settings, models: dict[str, Any]) -> Any:
+    """A resumed run's model need not be in the table."""
+    module = models.get(settings["model"])
+    if module and module.__name__.removeprefix("nanoslots.") == settings["module"]:
+        return module
+    return checkpoint.module_of(settings)
+
+
+def read(make_parser: Callable, read_flags: Callable, models: dict[str, Any], argv: list[str] | None) -> list[Run]:
+    """One run, or one for each of --seeds. With --resume, those that have begun go on. train.py gives the functions."""
+    parser = with_more_flags(make_parser())
+    first, rest = typed(parser, argv)  # the rest are the model's flags
+    chosen = vars(parser.parse_args([])) | first
+    out = cli.path(first.get("resume") or first.get("out") or f"runs/{chosen['model']}_{chosen['data']}")
+    resumes, seeds = "resume" in first, first.get("seeds")
     if (
-        given.pop("out", None)
-        and resumes
-        and cli.path(args.out).resolve() != (out.parent if out.is_file() else out).resolve()
+        resumes
+        and "out" in first
+        and cli.path(first["out"]).resolve() != (out.parent if out.is_file() else out).resolve()
     ):
         raise InputError(f"--resume goes on in {out}; leave out --out, or use --init_from")
 
@@ -44,16 +78,34 @@ def read(make_parser: Callable[[], Parser], models: dict[str, Any], argv: list[s
             raise InputError(f"{folder} is not a run's own whole checkpoint; use --init_from")
         if saved:
             folder = folder.parent if folder.is_file() else folder
-            settings = saved["settings"] | {"overwrite": False}
+            module = module_for(saved["settings"], models)
+            config = cli.fill(module.Config, saved["settings"])  # it stands in for the preset
+            entry: Any = SimpleNamespace(__name__=module.__name__, preset=lambda *_: config)
+            earlier = saved["settings"] | {"overwrite": False}
         else:
-            settings = from_preset(models[chosen["model"]], chosen)
-        settings = {name: x for name, x in defaults.items() if name not in ("resume", "seeds")} | settings
-        return with_flags(make_parser(), settings | {"out": str(folder)}, given | more, rest, saved), saved
+            entry = module = models[chosen["model"]]
+            earlier = before_flags(module, chosen)
+
+        parser = with_more_flags(make_parser())
+        steps = after_training.offered(module.Config)
+        if steps:
+            parser.add_settings("after training, for the scores and pictures", after_training.Steps(), steps)
+        check_model_flags(parser, rest, module, earlier.get("model", chosen["model"]), models)
+        settings = asdict(More()) | asdict(Source()) | steps | read_flags(parser, {chosen["model"]: entry}, argv)
+        given = typed(parser, argv)[0] | more
+        for name in "resume", "seeds", "out":
+            settings.pop(name, None)
+            given.pop(name, None)
+        if saved and saved["format"] < 3 and earlier["model"] == f"{given.get('model')}_plus":
+            del given["model"]  # the command that began this run still goes on with it
+        settings = with_flags(settings | earlier | {"out": str(folder)}, given, saved)
+        checkpoint.check(settings, module)
+        return settings, saved
 
     if not seeds:
         return [run(out, resumes)]
-    if "seed" in given or len(set(seeds)) < len(seeds):
-        raise InputError("--seeds takes each seed once, and stands in place of --seed")
+    if "seed" in first or len(set(seeds)) < len(seeds) or min(seeds) < 0:
+        raise InputError("--seeds takes seeds of 0 or more, each once, and stands in place of --seed")
     runs = []
     for seed in seeds:
         folder = out / f"seed{seed}"
@@ -69,12 +121,10 @@ def read(make_parser: Callable[[], Parser], models: dict[str, Any], argv: list[s
     return runs
 
 
-def from_preset(module: Any, chosen: Settings) -> Settings:
-    settings = {"model": chosen["model"], "preset": chosen["preset"]}
-    settings["module"] = module.__name__.removeprefix("nanoslots.")
-    settings |= asdict(prepare.preset(chosen["preset"], chosen["data"]))
-    settings |= asdict(module.preset(chosen["preset"], chosen["data"]))
-    if chosen["init_from"] and checkpoint.locate(chosen["init_from"]).exists():
+def before_flags(module: Any, chosen: Settings) -> Settings:
+    """What a new run has besides its model's preset: a slice of the data, and what --init_from brings along."""
+    settings = asdict(prepare.preset(chosen["preset"], chosen["data"]))
+    if chosen.get("init_from") and checkpoint.locate(chosen["init_from"]).exists():
         # Some settings follow the weights: what they have seen, and what the model's file says they depend on.
         earlier = checkpoint.load(chosen["init_from"])["settings"]
         settings["skip_seen"] = earlier.get("skip_seen", False)
@@ -84,16 +134,20 @@ def from_preset(module: Any, chosen: Settings) -> Settings:
     return settings
 
 
-def with_flags(parser: Parser, settings: Settings, given: Settings, rest: list[str], saved: Any) -> Settings:
-    """Only now is it known which flags the model has, and their defaults."""
-    source, config = cli.fill(Source, settings), cli.fill(checkpoint.module_of(settings).Config, settings)
-    settings = settings | asdict(source) | asdict(config)
-    parser.add_settings("data", source, [name for name in asdict(source) if name != "data"])
-    parser.add_settings("the model and its training", config)
-    parser.add_argument("-h", "--help", action="help", help="show this")
-    known = vars(parser.parse_args([]))
-    given = given | {name: x for name, x in vars(parser.parse_args(rest)).items() if name not in known}
+def check_model_flags(parser: Any, words: list[str], module: Any, model: str, models: dict[str, Any]) -> None:
+    """A flag of motok_plus under --model motok, or the like, gets a line that says whose it is."""
+    plus = models.get(f"{model}_plus")
+    if plus is None:
+        return
+    only_plus = {field.name for field in fields(plus.Config)} - {field.name for field in fields(module.Config)}
+    for word in words:
+        flag = word.partition("=")[0]
+        if flag.startswith("--") and flag.removeprefix("--").removeprefix("no-") in only_plus:
+            if flag.removeprefix("--") not in after_training.offered(module.Config):
+                parser.error(f"{flag} is not in the paper's model; add --model {model}_plus")
 
+
+def with_flags(settings: Settings, given: Settings, saved: Any) -> Settings:
     check_data_dir(given, settings)
     if "photos" in given and not (settings | given).get("paste"):
         raise InputError("--photos goes with --model common_fate and a --paste above 0")

@@ -1,6 +1,5 @@
 """A user's own module, tensors or Dataset, as the flags that stand for them."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +11,6 @@ from nanoslots.cli import Settings
 from nanoslots.datasets import arrays
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError
-
-Maker = Callable[[], nn.Module]
 
 
 def data_flags(keywords: Settings) -> tuple[Settings, arrays.Stored | None]:
@@ -34,15 +31,19 @@ def data_flags(keywords: Settings) -> tuple[Settings, arrays.Stored | None]:
     return flags, stored
 
 
-def as_flags(keywords: Settings, models: dict[str, Any]) -> tuple[Settings, dict[str, Any], Maker | None]:
-    """The keywords of train.fit as plain flags; the table of models with the user's in it; and what makes that."""
+def own_model_and_data(keywords: Settings, models: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """The keywords of train.fit as plain values, and the table of models with the user's in it."""
     flags, stored = data_flags(keywords)
+    if flags.get("seeds") is not None:
+        flags["seeds"] = list(flags["seeds"])
+    if flags.get("resume") is False:
+        del flags["resume"]
     model = flags.get("model") or "motok"
-    takes_motion = not isinstance(model, str) or model in ("motok", "common_fate")
+    takes_motion = not isinstance(model, str) or model in ("motok", "motok_plus", "common_fate")
     if stored and stored.has_motion and takes_motion:
         flags.setdefault("motion", "files")
     if isinstance(model, str):
-        return flags, models, None
+        return flags, models
 
     if isinstance(model, nn.Module) and flags.get("seeds"):
         raise InputError("each seed needs new weights, so model must be a function that makes them: lambda: MyModel()")
@@ -58,8 +59,9 @@ def as_flags(keywords: Settings, models: dict[str, Any]) -> tuple[Settings, dict
 
     name = type(module).__name__
     entry = SimpleNamespace(__name__="own_model", Config=own_model.Config, preset=lambda *_: config)
+    entry.Model = lambda config: own_model.to_train(make(), config)
     # Not all code is safe in 16 bits, so a module gets them only if it asks.
-    return {"precision": "float32"} | flags | {"model": name}, models | {name: entry}, make
+    return {"precision": "float32"} | flags | {"model": name}, models | {name: entry}
 
 
 def for_use(module: Any, data: Any, split: str, **flags: Any) -> tuple[Any, Source]:

@@ -7,7 +7,7 @@ import os
 import shlex
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +16,9 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
-from tqdm import tqdm
 
 import data
-from nanoslots import cache, checkpoint, cli, errors, optimize, prepare, visualize
+from nanoslots import cache, checkpoint, cli, errors, own_model, prepare, visualize
 from nanoslots.cli import Settings
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, Stopped, progress
@@ -69,14 +68,14 @@ def in_use(out: Output) -> dict[str, float]:
     return counts
 
 
-def summary(scores: Report) -> list[str]:
-    """A run's last lines. The rest is in metrics.json."""
+def remarks(scores: Report) -> list[str]:
+    """What to say before a run's last scores. The rest is in metrics.json."""
     lines = []
     error = scores.get("drawing", {}).get("error", 0)
     if error > NOT_DRAWN:
         lines.append(f"warning: the slots do not draw the frame: their error is {error:.2f} times its mean colour's")
     if "protocol" not in scores:
-        return [*lines, NO_SCORE]
+        return lines
     facts = scores["protocol"]
     if "uses_labels" in facts:
         lines.append(f"this model uses labels: {facts['uses_labels']}")
@@ -84,9 +83,20 @@ def summary(scores: Report) -> list[str]:
         lines.append(f"left out: {facts['left_out'][0]}")
     if facts["left_out"][1:]:
         lines[-1] += f"; metrics.json names {len(facts['left_out']) - 1} more"
-    titles = {"fg_ari": "FG-ARI", "mbo": "mBO"} if "mbo" in scores else {"mbo_class": "class mBO"}
-    both = [f"{titles[name]} {scores[name]:.1f} (blocks {scores['block_pattern'][name]:.1f})" for name in titles]
-    return [*lines, f"{', '.join(both)}, on {facts['samples']} samples ({facts['split']})"]
+    if "mbo" not in scores:
+        blocks = scores["block_pattern"]["mbo_class"]
+        counted = f"{facts['samples']} samples ({facts['split']})"
+        lines.append(f"class mBO {scores['mbo_class']:.1f} (blocks {blocks:.1f}), on {counted}")
+    return lines
+
+
+def restore(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Fused Adam ignores strides, and devices lay weights out differently. So each moment takes its weight's layout."""
+    optimizer.load_state_dict(saved)
+    for weight, state in optimizer.state.items():
+        for name, moment in state.items():
+            if moment.shape == weight.shape and name != "step":
+                state[name] = torch.empty_like(weight).copy_(moment)
 
 
 class Record:
@@ -110,7 +120,7 @@ class Record:
     def __enter__(self) -> "Record":
         if RANK > 0:
             return self
-        s, machine = self.settings, self.machine
+        s = self.settings
         with ExitStack() as stack:
             stack.enter_context(claim(self.out))
             if not (self.saved or s["overwrite"]) and (self.out / "checkpoint.pt").exists():
@@ -124,7 +134,6 @@ class Record:
                     raise FileExistsError(f"{self.out} has a {name} of its own; change --out, or add --overwrite")
             if s["tensorboard"]:
                 import tensorboard  # noqa: F401  # if it is missing, say so before any download
-            print(f"{s['model']} on {s['data']}, preset {s['preset']}, device {machine.device}, {machine.dtype}")
             if s["preset"] == "paper" and not self.saved:
                 print(prepare.cost(self.source, s["steps"]), flush=True)
             self.stack = stack.pop_all()
@@ -144,12 +153,16 @@ class Record:
             for file in self.out.glob(pattern):
                 file.unlink()
 
-    def prepare(self, model: Model, batches: data.Batches) -> None:
-        """Get the validation samples, and check that a resumed run has what it had."""
-        self.model, self.batches = model, batches
+    def find_samples(self, model: Model) -> None:
+        """The validation samples: those to score, and those to show."""
+        self.model = model
         shown = prepare.clips(self.val_source, "val", model)
         self.scored = samples.for_model(model, shown, self.val_source)
         self.shown = shown or prepare.clips(self.source, "train", model)
+
+    def check_data(self, batches: data.Batches) -> None:
+        """A resumed run must have what it had."""
+        model, self.batches = self.model, batches
         frames, looks = sum(len(clip.frames) for clip in batches.clips), thumbnails(batches.clips)
         self.facts: dict[str, Any] = {"frames": frames, "looks": looks, "encoder": checkpoint.encoder_checksum(model)}
         self.facts["split"] = samples.split_name(self.val_source)
@@ -162,14 +175,14 @@ class Record:
         if before["looks"].shape != looks.shape or (before["looks"] - looks).abs().max() > 0.02:
             raise InputError(f"{self.out} cannot go on: these are not the frames that it trained on; {cure}")
 
-    def start(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self.optimizers = optimizers
+    def start(self, optimizers: list[Any], scaler: Any, checkpoint_of: Callable[[int], checkpoint.Saved]) -> None:
+        self.optimizers, self.scaler, self.checkpoint_of = optimizers, scaler, checkpoint_of
         if self.saved:
-            *states, scaler = self.saved["optimizers"]
+            *states, scaler_state = self.saved["optimizers"]
             for optimizer, state in zip(optimizers, states, strict=True):
-                optimize.restore(optimizer, state)
-            if scaler:  # one that was off has no state
-                self.machine.scaler.load_state_dict(scaler)
+                restore(optimizer, state)
+            if scaler_state:  # one that was off has no state
+                scaler.load_state_dict(scaler_state)
         if RANK == 0:
             learned = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
             counts = f"{len(self.batches.clips)} samples to train on, {len(self.scored)} to score"
@@ -243,7 +256,7 @@ class Record:
         c = self.model.config
         columns = ["loss", *(f"loss_{name}" for name in self.latest["losses"])]
         row = dict(zip(columns, torch.tensor(self.recent).mean(0).tolist(), strict=True))
-        row["lr"] = c.lr * optimize.lr_share(self.step - 1, c)
+        row["lr"] = self.optimizers[0].param_groups[0]["lr"]
         row["samples_per_second"] = len(self.recent) * c.batch_size / (time.perf_counter() - self.clock)
         if RANK == 0:
             self.log.append({"step": self.step})
@@ -277,48 +290,38 @@ class Record:
         self.read_losses()
         if RANK > 0:
             return
-        weights = checkpoint.weights(self.model)
-        if not all(x.isfinite().all() for x in weights.values()):
+        content = self.checkpoint_of(self.step)
+        if isinstance(self.model, own_model.Adapter):
+            content["weights"] = checkpoint.weights(self.model)
+        if not all(x.isfinite().all() for x in content["weights"].values()):
             raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
         # All randomness is drawn from the seed and the step, so those two are the random state.
-        content = {"settings": self.settings, "step": self.step, "weights": weights, "log": self.log}
-        content["optimizers"] = [*(part.state_dict() for part in self.optimizers), self.machine.scaler.state_dict()]
+        content["log"] = self.log
+        content["optimizers"] = [*(part.state_dict() for part in self.optimizers), self.scaler.state_dict()]
         checkpoint.save(self.out / "checkpoint.pt", content | self.facts | {"filmed": self.filmed})
         self.saved_step = self.step
 
-    def score(self, final: bool = False) -> Report:
-        """Score into the log's last row, and draw. Only the final scores have baselines beside them."""
-        if RANK > 0:
-            return {}
-        self.model.eval()
+    def report(self, plain: Report, is_last: bool) -> Report:
+        """The full report, around any `plain` scores of train.py. It goes into the log's last row, and is drawn."""
         if self.scored:
-            scores = discovery.report(self.model, self.scored, self.val_source, compare=final)
+            scores = discovery.report(self.model, self.scored, self.val_source, compare=is_last)
         else:
             few = [replace(clip, frames=clip.frames[:48]) for clip in self.shown[:8]]
             scores = {"note": NO_SCORE} | drawings.report(self.model, few)
+        if "mbo" in plain and "fg_ari_with_objects" not in scores:  # else the protocol counts empty samples too
+            scores |= {name: plain[name] for name in ("fg_ari", "mbo")}
+            scores["block_pattern"] |= plain["block_pattern"]
+
         drawing = {f"drawing_{name}": x for name, x in scores.get("drawing", {}).items()}
         self.extend_row({name: x for name, x in scores.items() if isinstance(x, float)} | drawing)
-        visualize.masks(self.model, self.shown, self.out)
+        visualize.masks(self.model, self.shown, self.out, with_png=not plain)
         visualize.curves(self.log, self.out)
-        self.model.train()
-        if not final:
-            row = self.log[-1]
-            shown = [name for name in ("step", "loss", "fg_ari", "mbo", "drawing_error") if name in row]
-            tqdm.write(", ".join(f"{name} {row[name]:.6g}" for name in shown) + f" ({self.facts['split']})")
         self.clock = time.perf_counter()
-        return scores
-
-    def finish(self) -> Report:
-        self.bar.close()
-        scores = self.score(final=True)
-        if RANK == 0:
-            self.write_json("metrics.json", scores)
+        if is_last:
             self.save()  # its log now has the scores
             self.write_log()
-            self.model.eval()  # a user's module is now ready to use
-            further = ""
             if self.settings["preset"] == "quick" and self.settings["module"] != "own_model":
-                further = "; to go further, --preset gpu takes about an hour on a GPU"
-            print(*summary(scores), sep="\n")
-            print(f"look at {self.out / 'masks.png'}{further}")
+                print("to go further, --preset gpu takes about an hour on a GPU")
+            for line in remarks(scores):
+                print(line)
         return scores
