@@ -577,9 +577,8 @@ class MoTok(nn.Module):
         if memory is None:
             memory = for_convolutions(encoded.new_zeros(B, self.project.in_features, h, w))
             # Ours. In a short training clip the memory would be almost empty, and a long clip fills it.
-            with torch.no_grad():
-                for _ in range(self.config.warm_memory):
-                    memory = self.conv_gru(encoded, memory)
+            for _ in range(self.config.warm_memory):
+                memory = self.conv_gru(encoded, memory).detach()
         remembered = self.conv_gru(encoded, memory)  # (B, memory, h, w)
         features = self.project(remembered.flatten(2).mT).relu()  # (B, N, D)
         # Convolutions cannot tell two like objects apart. Their positions can.

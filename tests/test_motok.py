@@ -433,3 +433,12 @@ def test_a_warm_memory_is_that_of_a_clip_whose_first_frame_stood_still():
     video = batch()["video"]
     warm = plain(warm_memory=2).eval().track(video)["features"]
     assert_close(warm, plain().eval().track(video[:, [0, 0, 0, 1, 2]])["features"][:, 2:])
+
+
+def test_a_warm_memory_still_learns_in_half_precision():
+    """Autocast keeps its copies of the weights, and one that was made under no_grad has no gradient."""
+    model = plain(warm_memory=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(batch())["loss"]
+    loss.backward()
+    assert model.conv_gru.gates.weight.grad.any()
