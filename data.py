@@ -267,6 +267,10 @@ def npy_clips(folders: list[Path], names: list[str], motion: str, scratch: Path)
         length = len(open_array(folder / "rgb.npy"))
         files = {name: folder / f"{stems[name]}.npy" for name in names}
         arrays = {name: open_array(path, length) for name, path in files.items()}
+        for name, array in arrays.items():
+            is_ids = name in IDS and files[name].stem != "forward_flow"
+            if is_ids and (array.min() < 0 or (array % 1).any()):
+                raise InputError(f"{files[name]} must hold ids: whole numbers, with 0 for the background")
         if "motion" in names and motion == "plane":
             files["motion"] = scratch / f"motion{number}.npy"
             np.save(files["motion"], [off_plane_objects(flow) for flow in arrays["motion"]])

@@ -90,7 +90,7 @@ def preset(name: str, data: str) -> Config:
 
     c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
     c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
-    c = replace(c, optimizer="muon", sample=32, final_norm=True)
+    c = replace(c, optimizer="muon", sample=32, final_norm=True)  # Ours.
     if name == "gpu":
         c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
         c = replace(c, frames=6 if data.startswith("movi") else 1, sample=64)

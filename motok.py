@@ -22,7 +22,7 @@ the slot dimension D, M tokens of dimension E, C motion segments. Formulas write
 the slots and A for their attention masks, which the paper calls W; its map F is `decoded`.
 
 As in the authors' code, each |a - b| of Eq. 7-9 is a mean square, a slot is updated by a GRU, the slots attend
-to each other between frames, and the first frame is read twice. The other departures from the paper end the file.
+to each other between frames, and the first frame is read more than once. The other departures end the file.
 """
 
 from dataclasses import dataclass, replace
@@ -55,7 +55,7 @@ class Config:
     tokens: int = 64  # size of the codebook; more for richer scenes
     token_dim: int = 64  # the token dimension, and the width of the VQ-VAE and pixel decoder
 
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see data.py
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see docs/data.md
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     redraw_weight: float = 1.0  # of the slots' reconstruction loss; raise it if they draw nothing
@@ -97,10 +97,12 @@ def preset(name: str, data: str) -> Config:
     c = sizes(name, data)
     if name == "paper":
         return c
+
+    # Ours: the aids at the end of Config, another optimiser, and other weights for the losses.
     c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
     c = replace(c, dice=0.25, ramp=0.15, head_start=True)
     c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
-    # redraw_weight multiplies both halves of Eq. 8. So with 12 and 1 / 12, the tokens get the paper's pull.
+    # redraw_weight multiplies both halves of Eq. 8. Since 12 x 0.083 = 1, the tokens get the paper's pull.
     return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
 
 
@@ -109,6 +111,8 @@ def sizes(name: str, data: str) -> Config:
     paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if data in ("coco", "voc"):  # photos do not move
         paper = replace(paper, frames=1, motion="none")
+    if data in ("toy", "npy"):  # data.py finds these motion masks by itself
+        paper = replace(paper, motion="plane")
     if name == "paper":
         # On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
         driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
@@ -120,11 +124,9 @@ def sizes(name: str, data: str) -> Config:
 
     c = replace(paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, height=64, width=64)
     c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=2e-3, warmup=40, schedule="linear")
-    if data in ("toy", "npy"):
-        c = replace(c, motion="plane")
-    elif data.startswith(("movi", "scenes")):
-        # Many small objects need the full size. Few of them move, so the camera's parallax outlines the rest.
-        c = replace(c, slots=paper.slots, height=128, width=128, memory=16, steps=1350, motion="parallax")
+    if data.startswith(("movi", "scenes")):
+        # Many small objects need the full size. Few of them move, so (ours) parallax outlines the rest.
+        c = replace(c, slots=paper.slots, height=128, width=128, memory=16, steps=1400, motion="parallax")
     elif data in ("folder", "davis"):
         c = replace(c, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
     elif data == "tri_pd":
@@ -139,6 +141,8 @@ def sizes(name: str, data: str) -> Config:
         return replace(c, height=2 * c.height, width=2 * c.width, frames=3, batch_size=4)
     return replace(c, batch_size=48 // c.frames)
 
+
+INHERITED = "channels", "token_dim"  # --init_from takes these from its checkpoint
 
 # ---- Encoder (Section 3.1) ---------------------------------------------------------------------
 
@@ -191,10 +195,13 @@ def resnet(channels: int, blocks: int) -> nn.Sequential:
 class Queries(nn.Module):
     """P: a learned position embedding. In a decoder, each position asks the slots with its own what is there."""
 
-    def __init__(self, dim: int, h: int, w: int) -> None:
+    def __init__(self, dim: int, h: int, w: int, fine: bool = False) -> None:
         super().__init__()
         # Random waves: neighbours start out alike, which white noise would take long to learn.
-        waves = torch.sin(coordinates(h, w) @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
+        frequencies = torch.randn(2, dim) * 2
+        if fine:  # Ours, with head_start. Small objects are drawn sooner from some short waves among the long.
+            frequencies = F.normalize(frequencies, dim=0) * torch.linspace(1, 7, dim)
+        waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
         self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
 
     def forward(self, grid: Tensor) -> Tensor:
@@ -388,9 +395,9 @@ class TransformerDecoder(nn.Module):
 class PerceiverDecoder(nn.Module):
     """Algorithm 1. The slots attend to each other and the positions only read: K x K + N x K."""
 
-    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
+    def __init__(self, dim: int, outputs: int, h: int, w: int, fine: bool = False) -> None:
         super().__init__()
-        self.queries = Queries(dim, h, w)
+        self.queries = Queries(dim, h, w, fine)
         self.mix = self_attention(dim)
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
         self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
@@ -563,7 +570,7 @@ class MoTok(nn.Module):
         if c.decoder == "transformer":
             return TransformerDecoder(c.dim, c.token_dim, h, w)
         if c.decoder == "perceiver":
-            return PerceiverDecoder(c.dim, c.token_dim, h, w)
+            return PerceiverDecoder(c.dim, c.token_dim, h, w, fine=c.head_start)
         raise ValueError(f"--decoder {c.decoder} is not built anywhere; add it to make_decoder")
 
     def encode(self, video: Tensor) -> Tensor:
@@ -615,7 +622,8 @@ class MoTok(nn.Module):
         out: dict[str, Any] = {}
         for name in ("features", "slots", "masks"):
             out[name] = torch.stack([past[name] for past in history], 1)
-        out["early_masks"] = reads_masks[: -len(history)]  # of the first frame's reads, but for its last
+        early_reads = len(reads_masks) - len(history)  # those of a clip's first frame, but for its last
+        out["early_masks"] = reads_masks[:early_reads]
         return out | {"masks": out["masks"].unflatten(3, encoded.shape[3:]), "state": state}
 
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
@@ -648,7 +656,7 @@ class MoTok(nn.Module):
             cost = cost + self.config.dice * dice_loss(masks, moving)
 
         # Ours. Eq. 1 matches each frame alone, so slots could swap their objects for free. This term makes
-        # a segment prefer the slot that was there before. It has no gradient, and only steers the matching.
+        # a segment prefer the slot that was there before. It shows in the logged loss, but has no gradient.
         if self.config.link and before is not None:
             cost = cost + 0.3 * dice_loss(before.detach(), moving)
         return matched_loss(cost, moving)
@@ -676,7 +684,7 @@ class MoTok(nn.Module):
         # them before the decoder has a use for them. With a ramp, drawing is learned first, and outlines after.
         if c.ramp:
             done = self.clips_seen / (c.ramp * c.steps * c.batch_size)
-            motion = motion * done.clamp(max=1) ** 3
+            motion = motion * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
         return {"motion": motion, "early": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
 
     def forward(self, batch: dict[str, Tensor], state: State | None = None) -> dict[str, Any]:
@@ -690,7 +698,7 @@ class MoTok(nn.Module):
         if "motion" in batch:
             most = max(32, self.config.slots + 8)  # to count the segments would make the host wait for a GPU
             losses |= self.motion_losses(out, segments(batch["motion"].flatten(0, 1), most))
-            if self.config.ramp and self.training:
+            if self.config.ramp and self.training:  # Ours. On several GPUs, each sees a part of the batch.
                 processes = dist.get_world_size() if dist.is_initialized() else 1
                 self.clips_seen.add_(len(batch["video"]) * processes)
 
@@ -715,7 +723,7 @@ Model = MoTok  # the name by which train.py builds a file's model
 # ---- Lesser departures from the paper -----------------------------------------------------------
 # Where the authors' code adds to the paper or differs from it, this file follows the code in these:
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
-#   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice.
+#   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice, or `first_reads` times.
 #   - The norms of Eq. 7-9 are mean squares, and the cross-entropy of Eq. 2 is a mean over positions.
 #     Eq. 9 is thus a mean over M x M numbers, and far weaker than the paper's norm of them would be.
 #   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks a side.
@@ -724,7 +732,7 @@ Model = MoTok  # the name by which train.py builds a file's model
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
 #     code averages masks and sums clips, so that its loss grows with the batch.
 # It departs from both in these:
-#   - `--motion` finds the motion masks by geometry, not with a trained detector. They are
+#   - By default the motion masks come from geometry, not from a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
 #   - The slots attend to each other before every read, in a stock pre-norm layer; the code does
 #     so only between frames.

@@ -33,7 +33,8 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 # The seam. In the whole project, the package `nanoslots` adds more models and data sets, logs, resuming and
-# several GPUs. It does so only where this file says `extras`. You can skip those lines when you read.
+# several GPUs. It does so only where this file says `project` or `extras`. You can skip those lines.
+# This file is inside that package once it is installed, and beside it in a clone.
 WHOLE_PROJECT = __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath("training").is_dir()
 if WHOLE_PROJECT:
     from nanoslots.training import extras as project
@@ -102,7 +103,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, title: str, settings: Any, only: Iterable[str] = (), defaults: bool = True) -> None:
         """One flag for each field of a dataclass instance. The result of parsing has only those that are given."""
-        comments: dict[str, str] = {}
+        comments: dict[str, str] = {}  # from the lines "name: type = default  # comment"
         for kind in reversed(type(settings).__mro__):
             with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
                 comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
@@ -211,7 +212,7 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def at_full_speed(model: Any, device: torch.device) -> Iterator[None]:
-    """Move the model to the device, and set PyTorch up for fast steps. None of this changes what is learned."""
+    """Move the model to the device, and set PyTorch up for fast steps."""
     # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
     # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
     is_safe = device.type != "mps" and getattr(model, "channels_last", True)
@@ -254,6 +255,8 @@ def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip
     for split in ("train", "val"):
         count = settings[f"{split}_samples"]
         if settings["data"] == "toy":
+            if (split, settings["preset"]) == ("train", "gpu"):  # a long run needs more clips
+                count = count or 10_000
             folders[split] = data.toy_folders(scratch, split, count)
         else:
             folders[split] = data.npy_folders(Path(settings["data_dir"]).expanduser(), split)[:count]
@@ -453,18 +456,20 @@ def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tupl
 
 def score(model: Any, clips: list[Clip]) -> Scores:
     """FG-ARI and mBO in percent, beside those of a block pattern that never looks at the frames."""
-    ours: list[list[float]] = []
-    blind: list[list[float]] = []
+
+    def both_scores(pred: Any, truth: Tensor) -> list[float]:
+        pairs = metrics.cells(metrics.overlaps(pred, truth))  # far shorter than a clip, with the same scores
+        return [metrics.fg_ari(*pairs), metrics.mbo(*pairs)]
+
+    ours, blind = [], []
     for clip in clips:
         truth = data.read(clip, "truth")  # (T, H, W)
         size = truth.shape[1], truth.shape[2]
         pred, _ = find_objects(model, clip, clip.frames, size)
         blocks = np.broadcast_to(metrics.block_pattern(*size, model.config.slots), truth.shape)
-        for rows, ids in (ours, pred), (blind, blocks):
-            table = metrics.overlaps(ids, truth)
-            if table[1:].any():  # a sample without objects has no score
-                pairs = metrics.cells(table)
-                rows.append([metrics.fg_ari(*pairs), metrics.mbo(*pairs)])
+        if ((truth != 0) & (truth != metrics.VOID)).any():  # a sample without objects has no score
+            ours.append(both_scores(pred, truth))
+            blind.append(both_scores(blocks, truth))
     if not ours:
         return {"note": "there is no score, as this data has no masks of objects"}
 
@@ -479,7 +484,8 @@ def score(model: Any, clips: list[Clip]) -> Scores:
 @torch.no_grad()
 def picture(model: Any, clips: list[Clip]) -> Image.Image:
     """A row for the middle frame of each clip. Look at it before you trust a score."""
-    height, width = size = 160, 160 * model.config.width // model.config.height
+    size = 160, 160 * model.config.width // model.config.height
+    height, width = size
     sheet = Image.new("RGB", (4 * (width + 2), len(clips) * (height + 16)), "white")
     for row, clip in enumerate(clips):
         frames = clip.frames[: len(clip.frames) // 2 + 1]
@@ -531,6 +537,9 @@ def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: 
 # ---- A whole run -------------------------------------------------------------------------------
 
 
+FILES = "checkpoint.pt", "metrics.json", "masks.png"
+
+
 def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = None) -> Scores:
     """Train with these settings, and return the final scores. `extras` is the package's part in this run."""
     out, steps, seed = Path(settings["out"]).expanduser(), settings["steps"], settings["seed"]
@@ -540,8 +549,8 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
     rank, processes = 0, 1
     if extras:  # it claims the run's folder. Under torchrun there is a process for each GPU, and rank 0 writes
         rank, processes = extras.begin(device)
-    elif any(out.glob("*")) and not settings["overwrite"]:
-        raise InputError(f"{out} is not empty; change --out, or add --overwrite")
+    elif any((out / name).exists() for name in FILES) and not settings["overwrite"]:
+        raise InputError(f"{out} holds a run already; change --out, or add --overwrite")
     micro_batches = settings["grad_accum"]
     batch_size, rest = divmod(settings["batch_size"], processes * micro_batches)
     if rest:
@@ -564,7 +573,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
             batches = make_batches(model, clips, batch_size, seed, partial(data.store_features, scratch=Path(scratch)))
         shown = val_clips or clips
 
-        # The optimisers. Small gradients round to 0 in float16, so there a scaler multiplies the loss.
+        # The optimisers.
         optimizers = make_optimizers(model)
         scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         step, wrapped = 0, model
@@ -575,9 +584,8 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         schedule = [lr_factor(later, model.config) for later in range(step, steps)]
         out.mkdir(parents=True, exist_ok=True)
 
-        # The steps. Noise, such as DINOSAUR's first slots, is drawn from the step's number. So a run
-        # that is stopped and resumed ends with the very same weights as one that is not.
-        torch.manual_seed((seed * 10**7 + step) * processes + rank)
+        # The steps.
+        seed_noise(seed, step, rank, processes)
         for outs in descend(wrapped, on_device, optimizers, schedule, model.config.clip, micro_batches, dtype, scaler):
             step += 1
             is_scored = step % eval_every == 0 or step == steps
@@ -588,19 +596,26 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
                 if not math.isfinite(loss):
                     raise InputError(f"the loss is not finite at step {step}; try a lower --lr")
                 print(f"step {step} of {steps}, loss {loss:.4g}", flush=True)
+                if not extras:  # else it is saved already, with what --resume needs
+                    torch.save(checkpoint_of(model, settings, step), out / "checkpoint.pt")
                 if step < steps:
                     report(model, val_clips, shown, out, extras, is_last=False)
-            torch.manual_seed((seed * 10**7 + step) * processes + rank)
+            seed_noise(seed, step, rank, processes)
         if rank > 0:
             return {}
 
-        # The checkpoint, and the final scores. The package has saved it already, with what --resume needs.
-        if not extras:
-            torch.save(checkpoint_of(model, settings, step), out / "checkpoint.pt")
+        # The final scores. They get their file's name only when they are written in full.
         scores = report(model, val_clips, shown, out, extras, is_last=True)
-    (out / "metrics.json").write_text(json.dumps(scores, indent=2))
+        (out / ".draft-metrics.json").write_text(json.dumps(scores, indent=2))
+        (out / ".draft-metrics.json").replace(out / "metrics.json")
     print(f"look at {out / 'masks.png'}")
     return scores
+
+
+def seed_noise(seed: int, step: int, rank: int, processes: int) -> None:
+    """Noise, such as DINOSAUR's first slots, depends only on the step and the process. So a run
+    that is stopped and resumed ends with the very same weights as one that is not."""
+    torch.manual_seed((seed * 10**7 + step) * processes + rank)
 
 
 def checkpoint_of(model: Any, settings: Settings, step: int) -> dict[str, Any]:
@@ -641,6 +656,8 @@ def main(argv: list[str] | None = None) -> None:
         if sys.flags.dev_mode or not is_input:
             raise
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

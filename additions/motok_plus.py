@@ -50,11 +50,11 @@ INHERITED = "channels", "token_dim", "guide", "colour", "ramp"  # --init_from ta
 def preset(name: str, data: str) -> Config:
     """The sizes of motok.py, with the additions that suit the data."""
     c = Config(**asdict(motok.sizes(name, data)))
+    if c.motion == "plane":
+        c = replace(c, motion="flow")
     if name == "paper":
         return c
 
-    if data in ("toy", "npy"):
-        c = replace(c, motion="flow")
     if data == "shapes" and name == "quick":
         c = replace(c, steps=2400)
     if data.startswith(("movi", "scenes")):  # single frames, which leaves time for more steps or clips
@@ -337,6 +337,8 @@ class Model(MoTok):
         self.centroids = Centroids(self.config.dim, self.config.locality) if self.config.centroids else None
         if self.config.guide:
             return GuidedDecoder(self.config.dim, self.config.token_dim, h, w)
+        if self.config.decoder == "perceiver":  # here fine waves are not a part of --head_start
+            return PerceiverDecoder(self.config.dim, self.config.token_dim, h, w)
         return super().make_decoder(h, w)
 
     def encode(self, video: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Measure the rows of docs/results.md. Stop it at any time: it goes on where it was.
 
-    python benchmarks/results.py shapes coco_refine     measure these, and print their figures beside ours
+    python benchmarks/results.py motok_toy dinosaur     measure these, and print their figures beside ours
     python benchmarks/results.py                        every row that has no figures yet
     python benchmarks/results.py --tables_only
 

@@ -145,8 +145,11 @@ def load(run: str | Path) -> dict[str, Any]:
 
 def restore(model: Model, content: Saved, partial: bool = False) -> None:
     """Load weights, also into a model with another frame size or number of slots. With `partial`, those that fit."""
-    saved = content["weights"]
-    own, fitted, others = weights(model), dict(saved), []
+    own, saved = weights(model), dict(content["weights"])
+    if ("clips_seen" in own) != ("clips_seen" in saved):  # only one of the two has MoTok's --ramp, which counts them
+        own.pop("clips_seen", None)
+        saved.pop("clips_seen", None)
+    fitted, others = dict(saved), []
     if not any(name.startswith("frozen.") for name in saved):  # such a checkpoint leaves them to the model
         own = {name: x for name, x in own.items() if not name.startswith("frozen.")}
     for name in sorted(own.keys() | saved.keys()):

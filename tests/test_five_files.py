@@ -83,12 +83,18 @@ def test_alone_they_end_with_the_weights_and_scores_of_the_whole_project(model, 
         ("--data npy --data_dir floats", "save it as uint8"),
         ("--motion parallax", "needs the whole project"),
         ("--height 30", "multiples of 4"),
-        ("--out floats", "not empty"),
+        ("--data npy --data_dir negative --motion none", "must hold ids"),
+        ("--out floats", "holds a run already"),
     ],
 )
 def test_alone_bad_input_gets_one_line(flags, cause, alone, tmp_path):
     (clip := tmp_path / "alone/floats/train/0").mkdir(parents=True)
     np.save(clip / "rgb.npy", np.zeros((2, 8, 8, 3)))
+    (tmp_path / "alone/floats/masks.png").touch()
+    for split in "train", "val":
+        (clip := tmp_path / f"alone/negative/{split}/0").mkdir(parents=True)
+        np.save(clip / "rgb.npy", np.zeros((2, 8, 8, 3), np.uint8))
+        np.save(clip / "segment.npy", np.full((2, 8, 8), -1))
     done = alone(*flags.split())
     assert done.returncode and cause in done.stderr and len(done.stderr.splitlines()) == 1
 

@@ -163,7 +163,7 @@ def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, m
         motok_plus, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
     )
     with pytest.raises(SystemExit) as stop:
-        run("--steps", 9, "--eval_every", 2, name="my run")
+        run("--model", "motok_plus", "--steps", 9, "--eval_every", 2, name="my run")
     assert shlex.split(stop.value.code.partition("with ")[2]) == ["--resume", str(tmp_path / "my run")]
     assert tables.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
 

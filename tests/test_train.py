@@ -174,6 +174,11 @@ def test_a_run_is_not_overwritten_or_changed_by_accident(run):
     assert "damaged" in fails(run, "--resume")
 
 
+def test_init_from_takes_the_widths_along_and_may_drop_the_ramp(run):
+    second = run("--init_from", run("--channels", 8), "--ramp", 0, name="second")
+    assert checkpoint.load(second)["settings"]["channels"] == 8 and "clips_seen" not in weights(second)
+
+
 def test_init_from_another_frame_size(run):
     first = run()
     second = run("--init_from", first, "--height", 32, "--width", 96, "--slots", 10, "--lr", 1e-9, name="second")

@@ -1,6 +1,6 @@
 """A frozen encoder's features, computed once and kept on disk: one file for each view of each photo or clip."""
 
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,23 +14,24 @@ from nanoslots.interface import Model, Pretrained
 from nanoslots.prediction import inference
 
 
-def folder_for(model: Model, size: Size, cache_dir: Path) -> Path:
-    """Where the features at this size are kept. After an edit to the encoder's code, that is a new folder.
-
-    The edit shows in the features of one fixed picture, which are kept in each folder.
-    """
+def probe(model: Model, size: Size) -> np.ndarray:
+    """The features of one fixed picture. Each folder keeps them, so that an edit to the encoder's code is noticed."""
     assert isinstance(model, Pretrained)
     noise = torch.rand(1, 1, 3, *size, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        probe = model.encode(noise.to(interface.device_of(model)))[0].float().cpu().numpy()
-    name = cache.key(model.frozen_encoder().file, interface.options(model).feature_key, size)
-    folder = cache_dir / "features" / name
-    for version in count(2):
-        kept = np.load(cache.stacked(folder, ["probe"], probe))
-        # Another device rounds a little differently.
-        if kept.shape == probe.shape and not np.linalg.norm(kept - probe) > 0.003 * np.linalg.norm(kept):
+        return model.encode(noise.to(interface.device_of(model)))[0].float().cpu().numpy()
+
+
+def folder_for(first: Path, probed: np.ndarray) -> Path:
+    """`first`; or if other code made the features there, the same name with _2, _3 and so on."""
+    folder, version = first, 1
+    while (folder / "probe.npy").exists():
+        kept = np.load(folder / "probe.npy")
+        tolerance = 0.003 * np.linalg.norm(kept)  # another device rounds a little differently
+        if kept.shape == probed.shape and np.linalg.norm(kept - probed) <= tolerance:
             break
-        folder = folder.with_name(f"{name}_{version}")
+        version += 1
+        folder = first.with_name(f"{first.name}_{version}")
     return folder
 
 
@@ -45,11 +46,15 @@ def attach(model: Model, clips: list[Clip], names: list[str], size: Size | None,
     views: list[tuple[Clip, str, Path]] = []
     todo: dict[Size, dict[Path, tuple[Clip, str]]] = {}  # only frames of one size can share a batch
     folders: dict[Size, Path] = {}
+    probes: dict[Path, np.ndarray] = {}
     needed = 0
     for clip in clips:
         own_size, thin = size or inference.clip_size(model, clip), data.thinned(clip, options.vit_every)
         if own_size not in folders:
-            folders[own_size] = folder_for(model, own_size, cache_dir)
+            probed = probe(model, own_size)
+            first = cache_dir / "features" / cache.key(vit.file, options.feature_key, own_size)
+            folders[own_size] = folder_for(first, probed)
+            probes[folders[own_size] / "probe.npy"] = probed
         for name in names:
             path = folders[own_size] / f"{cache.key(clip.files['video'], thin.frames, name)}.npy"
             views.append((clip, name, path))
@@ -60,6 +65,9 @@ def attach(model: Model, clips: list[Clip], names: list[str], size: Size | None,
         print(f"features are computed live: their cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return False
 
+    for path, probed in probes.items():
+        if not path.exists():
+            cache.write_frames(path, probed)
     for own_size, missing in todo.items():
         title, total = f"caching {needed / 1e9:.1f} GB of features", sum(len(c.frames) for c, _ in missing.values())
         rows = iter(progress(data.encoded(model, list(missing.values()), own_size), title, total=total))

@@ -21,14 +21,9 @@ FROM_FLOW: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "salient": motion.outlined_objects,
 }
 MOTION_FILES = data.MOTION_FILES | dict.fromkeys(FROM_FLOW, "forward_flow")
-PLANE_CODE = (
-    data.off_plane_objects,
-    data.camera_flow,
-    data.trust,
-    data.split_by_flow,
-    data.connected,
-    data.largest_first,
-)
+# All of those build on these functions of data.py, which a student may edit.
+MOTION_CODE = data.off_plane_objects, data.split_by_flow, data.connected, data.largest_first
+CAMERA_CODE = data.camera_flow, data.geometry, data.trust, data.median, data.length
 
 
 def estimated(frames: np.ndarray, name: str, source: str) -> Iterator[np.ndarray]:
@@ -71,8 +66,7 @@ def clip(folder: Path, names: list[str], source: str, cache_dir: Path, rule: Rul
         if name == "motion" and source in FROM_FLOW:
             find = FROM_FLOW[source]
             key = [files[name], motion.VERSION, find.__name__]
-            if source == "plane":
-                key += [cache.code_key(*PLANE_CODE), data.TOLERANCE, data.SMALLEST]
+            key += [cache.code_key(*MOTION_CODE, *CAMERA_CODE), data.TOLERANCE, data.SMALLEST]
             files[name] = cache.stacked(cache_dir / "motion", key, map(find, arrays[name]))
         else:
             taught = Rule(rule.background or "0", rule.ignore, exact=True)  # an estimate may be ragged, or all object
