@@ -356,6 +356,7 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam([{"params": list(learned.values()), "peak": c.lr}, *parts], fused=True)]
 
     # It may also name `slow_parts`, whose matrices get a factor on Muon's learning rate, and do not shrink.
+    # Biases, norms, codebooks and very thin matrices stay with Adam.
     slow_parts = getattr(model, "slow_parts", ())
     matrices, slow, rest = [], [], []
     for name, weight in learned.items():
@@ -563,7 +564,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         extras.restore(model)
     model.train()
 
-    with at_full_speed(model, device), tempfile.TemporaryDirectory() as scratch:
+    with at_full_speed(model, device), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         # The data. Toy clips, motion masks and features go into a scratch folder, or into the package's cache.
         if extras:
             clips, val_clips = extras.find_clips(model)
