@@ -52,9 +52,7 @@ class Config:
     dim: int = 64  # the slot dimension; a multiple of 8
     hidden: int = 128  # width of the decoder
     sample: int = 32  # patches that the slots must reconstruct in each frame
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all"] = (
-        "salient"  # its masks; see motion.py
-    )
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all"] = "salient"  # see docs/data.md
     motion_weight: float = 4.0  # of the loss that the masks teach, against reconstruction
     decay: float = 0.003  # keeps the foreground's weights small; less for many videos, or many kinds of object
     regroup: bool = True  # a frame gets as many slots as it has objects, which get lasting ids; see `regroup`

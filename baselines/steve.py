@@ -47,9 +47,7 @@ class Config:
 
     slots: int = 24  # the most objects in a scene, plus one for the background
     decoder: Literal["transformer", "perceiver"] = "transformer"  # perceiver makes STEVE-p
-    motion: Literal["none", "plane", "flow", "parallax", "salient", "files", "gt", "all"] = (
-        "none"  # all but none make STEVE-m
-    )
+    motion: Literal["none", "plane", "flow", "parallax", "salient", "files", "gt", "all"] = "none"  # for STEVE-m
     motion_weight: float = 1.0  # of STEVE-m's motion loss; lower it if the motion masks are poor
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18

@@ -22,7 +22,7 @@ SCHEDULE = "steps batch_size lr warmup schedule".split()
 class Config(Recipe):
     """The loop's settings. Those of the network are the module's own business."""
 
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see motion.py
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see docs/data.md
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
 
 

@@ -105,7 +105,7 @@ def read(make_parser: Callable, read_flags: Callable, models: dict[str, Any], ar
     if not seeds:
         return [run(out, resumes)]
     if "seed" in first or len(set(seeds)) < len(seeds) or min(seeds) < 0:
-        raise InputError("--seeds takes seeds of 0 or more, each once, and stands in place of --seed")
+        raise InputError("--seeds takes each seed once, none below 0, and stands in place of --seed")
     runs = []
     for seed in seeds:
         folder = out / f"seed{seed}"
