@@ -38,7 +38,7 @@ def test_snippets_run(code, monkeypatch, tmp_path):
     write_video(tmp_path / "clip.mp4", toy.make_clip(0)["rgb"][:2])
     brief, fit = dict(steps=1, train_samples=2, val_samples=1), train.fit
     monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief | dict(batch_size=2)))
-    monkeypatch.setattr(prepare, "DATASETS", dict(prepare.DATASETS))
+    monkeypatch.setitem(prepare.DATASETS, "mine", None)  # a snippet fills it in, and the test's end removes it
     monkeypatch.chdir(tmp_path)
     exec(code, {})
 

@@ -187,7 +187,8 @@ def test_a_score_of_the_training_samples_says_so(tmp_path, run, capsys):
     evaluate.main([str(folder)])
     records.main([str(folder), "--out", str(tmp_path / "p.png")])
     lines = [line for line in capsys.readouterr().out.splitlines() if "training samples" in line]
-    assert all(any(line.startswith(start) for line in lines) for start in ("step 1", "FG-ARI", "discovery", "1 "))
+    assert all(any(line.startswith(start) for line in lines) for start in ("discovery", "1 "))
+    assert sum(line.startswith("FG-ARI") for line in lines) == 2  # after each of the two steps
 
 
 def test_a_deep_or_transparent_photo_of_any_data_set_is_read_as_it_looks(tmp_path, monkeypatch):

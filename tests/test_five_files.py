@@ -160,8 +160,8 @@ def test_a_plus_flag_under_a_papers_name_gets_a_line_that_names_its_model(flags,
 
 
 def methods(module):
-    for kind in vars(module).values():
-        if inspect.isclass(kind) and issubclass(kind, torch.nn.Module) and kind.__module__ == module.__name__:
+    for kind in dict.fromkeys(filter(inspect.isclass, vars(module).values())):
+        if issubclass(kind, torch.nn.Module) and kind.__module__ == module.__name__:
             for name in vars(kind):
                 if inspect.isfunction(getattr(kind, name)) and not name.startswith("__annotate"):
                     yield pytest.param(module, kind, name, id=f"{module.__name__}.{kind.__name__}.{name}")
@@ -184,7 +184,7 @@ def edit_weights(module):
         weight.data = edited(weight.data)
     for layer in module.modules():  # pretrained weights replace the first ones, but not this
         if isinstance(layer, torch.nn.LayerNorm):
-            layer.eps = 0.1
+            layer.eps = 10.0
 
 
 OTHER_FLAGS = {  # for the classes that `quick` does not use
@@ -219,7 +219,7 @@ def test_an_edit_to_any_method_of_a_paper_shows_in_the_next_run(module, kind, na
 
     def planted(*arguments, **keywords):
         result = method(*arguments, **keywords)
-        if name == "__init__":
+        if result is None:  # such a method sets weights
             edit_weights(arguments[0])
         return tree_map(edited, result)
 
