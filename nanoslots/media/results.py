@@ -2,6 +2,7 @@
 
 import colorsys
 import os
+import re
 import shutil
 import unicodedata
 from collections import Counter
@@ -13,6 +14,7 @@ from uuid import uuid4
 import numpy as np
 from filelock import FileLock
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from nanoslots import cache
 
@@ -27,20 +29,23 @@ OF_CLIP = {"masks": "", "tokens": "_tokens", "overlay": "_overlay.gif", "video":
 
 
 def save_ids(ids: np.ndarray, path: Path) -> None:
-    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey."""
+    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey, and a note that it is ours."""
+    notes = PngInfo()
     if ids.max() < 256:
         image = Image.fromarray(ids.astype(np.uint8))
         image.putpalette(PALETTE.tobytes())
     else:
         image = Image.fromarray(ids.astype(np.uint16))
+        notes.add_text("Software", "nanoslots")
     path.parent.mkdir(exist_ok=True)
-    image.save(path, compress_level=3)
+    image.save(path, compress_level=3, pnginfo=notes)
 
 
 def is_id_map(path: Path) -> bool:
-    """Is this a PNG with our palette, which no camera or other program uses?"""
+    """Is this a PNG with our note or our palette, which no camera or other program uses?"""
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
-        return image.palette is not None and bytes(image.palette.palette).startswith(PALETTE[:8].tobytes())
+        palette = bytes(image.palette.palette) if image.palette else b""
+        return palette.startswith(PALETTE[:8].tobytes()) or image.info.get("Software") == "nanoslots"
     return False
 
 
@@ -55,6 +60,15 @@ def is_result(path: Path) -> bool:
             if any(map(is_id_map, clip.glob("*.png"))):
                 return True
     return False
+
+
+def is_ours(place: Path) -> bool:
+    """Is this an id map that predict.py wrote, or a folder with nothing but id maps or cutouts?"""
+    if not place.is_dir():
+        return is_id_map(place)
+    if place.name.endswith(EXTRAS["cutouts"]):
+        return all(re.fullmatch(r"id\d+_.+\.png", file.name) for file in place.iterdir())
+    return all(map(is_id_map, place.iterdir()))
 
 
 def comparable(path: Path) -> str:
@@ -103,26 +117,28 @@ class Folder:
         finally:
             shutil.rmtree(hidden, ignore_errors=True)
 
-    def is_free(self, place: Path) -> bool:
-        """Even --overwrite spares the inputs, this run's own results, and a folder with more than PNGs in it."""
-        if comparable(place) in self.spared:
+    def are_free(self, places: dict[str, Path]) -> bool:
+        """--overwrite replaces an earlier result, which is known by its id maps. It spares all else."""
+        if any(comparable(place) in self.spared for place in places.values()):
             return False
-        if not self.overwrite:
-            return not os.path.lexists(place)
-        return not place.is_dir() or all(entry.suffix == ".png" and entry.is_file() for entry in place.iterdir())
+        taken = {kind: place for kind, place in places.items() if os.path.lexists(place)}
+        if not taken:
+            return True
+        checked = [place for kind, place in taken.items() if kind in ("masks", "tokens", "cutouts") or place.is_dir()]
+        return self.overwrite and "masks" in taken and all(map(is_ours, checked))
 
     def publish(self, drafts: dict[str, Path], name: str) -> str:
         """Move the drafts into place under this name, or else name_2 and so on. Returns the name that they got."""
         while True:
             self.tries[name] += 1
             numbered = name if self.tries[name] == 1 else f"{name}_{self.tries[name]}"
-            places = {draft: self.path / (numbered + draft.name.removeprefix("x")) for draft in drafts.values()}
-            if not all(map(self.is_free, places.values())):
+            places = {kind: self.path / (numbered + draft.name.removeprefix("x")) for kind, draft in drafts.items()}
+            if not self.are_free(places):
                 continue
             if self.overwrite:  # also the kinds that this run did not write, which would not match its masks
                 for place in places.values():
                     cache.remove(place)
-            moves = {draft: place for draft, place in places.items() if draft.exists()}
+            moves = {draft: places[kind] for kind, draft in drafts.items() if draft.exists()}
             if claim(moves):
                 break
 
