@@ -207,6 +207,16 @@ class Batches(torch.utils.data.Dataset):
         return sample
 
 
+def has_fixed_features(model: Any) -> bool:
+    """Does `encode` always give a frame the same features? Not if it draws noise, or has weights that learn."""
+    if not hasattr(model, "frozen_encoder"):
+        return False
+    frame = torch.full((1, 1, 3, model.config.height, model.config.width), 0.5, device=next(model.parameters()).device)
+    frame[..., :8, :4] = 1  # so that a random flip would show
+    first, *others = (model.encode(frame) for _ in range(8))
+    return not first.requires_grad and all(torch.allclose(first, x, atol=1e-3) for x in others)
+
+
 def encoded(model: Any, views: list[tuple[Clip, str]], size: Size) -> Iterator[np.ndarray]:
     """A frozen encoder's features of each frame in turn. A view is a clip, with "features" or "features_mirrored"."""
 

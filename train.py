@@ -281,7 +281,7 @@ def make_batches(model: Any, clips: list[Clip], batch_size: int, seed: int, stor
 
     # A frozen encoder gives a frame the same features in every epoch, and is most of the work.
     # So they are computed once, and the batches hold them in place of the pixels.
-    if hasattr(model, "frozen_encoder") and not crop:
+    if not crop and data.has_fixed_features(model):
         store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size)
         if "features" in clips[0].files:  # else the disk has no room for them
             names = ["features", *(name for name in names if name != "video")]
@@ -622,7 +622,7 @@ def seed_noise(seed: int, step: int, rank: int, processes: int) -> None:
 def checkpoint_of(model: Any, settings: Settings, step: int) -> dict[str, Any]:
     """What checkpoint.pt holds. A frozen encoder is left out: it is large, and can be downloaded again."""
     weights = dict(model.state_dict())
-    if hasattr(model, "frozen_encoder"):
+    if hasattr(model, "frozen_encoder") and not any(x.requires_grad for x in model.frozen_encoder().parameters()):
         weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
     return {"format": 3, "settings": settings, "step": step, "weights": weights}
 

@@ -228,7 +228,6 @@ class Model(nn.Module):
         self.centroids = Centroids(c.dim, c.locality)
         self.slot_attention = SlotAttention(c.dim)
         self.decoder = SampledMLP(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch, c.sample)
-        self.feature_key, self.feature_dim = (c.block, c.early_block), width  # for the cache of features
 
     def frozen_encoder(self) -> ViT:
         return self.frozen

@@ -131,7 +131,6 @@ class Model(Dinosaur):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.block = config.supervised_block if self.frozen.supervised else config.vit_block
-        self.feature_key = config.final_norm, self.block  # what cached features depend on, besides the encoder
 
     def make_projection(self, features: int) -> nn.Module:
         c = self.config

@@ -302,7 +302,6 @@ class Model(nn.Module):
         if c.head_start:
             start_as_k_means(self.slot_attention)
         self.decoder = SampledMLP(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch, c.sample)
-        self.feature_key = (c.final_norm,)  # what cached features depend on, besides the encoder
 
     def frozen_encoder(self) -> ViT | ResNet50:
         """With this and `encode`, training caches the features and keeps the frozen network out of checkpoints."""

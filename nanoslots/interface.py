@@ -62,8 +62,6 @@ class Options:
     own_rates: dict[str, float] | None = None  # parts, by their names' start, with Adam and a share of the rate
     slow_parts: tuple[str, ...] = ()  # parts, by their names' start, for --slow_lr
     reads_pixels: bool = False  # Pretrained: a batch holds "video" beside the cached "features"
-    feature_key: tuple[Any, ...] = ()  # Pretrained: the settings that those depend on
-    feature_dim: int = 0  # Pretrained: their dimension, if it is not the encoder's
 
 
 class Model(torch.nn.Module):

@@ -22,6 +22,7 @@ import data
 from additions import common_fate
 from data import Clip, Size
 from nanoslots import cache, interface
+from nanoslots.datasets import features
 from nanoslots.errors import InputError, progress
 from nanoslots.media import footage, imaging
 from nanoslots.prediction import inference
@@ -89,12 +90,12 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
     """Up to 400 frames of the clips; and the clearer half of the photos, in which the foreground is least wrong."""
     size, patch = (model.config.height, model.config.width), model.frozen.patch
     every = [(clip, t) for clip in clips for t in data.thinned(clip, model.config.vit_every).frames]
-    frames, features, moving = [], [], []
+    frames, encoded, moving = [], [], []
     for clip, t in progress(evenly(every, 400), "learning the foreground"):
         frames.append(data.read_packed(clip, "video", size, [t], None)[0].permute(1, 2, 0).numpy())
-        features.append(last_block(model, frames[-1]))
+        encoded.append(last_block(model, frames[-1]))
         moving.append(F.avg_pool2d((data.read(clip, "motion", size, [t], None) > 0).float(), patch).flatten())
-    layer = taught_by_motion(torch.stack(features).flatten(1, 2), torch.stack(moving))
+    layer = taught_by_motion(torch.stack(encoded).flatten(1, 2), torch.stack(moving))
 
     def scene(rgb: np.ndarray, x: Tensor) -> Scene:
         return cut(rgb, layer(x.flatten(0, 1)[None].float()).view(x.shape[:2]))
@@ -110,7 +111,7 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
         rgb = imaging.resized(rgb, tuple(sides))
         of_photos.append(scene(rgb, last_block(model, rgb)))
     of_photos.sort(key=lambda one: -one.clarity)
-    return [list(map(scene, frames, features)), of_photos[: (len(of_photos) + 1) // 2]]
+    return [list(map(scene, frames, encoded)), of_photos[: (len(of_photos) + 1) // 2]]
 
 
 def evenly(items: list[Any], most: int) -> list[Any]:
@@ -182,7 +183,7 @@ def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path)
     if folder and not photos:
         raise InputError(f"--photos {folder} holds no photo")
     sources = [*photos, *(file for clip in clips for file in clip.files.values()), *(clip.frames for clip in clips)]
-    facts = VERSION, model.frozen.file, c.block, c.vit_every, c.height, c.width, c.paste
+    facts = VERSION, features.folder_for(model, (c.height, c.width), cache_dir).name, c.vit_every, c.paste
     place = cache_dir / "pasted" / cache.key(*sources, *facts)
 
     def made() -> Iterator[tuple[Image.Image, Image.Image]]:

@@ -9,11 +9,12 @@ import numpy as np
 import data
 from data import Clip
 from metrics import VOID
-from nanoslots import checkpoint, interface
+from nanoslots import checkpoint, interface, own_model
 from nanoslots.datasets import features, folders
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, warn
-from nanoslots.interface import Model, Pretrained
+from nanoslots.interface import Model
+from nanoslots.prediction import inference
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
 
@@ -92,8 +93,12 @@ def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
     clips = labelled(clips, source)
     if not (model.temporal or source.whole_clips):
         clips = data.as_photos(clips, model.config.frames)
-    if isinstance(model, Pretrained):
-        features.attach(model, clips, ["features"], None, source.cache)
+    with own_model.evaluating(model):
+        if data.has_fixed_features(model):
+            sizes = [inference.clip_size(model, clip) for clip in clips]
+            for size in set(sizes):  # only frames of one size can share a batch
+                alike = [clip for clip, own in zip(clips, sizes, strict=True) if own == size]
+                features.attach(model, alike, ["features"], size, source.cache)
     return clips
 
 
