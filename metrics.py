@@ -28,12 +28,16 @@ import torch
 
 VOID = 255
 Ids = Any  # a tensor, an array or a list
+TAKE_ARGMAX = "a score takes one id for each pixel, so take the argmax over the slots and over the objects"
 
 # ---- The table ---------------------------------------------------------------------------------
 
 
 def array(ids: Ids) -> np.ndarray:
-    return np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids).astype(np.int64)
+    values = np.asarray(ids.detach().cpu() if isinstance(ids, torch.Tensor) else ids)
+    if values.dtype.kind == "f" and (values % 1 != 0).any():
+        raise ValueError(f"these are soft masks, or not whole numbers; {TAKE_ARGMAX}")
+    return values.astype(np.int64)
 
 
 def overlaps(pred: Ids, truth: Ids, counts: Ids = None) -> np.ndarray:
@@ -69,6 +73,23 @@ def compact(ids: Ids) -> np.ndarray:
     objects = np.setdiff1d(ids, [0, VOID])
     ranks = past_void(np.searchsorted(objects, ids) + 1)
     return np.where((ids == 0) | (ids == VOID), ids, ranks)
+
+
+def is_one_hot(ids: np.ndarray) -> bool:
+    """Is this a plane for each id, of which each pixel has just one set? A few pixels can look so by chance."""
+    is_binary = ids.size > 16 and ids.ndim > 1 and len(np.unique(ids)) == 2
+    return is_binary and any((np.count_nonzero(ids, axis) == 1).all() for axis in range(ids.ndim))
+
+
+def checked_table(pred: Ids, truth: Ids, counts: Ids = None) -> np.ndarray:
+    """`overlaps`, for id maps that come from anywhere. Masks in another form would get a score that means nothing."""
+    pred, truth = array(pred).squeeze(), array(truth).squeeze()
+    is_flat = pred.size == truth.size and min(pred.ndim, truth.ndim) == 1
+    if pred.shape != truth.shape and not is_flat:
+        raise ValueError(f"pred is {pred.shape} and truth {truth.shape}; {TAKE_ARGMAX}")
+    if is_one_hot(pred) and is_one_hot(truth):
+        raise ValueError(f"these masks are one-hot; {TAKE_ARGMAX}")
+    return overlaps(compact(pred), compact(truth), counts)
 
 
 def iou(table: np.ndarray) -> np.ndarray:
@@ -127,7 +148,7 @@ def fg_ari(pred: Ids, truth: Ids, counts: Ids = None) -> float:
     The background is left out, so a mask that spills over it costs nothing. A clip counts as one
     sample: a slot that changes its object is punished. So does a batch; see the top of this file.
     """
-    table = overlaps(compact(pred), compact(truth), counts)
+    table = checked_table(pred, truth, counts)
     return adjusted_rand(table[1:])
 
 
@@ -139,12 +160,12 @@ def fg_ari_per_frame(pred: Ids, truth: Ids) -> float:
 
 def ari(pred: Ids, truth: Ids, counts: Ids = None) -> float:
     """The same index over all pixels. The background is one more object, so to cut it up costs much."""
-    return adjusted_rand(overlaps(compact(pred), compact(truth), counts))
+    return adjusted_rand(checked_table(pred, truth, counts))
 
 
 def mbo(pred: Ids, truth: Ids, counts: Ids = None) -> float:
     """Mean best overlap: each object's IoU with the slot that fits it best. NaN with no object."""
-    table = overlaps(compact(pred), compact(truth), counts)
+    table = checked_table(pred, truth, counts)
     is_there = table[1:].any(1)
     best = iou(table)[1:].max(1)[is_there]
     return float(best.mean()) if len(best) else float("nan")
@@ -152,13 +173,13 @@ def mbo(pred: Ids, truth: Ids, counts: Ids = None) -> float:
 
 def f1(pred: Ids, truth: Ids, background: bool = True, counts: Ids = None) -> float:
     """F1 at an IoU of 0.5. Unlike the scores above, it is lowered by each slot that is no object."""
-    hits, masks, objects = detections(overlaps(compact(pred), compact(truth), counts), background)
+    hits, masks, objects = detections(checked_table(pred, truth, counts), background)
     return float(2 * hits / (masks + objects)) if objects else float("nan")
 
 
 def purity(tokens: Ids, classes: Ids, counts: Ids = None) -> float:
     """The share of pixels that belong to the commonest class of their token."""
-    table = overlaps(tokens, classes, counts)
+    table = checked_table(tokens, classes, counts)
     return float(table.max(0).sum() / table.sum())
 
 
