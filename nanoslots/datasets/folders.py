@@ -17,6 +17,8 @@ from nanoslots.errors import InputError, progress
 from nanoslots.media import footage, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
+SPLITS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+LABELS = r"(depth|disparity|flow|mask|label|seg|segment|segmentation|semantic|instance|annotation)s?|albedo|normals|gt"
 
 # ---- Frames ------------------------------------------------------------------------------------
 
@@ -145,23 +147,56 @@ def check_stray_masks(path: Path, source: Source) -> None:
 # ---- The whole folder --------------------------------------------------------------------------
 
 
-def subfolder(root: Path, *names: str) -> Path:
-    """The first of these that `root` has, in any case of letters."""
-    there = {path.name.casefold(): path for path in footage.listing(root)} if root.is_dir() else {}
-    return next((there[name] for name in names if name in there), root / names[0])
+def split_of(path: Path, root: Path) -> str | None:
+    """The split that a file or clip belongs to, by the first folder above it that is named for one."""
+    for name in (path if path.is_dir() else path.parent).relative_to(root).parts:
+        for split, pattern in SPLITS.items():
+            if re.fullmatch(rf"({pattern})([_ -]?(set|images|data|\d{{4}}|[ab]))?", name.casefold()):
+                return split
+    return None
 
 
-def held_out(root: Path) -> Path | None:
-    val = subfolder(root, "val", "validation", "valid", "test")
-    return val if val.is_dir() and subfolder(root, "train").is_dir() else None
+def check_no_labels(paths: list[Path]) -> None:
+    """A data set may keep masks and depth beside its photos: as x_flat.png, as depth_1.png, or as depth/x.png."""
+    cure = "labels must not be trained on, so give a folder with the photos alone"
+    photos = [photo for path in paths for photo in sources(path) if photo.suffix.lower() in footage.PHOTOS]
+    photos = [photo for photo in photos if not photo.suffix.lower().startswith(".hei")]  # a phone's own copies
+    owners: dict[tuple[Path, str], Path] = {}
+    companions = []
+    for photo in sorted(photos, key=lambda photo: len(photo.stem)):
+        cuts = [found.start() for found in re.finditer(r"[_.-][a-zA-Z]|$", photo.stem)]
+        named = [owners[key] for cut in cuts if (key := (photo.parent, photo.stem[:cut])) in owners]
+        companions += [(photo, owner) for owner in named[:1]]
+        owners.setdefault((photo.parent, photo.stem), photo)
+    if len(companions) > max(1, len(photos) / 3):  # a few are edited copies
+        photo, owner = companions[0]
+        raise InputError(f"{photo.parent} mixes photos such as {owner.name} with files such as {photo.name}; {cure}")
+
+    # Here only a word tells labels from the photos of a second camera, which have the same numbers too.
+    plain, labels = {}, []
+    for photo in photos:
+        numbers = photo.parent.parent, tuple(re.findall(r"\d+", photo.stem)) or photo.stem
+        words = re.split(r"[\W\d_]+", photo.stem.casefold())
+        if any(re.fullmatch(LABELS, word) for word in [*words, photo.parent.name.casefold()]):
+            labels.append((photo, numbers))
+        else:
+            plain[numbers] = photo
+    pairs = [(photo, plain[numbers]) for photo, numbers in labels if numbers in plain]
+    if len(pairs) > max(1, len(plain) / 2):
+        raise InputError(f"the folder mixes photos such as {pairs[0][1]} with files such as {pairs[0][0]}; {cure}")
 
 
 def read(source: Source, wanted: Wanted) -> list[Clip]:
-    """Everything in the folder, or in its train/ or val/. Only "val" has masks, if there are any."""
-    root, val = source.root, held_out(source.root)
-    if val:
-        root = subfolder(root, "train") if wanted.split == "train" else val
+    """Everything in the folder; or if it has splits, at any depth, one of them. Only "val" has masks."""
+    root = source.root
     paths = list(footage.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
+    splits = [split_of(path, root) for path in paths] if root.is_dir() else []
+    held_out = [split for split in ("val", "test") if split in splits]
+    source.part = "the whole folder"
+    if "train" in splits and held_out:
+        split = "train" if wanted.split == "train" else held_out[0]
+        source.part = f"the folder's {split} split"
+        paths = [path for path, own in zip(paths, splits, strict=True) if own == split]
 
     # Masks are never footage: neither those in use, nor their counterparts under another folder.
     of_masks = {folder.resolve() for folder in filter(None, [mask_folder(path, source) for path in paths])}
@@ -172,6 +207,8 @@ def read(source: Source, wanted: Wanted) -> list[Clip]:
             own.resolve() for path in paths for own in counterparts(path).values() if may_hold_masks(own, path)
         }
     paths = [path for path in paths if of_masks.isdisjoint([path.resolve(), path.resolve().parent])]
+    if wanted.split == "train":
+        check_no_labels(paths)
     return convert_all(paths, source, wanted)
 
 

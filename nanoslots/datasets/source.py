@@ -90,6 +90,11 @@ class Source:
         return self.protocol != "own" or self.data == "davis"
 
     @cached_property
+    def part(self) -> str:
+        """Which part of the data was read last. A data set's function may set it."""
+        return "validation"
+
+    @cached_property
     def left_out(self) -> list[str]:
         """Why each validation sample that could not be used was not. Every report repeats it."""
         return []

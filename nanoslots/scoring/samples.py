@@ -10,7 +10,7 @@ import data
 from data import Clip
 from metrics import VOID
 from nanoslots import checkpoint, interface, own_model
-from nanoslots.datasets import features, folders
+from nanoslots.datasets import features
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError, warn
 from nanoslots.interface import Model
@@ -43,7 +43,7 @@ def protocol(model: Model, **facts: Any) -> Report:
 def split_name(source: Source) -> str:
     if source.subset != "none":
         return f"validation, of --subset {source.subset}"
-    if source.data == "folder" and not folders.held_out(source.root):
+    if source.data == "folder" and source.part == "the whole folder":
         return "not held out: the folder has no val/, so these are its training samples"
     if source.protocol == "motok" or source.data == "tri_pd":
         return "test"

@@ -158,7 +158,7 @@ class Record:
         self.model = model
         shown = prepare.clips(self.val_source, "val", model)
         self.scored = samples.for_model(model, shown, self.val_source)
-        self.shown = shown or prepare.clips(self.source, "train", model)
+        self.shown = shown or prepare.clips(replace(self.source), "train", model)
 
     def check_data(self, batches: data.Batches) -> None:
         """A resumed run must have what it had."""
