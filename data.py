@@ -23,7 +23,7 @@ For the idea, read `Batches`.
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import islice
@@ -53,14 +53,20 @@ class InputError(ValueError):
 class Clip:
     """Where a sample is: a file for each name above, and which frames of those files belong to it."""
 
-    files: dict[str, Path]
+    files: dict[str, Any]  # paths; or for a sample that is in memory, the arrays themselves
     frames: range = range(1)
     name: str = ""  # what its data set calls it
     stems: tuple[str, ...] = ()  # and its frames, if they came as files
+    stored_ids: Callable[[int], np.ndarray] | None = None  # a frame's truth, with the numbers that its maker gave it
 
     @property
     def is_photo(self) -> bool:
-        return self.files["video"].suffix != ".npy"
+        return isinstance(self.files["video"], Path) and self.files["video"].suffix != ".npy"
+
+
+def as_array(file: Any) -> np.ndarray:
+    """An entry of a clip. A .npy file stays on the disk until its frames are asked for."""
+    return np.load(file, mmap_mode="r") if isinstance(file, Path) else file
 
 
 def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, crop: Crop = (0.5, 0.5)) -> Tensor:
@@ -79,9 +85,9 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
     path, frames = clip.files[name], list(frames or clip.frames)
     if name.startswith("features"):  # this file holds the clip's own frames and no others
         rows = [clip.frames.index(t) for t in frames]
-        return torch.from_numpy(np.load(path, mmap_mode="r")[rows])
+        return torch.from_numpy(as_array(path)[rows])
 
-    array = np.load(path, mmap_mode="r")[frames] if path.suffix == ".npy" else read_image(path, name, size, crop)
+    array = read_image(path, name, size, crop) if clip.is_photo else as_array(path)[frames]
     kind = np.int32 if name in IDS else {"video": np.uint8}.get(name, np.float32)
     x = torch.from_numpy(array.astype(kind, copy=False))
     x = x.reshape(*x.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)
@@ -161,7 +167,7 @@ class Batches(torch.utils.data.Dataset):
     """An endless row of training batches. Batch i depends on i and the seed alone, so a resumed run
     goes on exactly where it stopped, and processes share the work by taking different numbers."""
 
-    clips: list[Clip]
+    clips: Any  # a list of Clip, or anything else that has a length and gives one for each number
     names: list[str]  # nothing else is read, so labels cannot leak into training
     size: Size
     batch_size: int

@@ -30,6 +30,7 @@ Departures from the paper:
 """
 
 import re
+from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -193,6 +194,12 @@ class BroadcastMLP(nn.Module):
         return self.feature(weighted.sum(dim=1)), masks
 
 
+def some_patches(target: Tensor, sample: int) -> Tensor | slice:
+    """Ours. The MLP draws each patch alone, so a random few give the same gradient on average, for far less work."""
+    _, h, w, _ = target.shape
+    return torch.randperm(h * w, device=target.device)[:sample] if sample else slice(None)
+
+
 class DecoderBlock(nn.Module):
     """A pre-norm Transformer decoder block: read earlier patches, read the slots, think."""
 
@@ -283,7 +290,7 @@ class Dinosaur(nn.Module):
     def encode(self, video: Tensor) -> Tensor:
         """The features h, (B, T, h, w, E)."""
         features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
-        # Ours. Some ViTs make a few patches' features ten times as long as the rest, and Eq. 1 would see only those.
+        # Ours. Some ViTs make a few patches' features ten times as long as the rest, which then weigh most in Eq. 1.
         if self.config.final_norm:
             features = self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
@@ -304,9 +311,8 @@ class Dinosaur(nn.Module):
         """y and the target, each (BT, N, E), and the decoder's masks in the shape of slot attention's."""
         c, rows = self.config, target.flatten(1, 2)
 
-        # Ours. The MLP draws each patch alone, so a random few give the same gradient on average, for far less work.
-        if c.sample and c.decoder == "mlp" and self.training:
-            patches = torch.randperm(rows.shape[1], device=rows.device)[: c.sample]
+        if c.sample and c.decoder == "mlp" and self.training:  # Ours. N is then the sample
+            patches = some_patches(target, c.sample)
             y, _ = self.decoder(slots, target, patches)
             return y, rows[:, patches], attention  # a few patches make no whole masks
 
@@ -334,7 +340,7 @@ Model = Dinosaur  # the name by which train.py builds a file's model
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
 # A standard ViT, and the loading of its published weights. There is no new idea in it.
 
-ENCODERS = {  # short names for --encoder; any other is a repository on the hub, or a file
+ENCODERS = {  # short names for --encoder; any other is a repository on the hub, a file or a folder
     "dino_vits8": "timm/vit_small_patch8_224.dino",
     "dino_vits16": "timm/vit_small_patch16_224.dino",
     "dino_vitb8": "timm/vit_base_patch8_224.dino",
@@ -343,6 +349,7 @@ ENCODERS = {  # short names for --encoder; any other is a repository on the hub,
     "dinov2_base": "facebook/dinov2-base",
     "supervised_vitb16": "google/vit-base-patch16-224",
 }
+ENDINGS = ".safetensors", ".pth", ".pt", ".bin"
 
 
 class Block(nn.Module):
@@ -368,6 +375,7 @@ class Block(nn.Module):
 
 # timm and transformers name the same tensors differently. These turn either's names into ours.
 RENAMES = {
+    r"^(module\.|backbone\.|dinov2\.)+": "",
     r"^vit\.|embeddings\.(?=cls|pos|patch)|attn\.|mlp\.|attention\.attention\.": "",
     r"patch_embed\.proj|patch_embeddings\.projection": "patchify",
     r"pos_embed|position_embeddings": "positions",
@@ -437,9 +445,17 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
 
     try:
         file = Path(name).expanduser()
-        if file.suffix not in (".safetensors", ".pth", ".pt", ".bin"):
+        if file.is_dir():  # as save_pretrained writes it, or the hub's cache
+            files = [path for ending in ENDINGS for path in file.rglob(f"*{ending}")]
+            if len({path.parent for path in files}) != 1 or sum(p.suffix == files[0].suffix for p in files) > 1:
+                raise OSError(f"it has {len(files)} files of weights; give the one .safetensors or .pth file")
+            file = files[0]
+        elif file.suffix not in ENDINGS and not file.exists() and not file.is_absolute():
             file = Path(hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
-        found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+        with torch.serialization.safe_globals([Namespace]):  # DINO's training saves its flags too
+            found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+        for wrapper in ("teacher", "model", "state_dict"):  # a training run keeps the weights under one of these
+            found = found.get(wrapper, found)
     except Exception as error:  # the hub and both formats each have their own kinds
         first_line = str(error).strip().partition("\n")[0]
         raise OSError(f"cannot load the encoder {name}: {first_line}") from None

@@ -23,7 +23,7 @@ import numpy as np
 
 import dinosaur
 from data import Clip
-from nanoslots import cache, checkpoint, cli, prepare, visualize
+from nanoslots import after_training, cache, checkpoint, cli, own_model, prepare, visualize
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
@@ -32,19 +32,27 @@ from nanoslots.interface import Pretrained
 from nanoslots.scoring import discovery, predictions, samples, tasks
 from nanoslots.scoring.samples import Report
 from nanoslots.scoring.slots import Slots, collect
-from nanoslots.training import flags, own
 from train import Parser, pick_device
 
 
-def slots(model: Any, data: Any = "shapes", split: str = "val", **keywords: Any) -> Slots:
+def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto", **keywords: Any) -> Slots:
     """The slots of a whole split as arrays, with their masks and objects; see Slots.
 
-    `model` is a run or a module. `data` is one of our names, or what train.fit takes as `val`.
-    Further keywords are the data's flags, such as val_samples=8, or the height and width that a module trained on.
+    `model` is a run or a module. `data` is one of our names, or what train.fit takes as `val`; by default the run's
+    own, or `shapes`. Further keywords are flags, such as val_samples=8 or slots=11, or a module's height and width.
     """
+    sizes = {name: keywords.pop(name) for name in ("height", "width") if name in keywords}
+    settings: Settings = {"data": "shapes"}
     if isinstance(model, str | os.PathLike):
-        model, _ = checkpoint.load_model(Path(model), pick_device("auto"))
-    return collect(*own.for_use(model, data, split, **keywords), split)
+        changes = {name: keywords.pop(name) for name in after_training.changes(keywords)}
+        model, settings = checkpoint.load_model(Path(model), pick_device(device), **changes, **sizes)
+    if data is None:
+        keywords = vars(cli.fill(Source, settings)) | keywords
+        data = keywords.pop("data")
+    source = prepare.source_of(data, split, **keywords)
+    return collect(
+        own_model.as_model(model, source, **sizes), source.for_scoring() if split == "val" else source, split
+    )
 
 
 def make_parser() -> Parser:
@@ -63,17 +71,16 @@ def make_parser() -> Parser:
     add("--show_labels", type=cli.path, help="draw the first labels into this PNG")
     add("--save_slots", type=cli.path, help="also write the samples' slots, masks and objects to this .npz file")
     add("--overwrite", action="store_true", help="replace those files if they exist")
-    parser.add_settings(
-        "data", Source(), [x for x in vars(Source()) if x not in ("data", "train_samples", "photos", "val_dir")]
-    )
-    checkpoint.add_changes(parser)
+    of_data = [name for name in vars(Source()) if name not in ("data", "train_samples", "photos", "val_dir")]
+    parser.add_settings("data", Source(), of_data)
+    after_training.add_flags(parser)
     return parser
 
 
 def choose_data(args: argparse.Namespace, settings: Settings) -> Source:
     """The run's own data, but for what the flags change. What it said of that data does not hold for other data."""
     given = vars(args)
-    flags.check_data_dir(given, settings)
+    prepare.check_data_dir(given, settings)
     data = (settings | given)["data"]
     if data.removesuffix("_stuff") != settings["data"]:
         settings |= {"data_dir": None, "data_url": None, "protocol": "own"}
@@ -91,32 +98,33 @@ def choose_data(args: argparse.Namespace, settings: Settings) -> Source:
     return cli.fill(Source, settings | given).for_scoring()
 
 
-def introduce(clips: list[Clip], source: Source, args: argparse.Namespace) -> None:
+def introduce(clips: list[Clip], source: Source, args: argparse.Namespace, slots: float = np.inf) -> None:
     if not clips:
-        raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
+        raise InputError(samples.why_no_score(source))
     if args.task == "discovery":
-        samples.announce(clips, source)
+        samples.announce(clips, source, slots)
     if args.show_labels:
-        with cache.atomic(args.show_labels, args.overwrite) as draft:
-            visualize.labels(clips).save(draft, "PNG")
+        visualize.labels(clips, args.show_labels, args.overwrite)
 
 
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
     device = pick_device(args.device)
-    model, settings = checkpoint.load_model(args.run, device, **checkpoint.changes(args))
+    model, settings = checkpoint.load_model(args.run, device, **after_training.changes(vars(args)))
     source = choose_data(args, settings)
     is_all_of_coco = (source.data, source.subset) == ("coco", "none")
 
     if args.save_slots:
         with cache.atomic(args.save_slots, args.overwrite) as draft, draft.open("wb") as file:
-            np.savez(file, **vars(collect(model, replace(source), "val")))
+            np.savez_compressed(file, **vars(collect(model, replace(source), "val")))
 
     if args.task == "discovery":
         clips = samples.for_model(model, prepare.clips(source, "val", model), source)
         if args.save_slots and not clips:
             print(f"wrote {args.save_slots}; there is no score, as this data has no masks")
             return {}
-        introduce(clips, source, args)
+        introduce(clips, source, args, model.config.slots)
+        if not vars(args).keys() & {"data", "data_dir"}:  # only the run knows which of its own samples it trained on
+            source.part += "".join(checkpoint.load(args.run).get("split", "").partition("; not held out")[1:])
         return {args.task: discovery.report(model, clips, source)}
 
     if args.task == "localization":

@@ -62,7 +62,7 @@ def cells(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return pred, truth, table[truth, pred]
 
 
-def past_void(rank: Any) -> Any:
+def skip_void_id(rank: Any) -> Any:
     """The id of the object that comes at this place: 255 is passed over."""
     return rank + (rank >= VOID)
 
@@ -71,7 +71,7 @@ def compact(ids: Ids) -> np.ndarray:
     """Ids as 1, 2, 3, ..., so that a table has no empty rows. 0 and void stay."""
     ids = array(ids)
     objects = np.setdiff1d(ids, [0, VOID])
-    ranks = past_void(np.searchsorted(objects, ids) + 1)
+    ranks = skip_void_id(np.searchsorted(objects, ids) + 1)
     return np.where((ids == 0) | (ids == VOID), ids, ranks)
 
 

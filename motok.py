@@ -142,8 +142,6 @@ def sizes(name: str, data: str) -> Config:
     return replace(c, batch_size=48 // c.frames)
 
 
-INHERITED = "channels", "token_dim"  # --init_from takes these from its checkpoint
-
 # ---- Encoder (Section 3.1) ---------------------------------------------------------------------
 
 
@@ -173,7 +171,8 @@ class Residual(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> None:
         super().__init__()
-        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(True), conv(outputs, outputs, kernel))
+        first, second = conv(inputs, outputs, 3, stride), conv(outputs, outputs, kernel)
+        self.body = nn.Sequential(first, nn.ReLU(inplace=True), second)
         self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1)
         self.stride = stride
 
@@ -185,7 +184,8 @@ class Residual(nn.Module):
 
 def resnet(channels: int, blocks: int) -> nn.Sequential:
     """The frame's first features. Only the stem and the first block stride: masks need a fine grid."""
-    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(True), Residual(channels, channels, stride=2))
+    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(inplace=True))
+    layers.append(Residual(channels, channels, stride=2))
     widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
     for inputs, outputs in pairwise(widths):
         layers.append(Residual(inputs, outputs))
@@ -346,6 +346,13 @@ def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
         overlaps = moving @ masks.mT
         areas = moving.sum(-1)[:, :, None] + masks.sum(-1)[:, None]
         return 1 - 2 * overlaps / (areas + 1)
+
+
+def motion_cost(masks: Tensor, moving: Tensor, dice: float = 0.0) -> Tensor:
+    """What each segment (B, C, N) would cost with each mask (B, K, N): L_seg, and (ours) some Dice loss."""
+    masks = softened(masks)
+    cost = seg_loss(masks, moving)  # (B, C, K)
+    return cost + dice * dice_loss(masks, moving) if dice else cost
 
 
 def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
@@ -522,7 +529,6 @@ class MoTok(nn.Module):
         self.needs = sorted({"video", *SPACES[c.space]})  # what train.py is to put into a batch
         if c.motion != "none":
             self.needs.append("motion")
-        self.draws_frames = SPACES[c.space] == ["video"]
 
         self.resnet = self.make_backbone()
         self.conv_gru = ConvGRU(2 * c.channels, c.memory)
@@ -544,6 +550,7 @@ class MoTok(nn.Module):
         self.slow_parts = slow_parts if c.slow_lr != 1 else ()
         if c.ramp:
             self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
+            self.clips_in_run = c.steps * c.batch_size
         if c.head_start:
             self.head_start()
 
@@ -648,32 +655,27 @@ class MoTok(nn.Module):
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
         return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": picture.unflatten(0, (B, T))}
 
-    def motion_loss(self, masks: Tensor, moving: Tensor, before: Tensor | None = None) -> Tensor:
-        """Eq. 1-2, for masks (B, K, N) and segments (B, C, N). `before` are the masks of the frame before."""
-        masks = softened(masks)
-        cost = seg_loss(masks, moving)  # (B, C, K)
-        if self.config.dice:  # Ours.
-            cost = cost + self.config.dice * dice_loss(masks, moving)
+    def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
+        """Eq. 1-2, for the output of `track` and every frame's segments (BT, C, N)."""
+        c, masks = self.config, out["masks"].flatten(3)  # (B, T, K, N)
+        cost = motion_cost(masks.flatten(0, 1), moving, c.dice)  # (BT, C, K)
 
         # Ours. Eq. 1 matches each frame alone, so slots could swap their objects for free. This term makes
         # a segment prefer the slot that was there before. It shows in the logged loss, but has no gradient.
-        if self.config.link and before is not None:
-            cost = cost + 0.3 * dice_loss(before.detach(), moving)
-        return matched_loss(cost, moving)
-
-    def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
-        """For the output of `track`, and every frame's segments (BT, C, N)."""
-        masks = out["masks"].flatten(3)  # (B, T, K, N)
-        before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has only itself to go by
-        losses = {"motion": self.motion_loss(masks.flatten(0, 1), moving, before.flatten(0, 1))}
+        if c.link:
+            before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has only itself to go by
+            cost = cost + 0.3 * dice_loss(before.detach().flatten(0, 1), moving)
 
         # Ours. If every read must give good masks, then a read learns to keep good masks as they are.
         # Slots that trained on two frames can then hold their objects through a long clip.
-        if self.config.every_read and out["early_masks"]:
-            first = moving[:: masks.shape[1]]  # each clip's first frame
-            early = [self.motion_loss(read, first) for read in out["early_masks"]]
-            losses["early"] = torch.stack(early).mean()
-        return losses
+        if c.every_read and out["early_masks"]:
+            first = moving[:: masks.shape[1]].repeat(len(out["early_masks"]), 1, 1)  # each clip's first frame
+            early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)
+            # All reads are matched in one call. The early ones together count as much as all the others.
+            total = len(cost) + len(early)
+            cost = torch.cat([cost * total / len(cost), early * total / len(early)])
+            moving = torch.cat([moving, first])
+        return {"motion": matched_loss(cost, moving)}
 
     def loss_weights(self) -> dict[str, Any]:
         """A term that is not named here has a weight of 1."""
@@ -683,9 +685,9 @@ class MoTok(nn.Module):
         # Ours. Outlines can be found without knowing colours, so under a strong motion loss the encoder drops
         # them before the decoder has a use for them. With a ramp, drawing is learned first, and outlines after.
         if c.ramp:
-            done = self.clips_seen / (c.ramp * c.steps * c.batch_size)
+            done = self.clips_seen / (c.ramp * self.clips_in_run)
             motion = motion * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
-        return {"motion": motion, "early": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
+        return {"motion": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
 
     def forward(self, batch: dict[str, Tensor], state: State | None = None) -> dict[str, Any]:
         """What `track` gives; the loss and its terms; tokens and reconstruction."""
@@ -713,7 +715,7 @@ class MoTok(nn.Module):
         # The slots' map stands where the tokens would. We do not round it: between two tokens lies a blend.
         to_picture = self.vqvae.decoder if self.config.space.startswith("vq") else self.pixel_decoder
         painted = to_picture(decoded)
-        if self.draws_frames:
+        if SPACES[self.config.space] == ["video"]:
             return (painted / 2 + 0.5).clamp(0, 1)
         return painted.repeat(1, 3, 1, 1)[:, :3].sigmoid()  # flow or depth, repeated to fill three false colours
 

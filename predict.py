@@ -25,13 +25,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nanoslots import cache, checkpoint, cli, interface
+from nanoslots import after_training, cache, checkpoint, cli, interface
 from nanoslots.errors import InputError, is_input_error, one_line, plain_errors
 from nanoslots.interface import Model
 from nanoslots.lab.explain import explain
-from nanoslots.media import footage, imaging, results
+from nanoslots.media import frames, imaging, results
 from nanoslots.prediction import inference, objects, writer
-from nanoslots.prediction.objects import Part
+from nanoslots.prediction.objects import FrameRange
 from train import Parser, as_flags, pick_device
 
 # ---- From Python -------------------------------------------------------------------------------
@@ -50,40 +50,46 @@ class Found:
 
     def explain(self, frame: int = 0) -> Image.Image:
         """The figure of --explain, for one of the frames. A notebook shows it; else call its `save`."""
-        model, frames = self.origin
+        model, again = self.origin
         number = range(len(self.ids))[frame]
-        return explain(model, *next(islice(inference.run_frames(model, frames()), number, None)))
+        with interface.evaluating(model):
+            return explain(model, *next(islice(inference.run_frames(model, again()), number, None)))
 
 
-def find(source: Any, run: str | Path | None = None, device: str = "auto", **changes: Any) -> Found:
+def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> Found:
     """The objects in a photo, a video, a folder of frames, a PIL image, or an RGB array (H, W, 3) or (T, H, W, 3).
 
-    With no `run`, it takes the shipped checkpoint for photos or for video. Further keywords are
-    the flags of the command: slots=12, stride=2, start=1.5.
+    `run` may be a model of ours. With none, it takes the shipped checkpoint for photos or for video.
+    Further keywords are the flags of the command: slots=12, stride=2, start=1.5.
     """
     parser = Parser(None, exits=False)
-    parser.add_settings("", Part())
-    checkpoint.add_changes(parser)
+    parser.add_settings("", FrameRange())
+    after_training.add_flags(parser)
     args = parser.parse_args(as_flags(changes))
-    part = cli.fill(Part, vars(args))
+    part = cli.fill(FrameRange, vars(args))
 
     taken: list[tuple[int, float]] = []
-    frames: Iterable[np.ndarray]
+    shown: Iterable[np.ndarray]
     again: Callable[[], Iterator[np.ndarray]]
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        is_video, frames, again = not footage.is_photo(path), part.frames(path, taken), lambda: part.frames(path, [])
+        is_video, shown, again = not frames.is_photo(path), part.frames(path, taken), lambda: part.frames(path, [])
     elif part.start or part.end is not None:
         raise InputError("start and end are in seconds, which only a file has; slice the array")
     else:
-        frames = imaging.as_frames(source)[:: part.stride]
-        is_video, again = len(frames) > 1, partial(iter, frames)
-        taken = [(t, t * part.stride / 24) for t in range(len(frames))]  # as for a folder of frames
-    run = run or nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt")
-    model, _ = checkpoint.load_model(run, pick_device(device), **checkpoint.changes(args))
-    found = [maps for _, maps in objects.track(model, frames)]
-    slots, corners = (objects.stacked([maps[name] for maps in found]) for name in ("slots", "boxes"))
-    background = interface.options(model).background
+        shown = imaging.as_frames(source)[:: part.stride]
+        is_video, again = len(shown) > 1, partial(iter, shown)
+        taken = [(t, t * part.stride / 24) for t in range(len(shown))]  # as for a folder of frames
+
+    model = nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt") if run is None else run
+    if isinstance(model, str | os.PathLike):
+        model, _ = checkpoint.load_model(Path(model), pick_device(device), **after_training.changes(vars(args)))
+    elif not hasattr(model, "needs") or after_training.changes(vars(args)):
+        raise InputError("run must be a path, or a model of ours with no changes; for your module, use evaluate.slots")
+    with interface.evaluating(model):
+        found = [maps for _, maps in objects.track(model, shown)]
+    slots, corners = (objects.by_id([found], name)[0] for name in ("slots", "boxes"))
+    background = interface.has_background(model)
     rows = []
     if background:
         for t, maps in enumerate(found):
@@ -97,9 +103,13 @@ def find(source: Any, run: str | Path | None = None, device: str = "auto", **cha
 def segment_file(model: Model, path: Path, name: str, out: results.Folder, args: argparse.Namespace) -> None:
     while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
         name = name[:-1]
-    endings = results.OF_PHOTO if footage.is_photo(path) else results.OF_CLIP
-    with cache.writing(out.path / name), out.drafts(endings) as drafts:
+    endings = results.OF_PHOTO if frames.is_photo(path) else results.OF_CLIP
+    with cache.writing(out.path / name), cache.drafts(out.path) as hidden:
+        drafts = {kind: hidden / f"x{ending}" for kind, ending in endings.items()}
         found = writer.write(model, path, drafts, args)
+        if args.explain:
+            first = next(inference.run_frames(model, cli.fill(FrameRange, vars(args)).frames(path, [])))
+            explain(model, *first).save(drafts["explained"])
         given = out.publish(drafts, name)
     note = "" if given == name else f", as the name {name} is taken"
     print(f"{path} -> {out.path / (given + endings['overlay'])}{note}\n{found}")
@@ -112,8 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("inputs", nargs="+", type=cli.path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=cli.path, default=Path("predictions"), help="the folder for the results")
     parser.add_argument("--overwrite", action="store_true", help="replace results of the same name")
-    checkpoint.add_changes(parser)
-    parser.add_settings("clips", Part())
+    after_training.add_flags(parser)
+    parser.add_settings("clips", FrameRange())
     parser.add_argument("--clips", action="store_true", help="any model: a folder of photos is a clip")
     parser.add_argument("--keep_names", action="store_true", help="name a clip's masks as its frames")
     parser.add_argument("--save_slots", action="store_true", help="also write slots and boxes, as .npz")
@@ -122,20 +132,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--tokens", action="store_true", help="MoTok: also write token maps")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps")
     args = parser.parse_args(argv)
-    model, settings = checkpoint.load_model(args.run, pick_device(args.device), **checkpoint.changes(args))
+    model, settings = checkpoint.load_model(args.run, pick_device(args.device), **after_training.changes(vars(args)))
     if args.tokens and (settings.get("space") != "vq" or settings["tokens"] > 256):
         raise InputError("--tokens needs a MoTok model with --space vq and at most 256 tokens")
 
     paths, problems = [], []
     for given in args.inputs:
-        found = list(footage.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
+        found = list(frames.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
         if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
             found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
         if not found:
             problems.append(f"{given} holds no photo or video")
     out = results.Folder(args.out, paths, args.overwrite)
-    names = footage.clip_names(paths)
+    names = frames.clip_names(paths)
     for path in dict.fromkeys(paths):
         try:
             segment_file(model, path, names[path], out, args)

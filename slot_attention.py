@@ -90,6 +90,18 @@ class Residual(nn.Module):
         return F.relu(self.skip(x) + self.body(x))
 
 
+def resnet34(channels: int, stages: int, stride: int = 1, most_blocks: int = 6) -> nn.Sequential:
+    """ResNet-34 has 3, 4, 6 and 3 blocks in its stages, and each stage doubles the width."""
+    layers = nn.Sequential(conv(3, channels, 7, stride), nn.ReLU())
+    inputs = channels
+    for stage, blocks in enumerate((3, 4, 6, 3)[:stages]):
+        width = channels * 2**stage
+        for _ in range(min(blocks, most_blocks)):
+            layers.append(Residual(inputs, width))
+            inputs = width
+    return layers
+
+
 class Position(nn.Module):
     """Adds to each position a learned linear function of its (y, x). Convolutions alone cannot tell where they are."""
 
@@ -107,14 +119,15 @@ class Position(nn.Module):
 class SlotAttention(nn.Module):
     """K slots share out N features, in a few rounds. It is k-means, made soft and learned."""
 
-    def __init__(self, dim: int, iterations: int) -> None:
+    def __init__(self, dim: int, iterations: int, widening: int = 2) -> None:
         super().__init__()
         self.iterations = iterations
         self.mean, self.log_std = nn.Parameter(torch.zeros(dim)), nn.Parameter(torch.zeros(dim))
         self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
         self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
         self.gru = nn.GRUCell(dim, dim)
-        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim))
+        hidden = widening * dim
+        self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
 
     def first_slots(self, images: int, slots: int) -> Tensor:
         """All slots are drawn from one Gaussian. None has a role, so any slot can take any object."""
@@ -151,22 +164,14 @@ class Model(nn.Module):
     """The autoencoder. A batch holds "video" (B, T, 3, H, W) in 0..1."""
 
     temporal = False  # it trains on images, and is scored image by image
-    draws_frames = True  # see `draw`
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
         self.needs = ["video"]
 
-        widths = []  # ResNet-34 has 3, 4, 6 and 3 blocks in its stages, and each stage doubles the width
-        for stage in range(c.stages):
-            blocks = (3, 4, 6, 3)[stage]
-            widths += [c.channels * 2**stage] * blocks
-        self.encoder = nn.Sequential(conv(3, c.channels, 7), nn.ReLU())  # no stride: masks need a fine grid
-        inputs = c.channels
-        for width in widths:
-            self.encoder.append(Residual(inputs, width))
-            inputs = width
+        width = c.channels * 2 ** (c.stages - 1)
+        self.encoder = resnet34(c.channels, c.stages)  # with no stride at first: masks need a fine grid
         self.encoder.append(Position(width))
 
         hidden = max(width, c.dim)

@@ -66,10 +66,12 @@ if WHOLE_PROJECT:
 
 # ---- The flags ---------------------------------------------------------------------------------
 
-# These settings must be above 0. Any other number may be 0.
+# These settings must be above 0.
 SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
 stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
 train_samples val_samples eval_every save_every grad_accum""".split()
+# Of the other floats, these and the weights of losses must not be below 0.
+AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
 
 
 @dataclasses.dataclass
@@ -114,10 +116,10 @@ class Parser(argparse.ArgumentParser):
             default, text = getattr(settings, name), comments.get(name, "")
             if defaults and default is not None:
                 text += f" [{default}]"
-            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **flag_options(name, kinds[name]))
+            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **flag_options(name, kinds[name], default))
 
 
-def flag_options(name: str, kind: Any) -> dict[str, Any]:
+def flag_options(name: str, kind: Any, default: Any) -> dict[str, Any]:
     """How argparse is to read a setting of this type."""
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
@@ -130,11 +132,15 @@ def flag_options(name: str, kind: Any) -> dict[str, Any]:
     if kind not in (int, float):
         raise InputError(f"--{name} cannot be a flag: make the setting an int, float, bool, str or Literal, not {kind}")
 
+    is_count = kind is int and (default or 0) >= 0
+
     def number(text: str) -> Any:
         value = kind(text)
-        if name in SIZES and not 0 < value < math.inf:
+        if not math.isfinite(value):
+            raise argparse.ArgumentTypeError(f"must be finite, not {text}")
+        if name in SIZES and value <= 0:
             raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-        if not 0 <= value < math.inf:
+        if value < 0 and (is_count or name in AMOUNTS or name.endswith("_weight")):
             raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
         return value
 
@@ -211,15 +217,15 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def at_full_speed(model: Any, device: torch.device) -> Iterator[None]:
-    """Move the model to the device, and set PyTorch up for fast steps."""
+def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Move the model to the device, and set PyTorch up for fast steps. Afterwards it is as it was."""
     # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
     # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
-    is_safe = device.type != "mps" and getattr(model, "channels_last", True)
-    model.to(device, memory_format=torch.channels_last if is_safe else torch.preserve_format)
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")  # TF32
-        torch.backends.cudnn.benchmark = True
+    model.to(device, memory_format=torch.preserve_format if device.type == "mps" else torch.channels_last)
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.benchmark = True
+    cudnn.allow_tf32 = matmul.allow_tf32 = dtype != torch.float32  # TF32 is faster on CUDA, and keeps only 10 bits
     torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
 
     # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
@@ -231,6 +237,7 @@ def at_full_speed(model: Any, device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
 
@@ -268,23 +275,24 @@ def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip
     return clips, data.npy_clips(labelled, ["video", "truth"], "none", scratch)
 
 
-def make_batches(model: Any, clips: list[Clip], batch_size: int, seed: int, store_features: Callable) -> data.Batches:
+def make_batches(model: Any, clips: Any, batch_size: int, seed: int, store_features: Callable) -> data.Batches:
     """The training set. Its batches hold what the model `needs` and no more, so no label can leak in."""
     c = model.config
-    size, names, crop = (c.height, c.width), model.needs, getattr(c, "crop", False)
+    size, crop = (c.height, c.width), getattr(c, "crop", False)
+    names = [name for name in model.needs if name != "features"]
+    is_fixed = isinstance(clips, list)  # else it is a user's Dataset, which may give other frames at each reading
 
     # A video model takes a few frames in a row. An image model takes frames one by one, as photos.
-    frames = c.frames
-    if not model.temporal:
+    frames = c.frames if model.temporal else 1
+    if is_fixed and not model.temporal:
         clips = data.as_photos(clips, c.frames)
-        frames = 1
 
-    # A frozen encoder gives a frame the same features in every epoch, and is most of the work.
-    # So they are computed once, and the batches hold them in place of the pixels.
-    if not crop and data.has_fixed_features(model):
+    # A frozen encoder gives a frame the same features in every epoch, and is most of the work. So they are
+    # computed once, and the batches hold them in place of the pixels, unless the model needs both.
+    if is_fixed and not crop and data.has_fixed_features(model):
         store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size)
         if "features" in clips[0].files:  # else the disk has no room for them
-            names = ["features", *(name for name in names if name != "video")]
+            names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
 
     return data.Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
 
@@ -342,7 +350,7 @@ class Muon(torch.optim.Optimizer):
 def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
     """An optimiser turns gradients into steps. Adam scales each weight's step by the size of its recent gradients.
 
-    Under --optimizer muon, the layers' matrices get Muon instead. A group's "peak" is its highest learning rate.
+    Under --optimizer muon, the layers' matrices get Muon instead. Each starts at its peak learning rate.
     """
     c = model.config
     learned = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -351,9 +359,9 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
     parts = []
     for prefix, factor in getattr(model, "own_rates", {}).items():
         names = [name for name in learned if name.startswith(prefix)]
-        parts.append({"params": [learned.pop(name) for name in names], "peak": factor * c.lr})
+        parts.append({"params": [learned.pop(name) for name in names], "lr": factor * c.lr})
     if c.optimizer == "adam":
-        return [torch.optim.Adam([{"params": list(learned.values()), "peak": c.lr}, *parts], fused=True)]
+        return [torch.optim.Adam([{"params": list(learned.values())}, *parts], c.lr, fused=True)]
 
     # It may also name `slow_parts`, whose matrices get a factor on Muon's learning rate, and do not shrink.
     # Biases, norms, codebooks and very thin matrices stay with Adam.
@@ -366,10 +374,10 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
             slow.append(weight)
         else:
             matrices.append(weight)
-    adam = torch.optim.Adam([{"params": rest, "peak": c.lr}, *parts], betas=(0.9, 0.95), fused=True)
-    muon = Muon([{"params": matrices}], {"peak": 10 * c.lr, "lr": 0.0, "decay": getattr(c, "weight_decay", 0.0)})
+    adam = torch.optim.Adam([{"params": rest}, *parts], c.lr, betas=(0.9, 0.95), fused=True)
+    muon = Muon([{"params": matrices}], {"lr": 10 * c.lr, "decay": getattr(c, "weight_decay", 0.0)})
     if slow:
-        muon.add_param_group({"params": slow, "peak": 10 * c.lr * c.slow_lr, "decay": 0.0})
+        muon.add_param_group({"params": slow, "lr": 10 * c.lr * c.slow_lr, "decay": 0.0})
     return [adam, muon]
 
 
@@ -497,7 +505,7 @@ def picture(model: Any, clips: list[Clip]) -> Image.Image:
         if "truth" in clip.files:
             panels["truth"] = tinted(rgb, data.read(clip, "truth", size, frames[-1:])[0])
         panels["the slots' masks"] = tinted(rgb, pred[-1])
-        if getattr(model, "draws_frames", False):
+        if hasattr(model, "draw"):
             panels["what the slots draw"] = model.draw(out["slots"][:, -1], out["masks"][:, -1])[0].cpu()
 
         for column, (title, panel) in enumerate(panels.items()):
@@ -564,7 +572,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         extras.restore(model)
     model.train()
 
-    with at_full_speed(model, device), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with at_full_speed(model, device, dtype), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         # The data. Toy clips, motion masks and features go into a scratch folder, or into the package's cache.
         if extras:
             clips, val_clips = extras.find_clips(model)
@@ -627,12 +635,6 @@ def checkpoint_of(model: Any, settings: Settings, step: int) -> dict[str, Any]:
     return {"format": 3, "settings": settings, "step": step, "weights": weights}
 
 
-def run(argv: list[str] | None, models: dict[str, Any], exits: bool) -> Scores:
-    if WHOLE_PROJECT:  # it adds its flags, and may go on with an earlier run, or train several seeds
-        return project.run(partial(make_parser, models, exits), read_flags, train, models, argv)
-    return train(read_flags(make_parser(models, exits), models, argv), models)
-
-
 def fit(**keywords: Any) -> Scores:
     """Train from Python, with every flag as a keyword. Returns what metrics.json holds.
 
@@ -640,17 +642,18 @@ def fit(**keywords: Any) -> Scores:
 
     In the whole project, `model` may be a module of your own, and `data` and `val` tensors; see docs/projects.md.
     """
-    models = MODELS
     if WHOLE_PROJECT:
-        keywords, models = project.own_model_and_data(keywords, MODELS)
-    return run(as_flags(keywords), models, exits=False)
+        return project.fit(sys.modules[__name__], keywords)
+    return train(read_flags(make_parser(exits=False), MODELS, as_flags(keywords)))
 
 
 def main(argv: list[str] | None = None) -> None:
     """Bad input ends the command with one line. A mistake in the code keeps its traceback."""
     try:
-        with project.plain_errors() if WHOLE_PROJECT else nullcontext():
-            run(argv, MODELS, exits=True)
+        if WHOLE_PROJECT:  # it adds its flags, and may go on with an earlier run, or train several seeds
+            project.main(sys.modules[__name__], argv)
+        else:
+            train(read_flags(make_parser(), MODELS, argv))
     except (OSError, ValueError) as error:
         # A model's file imports nothing from here, so it starts its message with the flag that is to blame.
         is_input = isinstance(error, OSError | InputError) or str(error).startswith("--")

@@ -12,7 +12,7 @@ that already sees. After training it needs no motion: it has learned what moving
                                +-> embedding, in which an object is one cluster -> slots -> masks
 
 Most clips show one moving thing, so motion teaches what an object is, but never where one ends and
-the next begins. The pasted pictures do (nanoslots/datasets/paste.py). In them we know which patch is whose,
+the next begins. The pasted pictures do (nanoslots/training/paste.py). In them we know which patch is whose,
 and the model learns an embedding in which each thing is one tight cluster. A slot is such a cluster.
 From frame to frame, its object is followed patch by patch (nanoslots/prediction/tracks.py).
 
@@ -33,10 +33,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from additions.dinosaur_plus import SampledMLP
-from additions.motok_plus import FAR, Centroids, biased_read, motion_loss, with_background
-from dinosaur import ViT
-from motok import SlotAttention, coordinates, mlp, segments, self_attention
+from additions.motok_plus import FAR, Centroids, biased_read, with_background
+from dinosaur import BroadcastMLP, ViT, some_patches
+from motok import SlotAttention, coordinates, matched_loss, mlp, motion_cost, segments, self_attention
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -80,9 +79,6 @@ class Config:
             raise ValueError("--dim must be a multiple of 8, --slots 2 or more, and --block and --sample 1 or more")
 
 
-INHERITED = "regroup", "early_block", "paste"  # --init_from takes these from its checkpoint
-
-
 def preset(name: str, data: str) -> Config:
     """`quick` is for a CPU. There is no paper to follow, so `paper` is `gpu`: finer and longer."""
     config = Config()
@@ -99,7 +95,7 @@ def preset(name: str, data: str) -> Config:
         return config
     height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
     config = replace(config, height=height, width=width, dim=128, hidden=512, batch_size=16, steps=20_000)
-    return replace(config, paste=10_000) if config.paste else replace(config, frames=4)
+    return config if config.paste else replace(config, frames=4)
 
 
 # ---- What is an object? ------------------------------------------------------------------------
@@ -191,9 +187,11 @@ def regroup(x: Tensor, foreground: Tensor, slots: int) -> Tensor:
         crowds, where = ((unclaimed @ neighbours) * (unclaimed > 0.2)).max(2, keepdim=True)  # (B, 1, 1) each
         idle = centres[..., :1] == FAR
         starts = idle & (idle.cumsum(1) == 1) & (crowds > LEAST * x.shape[1])  # (B, K, 1): the first idle slot
-        if not starts.any():
+        goes_on = starts.any()
+        if x.is_cpu and not goes_on:  # to ask a GPU would make the host wait in every round
             break
-        centres, areas = settle(x, solid, torch.where(starts, x.take_along_dim(where, 1), centres))
+        moved, new_areas = settle(x, solid, torch.where(starts, x.take_along_dim(where, 1), centres))
+        centres, areas = torch.where(goes_on, moved, centres), torch.where(goes_on, new_areas, areas)
 
     # Of two slots on one object, the smaller gives it up.
     for _ in range(2):
@@ -227,7 +225,7 @@ class Model(nn.Module):
         self.predictor = nn.Identity() if c.regroup else self_attention(c.dim)
         self.centroids = Centroids(c.dim, c.locality)
         self.slot_attention = SlotAttention(c.dim)
-        self.decoder = SampledMLP(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch, c.sample)
+        self.decoder = BroadcastMLP(c.dim, width, c.hidden, 3, c.height // patch, c.width // patch)
 
     def frozen_encoder(self) -> ViT:
         return self.frozen
@@ -324,19 +322,13 @@ class Model(nn.Module):
         if c.regroup:
             losses["motion"] = cluster_loss(self.embed(features.flatten(0, 1)), moving)
         else:  # MoTok's Eq. 1-2: each motion mask teaches the slot that suits it best
-            losses["motion"] = motion_loss(masks[:, 1:], moving, dice=0.3)
+            losses["motion"] = matched_loss(motion_cost(masks[:, 1:], moving, dice=0.3), moving)
 
         # DINOSAUR's Eq. 1: the slots reconstruct the features, of a random few patches. This asks a
         # slot to keep what its object looks like.
-        y, _ = self.decoder(slots, features.flatten(0, 1))
-        losses["features"] = F.mse_loss(y.float(), target[:, self.decoder.drawn])
+        patches = some_patches(features[0], c.sample if self.training else 0)
+        y, _ = self.decoder(slots, features.flatten(0, 1), patches)
+        losses["features"] = F.mse_loss(y.float(), target[:, patches])
 
         loss = losses["foreground"] + c.motion_weight * losses["motion"] + losses["features"]
         return out | {"loss": loss, "losses": losses}
-
-
-if __name__ == "__main__":
-    model = Model(preset("quick", "toy"))  # downloads DINOv2-small once, 88 MB
-    out = model({"video": torch.rand(2, 2, 3, 112, 112), "motion": torch.randint(3, (2, 2, 112, 112))})
-    out["loss"].backward()
-    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -1,4 +1,4 @@
-"""--model dinosaur_plus: our variant of DINOSAUR. It trains faster, and improves its own masks after training.
+"""--model dinosaur_plus: our variant of DINOSAUR. It has a cheaper input layer, and turns on the steps after training.
 
 Each addition has a flag, and overrides one small step of dinosaur.Dinosaur. Shapes and letters are as in dinosaur.py.
 """
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dinosaur
-from dinosaur import BroadcastMLP, Dinosaur, PatchTransformer
+from dinosaur import Dinosaur, PatchTransformer
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Config(dinosaur.Config):
     top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
     zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
-    smooth: int = 0  # outside training, spread masks over like patches this many times; see `spread`
+    smooth: int = 0  # outside training, spread masks over like patches this many times
     refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
     target_scale: float = 1.0  # Transformer decoder: train it on a map with sides this much shorter, as in Table 12
     narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
@@ -46,45 +46,6 @@ def preset(name: str, data: str) -> Config:
     if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
         return c  # smoothing would join their small objects, and a zoom on their small frames would show nothing new
     return replace(c, zoom=1.5, smooth=12, refine=160)
-
-
-def spread(masks: Tensor, features: Tensor, steps: int) -> Tensor:
-    """Smooth masks (B, K, N) by a random walk on the features (B, h, w, E).
-
-    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
-    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
-    """
-    h, w = features.shape[1:3]
-    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, E)
-    likeness = x @ x.mT  # (B, N, N)
-    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
-    distance = torch.cdist(grid, grid).square()
-    walk = (10 * (likeness - distance)).softmax(dim=-1)
-    for _ in range(steps):
-        masks = masks @ walk.mT
-    return masks
-
-
-def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
-    """`spread` for a batch's masks (B, T, K, h, w) and features (B, T, h, w, E). Masks of another size stay."""
-    if masks.shape[3:] != features.shape[2:4]:
-        return masks
-    return spread(masks.flatten(0, 1).flatten(2), features.flatten(0, 1).float(), steps).view_as(masks)
-
-
-class SampledMLP(BroadcastMLP):
-    """Patches are drawn independently, so a random few give the same gradient on average, for far less work."""
-
-    def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int, sample: int) -> None:
-        super().__init__(dim, features, hidden, layers, h, w)
-        self.sample = sample
-        self.drawn: Tensor | slice = slice(None)  # the patches of the last call
-
-    def positions(self, h: int, w: int) -> Tensor:
-        self.drawn = slice(None)
-        if self.sample and self.training:
-            self.drawn = torch.randperm(h * w, device=self.table.device)[: self.sample]
-        return super().positions(h, w)[self.drawn]
 
 
 class Hide(nn.Module):
@@ -158,13 +119,6 @@ class Model(Dinosaur):
             features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
 
-    def group(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        c = self.config
-        rounds = c.iterations + (0 if self.training else c.extra_iterations)
-        first = self.slot_attention.first_slots(len(features), c.slots)
-        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), rounds)
-        return slots, attention.unflatten(2, features.shape[1:3])
-
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A sample or a smaller map has no whole masks, so there slot attention's stand in."""
         c = self.config
@@ -175,25 +129,18 @@ class Model(Dinosaur):
             y, _ = self.decoder(slots, target)
             return y, target.flatten(1, 2), attention
         if c.decoder == "mlp" and 0 < c.top_k < c.slots:
-            return self.decode_top(slots, target.flatten(1, 2), attention)
+            return self.decode_top(slots, target, attention)
         return super().decode(slots, target, attention)
 
     def decode_top(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Only a patch's k most attentive slots draw it, which saves the others' work."""
-        c = self.config
+        c, rows = self.config, target.flatten(1, 2)
         is_sampled = c.sample and self.training
-        patches = torch.randperm(target.shape[1], device=target.device)[: c.sample] if is_sampled else slice(None)
+        patches = dinosaur.some_patches(target, c.sample if is_sampled else 0)
         positions = self.decoder.positions(*attention.shape[2:])[patches]
         top = attention.flatten(2)[..., patches].topk(c.top_k, dim=1).indices  # (B, k, N)
         chosen = [F.embedding(ids, own) for ids, own in zip(top, slots, strict=True)]  # each photo's own slots
         y, masks = self.decoder.paint(torch.stack(chosen), positions)  # (B, N, E), (B, k, N)
         if is_sampled:
-            return y, target[:, patches], attention
-        return y, target, torch.zeros_like(attention).flatten(2).scatter(1, top, masks).view_as(attention)
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
-        if self.training or not self.config.smooth:
-            return super().forward(batch)
-        features = batch["features"] if "features" in batch else self.encode(batch["video"])
-        out = super().forward(batch | {"features": features})
-        return out | {"masks": smoothed(out["masks"], features, self.config.smooth)}
+            return y, rows[:, patches], attention
+        return y, rows, torch.zeros_like(attention).flatten(2).scatter(1, top, masks).view_as(attention)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import motok
-from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates, dice_loss
+from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -25,14 +25,11 @@ class Config(motok.Config):
     colour: bool = False  # slots are told their mean colour and place; see with_colour
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
     swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
-    redraw_clips: int = 0  # only so many clips of a batch are reconstructed, which saves time; 0 is all
     centroids: bool = False  # k-means guides the attention; see Centroids
     locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
-    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
     background: bool = False  # slot 0 takes the ground, and no other does; see Background
     tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
-    jitter: float = 0.0  # in training, the encoder sees colours changed at random by about this share
     forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
 
@@ -42,9 +39,6 @@ class Config(motok.Config):
             self.background = False
         if self.decoder != "perceiver":
             self.guide = False
-
-
-INHERITED = "channels", "token_dim", "guide", "colour", "ramp"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -69,34 +63,13 @@ def preset(name: str, data: str) -> Config:
         c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True)
     if data.startswith(("movi", "scenes")):
         c = replace(c, background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
-        c = replace(c, context=2, forget=True, redraw_clips=4, cluster_weight=1.2, weight_decay=0.05)
-    if data == "scenes_wild":
-        c = replace(c, jitter=0.25)
+        c = replace(c, context=2, forget=True, weight_decay=0.05)
     if name == "gpu":
-        c = replace(c, context=2, redraw_clips=0)
+        c = replace(c, context=2)
     return c
 
 
 # ---- Additions to the losses -------------------------------------------------------------------
-
-
-def motion_loss(masks: Tensor, moving: Tensor, dice: float = 0.0, before: Tensor | None = None) -> Tensor:
-    """Eq. 1-2 for masks (B, K, N) and segments (B, C, N), with the `dice` term of motok.py and one addition.
-
-    Eq. 1 matches each frame alone, so slots may swap objects in every frame for free.
-    Given the masks of the frame `before`, a segment prefers the slot that was there.
-    """
-    masks = motok.softened(masks)
-    cost = motok.seg_loss(masks, moving)
-    if dice:
-        cost = cost + dice * dice_loss(masks, moving)
-    if before is None:
-        return motok.matched_loss(cost, moving)
-
-    # The hint only steers the matching. It has no gradient, and what it adds to the loss is taken off again.
-    hint = 0.3 * dice_loss(before, moving)
-    matched = motok.match(cost + hint, present=moving.sum(-1) > 0)
-    return motok.matched_loss(cost + hint, moving) - (hint * matched).sum() / len(cost)
 
 
 def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
@@ -114,24 +87,17 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 # ---- Additions to the decoder ------------------------------------------------------------------
 
 
-def fine_waves(queries: motok.Queries) -> None:
-    """Start the position code with some short waves among the long, from which smaller things can be drawn."""
-    _, dim, h, w = queries.table.shape
-    frequencies = F.normalize(torch.randn(2, dim), dim=0) * torch.linspace(1, 7, dim)
-    waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
-    queries.table.data = waves.T.reshape(1, dim, h, w)
-
-
-def with_colour(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
+def with_colour(slots: Tensor, masks: Tensor, frame: Tensor, cell: int = 4) -> Tensor:
     """Write into five of each slot's dimensions the mean colour and place of what it holds in a frame (B, 3, H, W).
 
     On textured clips, minutes are too few for the slots to learn that. What is written here, they have not learned.
     """
-    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
+    colours = F.avg_pool2d(frame * 2 - 1, cell)  # (B, 3, h, w)
     places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
     cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
     means = F.normalize(masks + 1e-8, p=1, dim=2) @ cells  # (B, K, 5)
-    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
+    told = torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
+    return told[..., : slots.shape[2]]  # a small slot has room for only some
 
 
 def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
@@ -155,8 +121,8 @@ class GuidedDecoder(PerceiverDecoder):
     """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
     asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
 
-    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
-        super().__init__(dim, outputs, h, w)
+    def __init__(self, dim: int, outputs: int, h: int, w: int, fine: bool = False) -> None:
+        super().__init__(dim, outputs, h, w, fine)
         self.shade = nn.Linear(dim, dim)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
@@ -188,20 +154,8 @@ class Centroids(nn.Module):
     def embedding(self, features: Tensor, grid: Tensor) -> Tensor:
         return (self.embed(features) + grid @ self.place).float()
 
-    def loss(self, x: Tensor, moving: Tensor, foreground: Tensor) -> Tensor:
-        """Make each segment (B, C, N) one tight cluster, so that a second seed inside it has nothing to split off."""
-        with torch.autocast(x.device.type, enabled=False):
-            centres = F.normalize(moving.square(), p=1, dim=2) @ x  # (B, C, 16)
-            distances = centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
-            near = foreground * (-distances.clamp(min=0) / 2).exp()  # (B, C, N): the mask that its centre would make
-            overlaps = 2 * (near * moving).sum(-1) / (near.square().sum(-1) + moving.square().sum(-1) + 1e-3)
-        present = moving.sum(-1) > 0
-        return ((1 - overlaps) * present).sum() / len(x)
-
-    def forward(
-        self, features: Tensor, grid: Tensor, centres: Tensor | None, slots: int, among: Tensor | float = 1.0
-    ) -> tuple[Tensor, Tensor]:
-        """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N)."""
+    def forward(self, features: Tensor, grid: Tensor, centres: Any, slots: int, among: Any = 1.0) -> tuple[Tensor, ...]:
+        """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N). At first, `centres` is None."""
         x = self.embedding(features, grid)
         if centres is None:
             centres = self.seeds(x, slots, among)
@@ -323,8 +277,6 @@ class Model(MoTok):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.background = Background(config.dim) if config.background else None
-        if config.fine_waves and isinstance(self.decoder, PerceiverDecoder):
-            fine_waves(self.decoder.queries)
 
     def make_backbone(self) -> nn.Module:
         c, layers = self.config, super().make_backbone()
@@ -334,20 +286,11 @@ class Model(MoTok):
 
     def make_decoder(self, h: int, w: int) -> nn.Module:
         # The centroids are made here, since saved optimisers know the weights by their order.
-        self.centroids = Centroids(self.config.dim, self.config.locality) if self.config.centroids else None
-        if self.config.guide:
-            return GuidedDecoder(self.config.dim, self.config.token_dim, h, w)
-        if self.config.decoder == "perceiver":  # here fine waves are not a part of --head_start
-            return PerceiverDecoder(self.config.dim, self.config.token_dim, h, w)
+        c = self.config
+        self.centroids = Centroids(c.dim, c.locality) if c.centroids else None
+        if c.decoder == "perceiver":  # here fine waves are not a part of --head_start
+            return (GuidedDecoder if c.guide else PerceiverDecoder)(c.dim, c.token_dim, h, w, c.fine_waves)
         return super().make_decoder(h, w)
-
-    def encode(self, video: Tensor) -> Tensor:
-        if self.config.jitter and self.training:  # each clip gets a mixture of its channels, and a brightness
-            noise = self.config.jitter * torch.randn(len(video), 3, 4, device=video.device)
-            mixture = torch.eye(3, device=video.device) + noise[..., :3] / 3
-            brightness = noise[:, None, :1, 3, None, None]
-            video = (torch.einsum("bij,btjhw->btihw", mixture, video) * brightness.exp()).clamp(0, 1)
-        return super().encode(video)
 
     def frame_features(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         return super().frame_features(encoded, None if self.config.forget else memory)
@@ -355,14 +298,14 @@ class Model(MoTok):
     def read(self, slots: Tensor, state: State) -> State:
         c = self.config
         if c.centroids or c.background:
-            new = self.read_with_help(slots, state)
+            new = self.biased_attention(slots, state)
         else:
             new = super().read(slots, state)
         if c.colour and not c.guide:
             new["slots"] = with_colour(new["slots"], new["masks"], state["frame"])
         return new
 
-    def read_with_help(self, slots: Tensor, state: State) -> State:
+    def biased_attention(self, slots: Tensor, state: State) -> State:
         """The pull of --centroids and the ground of --background are added to slot attention's logits."""
         features, centres = state["features"], state.get("centres")
         (B, K, _), (H, W) = slots.shape, state["frame"].shape[2:]
@@ -396,34 +339,16 @@ class Model(MoTok):
         return out
 
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
-        c = self.config
-        if c.swap_idle and self.training:
+        if self.config.swap_idle and self.training:
             slots = swap_idle(slots, masks)
-        if c.redraw_clips and self.training:
-            slots, masks = slots[: c.redraw_clips], masks[: c.redraw_clips]
-            batch = {name: x[: c.redraw_clips] for name, x in batch.items()}
         return super().reconstruct(slots, masks, batch)
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
-        c = self.config
-        losses = super().motion_losses(out, moving) if c.every_read else {}
-        masks = out["masks"].flatten(3)  # (B, T, K, N)
-        if c.background:  # slot 0 is kept for the ground
-            masks = masks[:, :, 1:]
-        before = None
-        if c.link:  # the first frame has only itself to go by
-            before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1).detach().flatten(0, 1)
-        losses["motion"] = motion_loss(masks.flatten(0, 1), moving, c.dice, before)
-
-        features, foreground = out["features"].flatten(0, 1), moving.new_ones([])
-        if self.background is not None:
-            losses["background"] = self.background.loss(features, moving)
-            foreground = 1 - out["masks"].flatten(0, 1)[:, :1].flatten(2)
-        if self.centroids is not None and c.cluster_weight:
-            grid = coordinates(out["masks"].shape[3], out["masks"].shape[4], moving.device)
-            losses["clusters"] = self.centroids.loss(self.centroids.embedding(features, grid), moving, foreground)
-        return losses
+        if self.background is None:
+            return super().motion_losses(out, moving)
+        early = [masks[:, 1:] for masks in out["early_masks"]]  # slot 0 is kept for the ground
+        losses = super().motion_losses({"masks": out["masks"][:, :, 1:], "early_masks": early}, moving)
+        return losses | {"background": self.background.loss(out["features"].flatten(0, 1), moving)}
 
     def loss_weights(self) -> dict[str, Any]:
-        c = self.config
-        return super().loss_weights() | {"background": c.motion_weight, "clusters": c.cluster_weight}
+        return super().loss_weights() | {"background": self.config.motion_weight}

@@ -24,13 +24,12 @@ import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dinosaur
 from additions import dinosaur_plus
-from baselines.savi import BroadcastDecoder
+from baselines.savi import BroadcastDecoder, blended
 
 
 @dataclass
@@ -69,11 +68,11 @@ class Model(dinosaur_plus.Model):
     """A batch holds "video" (B, T, 3, H, W) in 0..1, and may hold the frozen encoder's "features" too."""
 
     config: Config
-    reads_pixels = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         c = config
+        self.needs = ["video", "features"]
         if c.target == "pixels":  # Slot Attention's own decoder (Appendix C.2)
             self.decoder = BroadcastDecoder(c.dim, 3, c.channels, c.doublings + 1, kernel=5, strided=c.doublings)
 
@@ -104,7 +103,7 @@ class Model(dinosaur_plus.Model):
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if self.config.target == "features":
             return super().decode(slots, target, attention)
-        picture, masks = self.decoder(slots, 8, 8)  # (BT, 3, side, side), (BT, K, side, side)
+        picture, masks = blended(*self.decoder(slots, 8, 8))  # (BT, 3, side, side), (BT, K, side, side)
         shrunk = F.interpolate(target, picture.shape[2:], mode="bilinear")
         return picture.flatten(2).mT, shrunk.flatten(2).mT, masks
 
@@ -117,10 +116,3 @@ class Model(dinosaur_plus.Model):
             out["losses"]["pixels"] = out["losses"].pop("features")
         out["losses"]["flat"] = out["target"].detach().var(dim=1, correction=0).mean()  # it is only logged
         return out
-
-
-if __name__ == "__main__":
-    model = Model(replace(preset("quick", "coco"), vit="tuned"))  # downloads DINOv2-small once, 88 MB
-    out = model({"video": torch.rand(2, 1, 3, 112, 112)})
-    out["loss"].backward()
-    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -14,7 +14,6 @@ is the ViT's. After 300,000 steps that matches DINOSAUR with the same decoder: t
 
     python train.py --model dinosaur_resnet --data coco
     python train.py --model dinosaur_resnet --data coco --scratch
-    python -m baselines.dinosaur_resnet        # one step on random input
 
 Shapes: B photos of H x W pixels, K slots of dimension D, a target of h x w = N features of dimension E.
 
@@ -33,8 +32,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from additions.dinosaur_plus import SampledMLP
-from dinosaur import SlotAttention, ViT, read_weights
+from baselines.savi import centred, start_as_k_means
+from dinosaur import BroadcastMLP, SlotAttention, ViT, read_weights, some_patches
+from motok import coordinates
+from slot_attention import resnet34
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -83,9 +84,6 @@ class Config:
             raise ValueError("--layers must be 2 or more, and --channels a multiple of 8")
         if self.scratch and self.encoder == RESNET50:
             self.encoder = self.teacher
-
-
-INHERITED = "stages", "stride", "waves", "spotlight"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -168,70 +166,7 @@ class ResNet50(nn.Module):
         return self.layer3(self.layer2(self.layer1(x))).movedim(1, -1)
 
 
-# ---- A ResNet-34 to train (Appendix C.2) -------------------------------------------------------
-
-
-def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    """GroupNorm, unlike BatchNorm, treats each photo alone."""
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    groups = 32 if outputs % 64 == 0 else 4  # the paper's 32 are too many for a narrow layer
-    return nn.Sequential(layer, nn.GroupNorm(groups, outputs))
-
-
-class Residual(nn.Module):
-    """ResNet's basic block. Where it widens, it also halves the grid."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
-        self.skip = conv(inputs, outputs, 1) if stride > 1 else nn.Identity()
-        self.stride = stride
-
-    def forward(self, x: Tensor) -> Tensor:
-        # Thinned by hand: with few channels, a strided 1x1 convolution crashes PyTorch on some CPUs.
-        thinned = x[:, :, :: self.stride, :: self.stride]
-        return F.relu(self.skip(thinned) + self.body(x))
-
-
-def resnet34(channels: int, most_blocks: int, stride: int, stages: int = 4) -> nn.Sequential:
-    """With all four stages, photos (B, 3, H, W) give 8 * channels features for each square of 8 * stride pixels."""
-    layers = nn.Sequential(conv(3, channels, 7, stride), nn.ReLU())
-    inputs = channels
-    for doublings, blocks in enumerate((3, 4, 6, 3)[:stages]):
-        width = channels * 2**doublings
-        for _ in range(min(blocks, most_blocks)):
-            layers.append(Residual(inputs, width))
-            inputs = width
-    return layers
-
-
 # ---- Additions, which make minutes of training enough. `paper` has none ------------------------
-
-
-@torch.no_grad()
-def start_as_k_means(layer: SlotAttention) -> None:
-    """Random weights need thousands of steps to learn that a slot should keep
-    what it reads, and look for the same again. With identity matrices it does so from the first."""
-    dim = layer.gru.hidden_size
-    layer.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
-    layer.key.weight.copy_(torch.eye(dim))
-    layer.value.weight.copy_(torch.eye(dim))
-    layer.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
-    layer.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
-
-
-def coordinates(h: int, w: int, device: torch.device) -> Tensor:
-    """The (y, x) of every position, from -1 to 1: (N, 2)."""
-    rows, columns = torch.linspace(-1, 1, h, device=device), torch.linspace(-1, 1, w, device=device)
-    return torch.cartesian_prod(rows, columns)
-
-
-def centred(x: Tensor) -> Tensor:
-    """A new encoder gives all positions (B, N, D) nearly one vector, so all slots read the same, and
-    grow alike. Less their mean, and rescaled, only what sets the positions apart is left."""
-    x = x - x.mean(1, keepdim=True)
-    return x / (x.square().mean((1, 2), keepdim=True) + 1e-6).sqrt()
 
 
 class Waves(nn.Module):
@@ -262,7 +197,7 @@ def spotlights(attention: Tensor, grid: Tensor, places: Tensor) -> Tensor:
     return -(places - centres).square().sum(3) / (2 * variance) - variance.log()
 
 
-def draw_near(decoder: SampledMLP, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def draw_near(decoder: BroadcastMLP, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """DINOSAUR's MLP decoder, with a bias (B, K, N) added to its alpha."""
     x = decoder.first(slots)[:, :, None] + F.linear(positions, decoder.first.weight)  # (B, K, N, hidden)
     x = x.relu()
@@ -283,14 +218,16 @@ class Model(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
-        self.needs = ["video"]
-        self.reads_pixels = c.scratch  # then cached features join the video in a batch, and do not replace it
+        self.needs = ["video", "features"] if c.scratch else ["video"]
         self.frozen = ViT(c.encoder) if c.scratch else ResNet50(c.encoder)
         features, patch = self.frozen.dim, self.frozen.patch
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
 
-        self.resnet = resnet34(c.channels, c.blocks, c.stride, c.stages) if c.scratch else None
+        self.resnet = resnet34(c.channels, c.stages, c.stride, c.blocks) if c.scratch else None
+        for layer in self.modules():
+            if isinstance(layer, nn.GroupNorm) and layer.num_channels % 64:
+                layer.num_groups = 4  # the paper's 32 are too many for a narrow layer
         width = c.channels * 2 ** (c.stages - 1) if c.scratch else features  # of what the slots read
         self.position = nn.Linear(2, width)
         self.project = nn.Sequential(nn.LayerNorm(width))
@@ -301,7 +238,7 @@ class Model(nn.Module):
         self.slot_attention = SlotAttention(c.dim)
         if c.head_start:
             start_as_k_means(self.slot_attention)
-        self.decoder = SampledMLP(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch, c.sample)
+        self.decoder = BroadcastMLP(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch)
 
     def frozen_encoder(self) -> ViT | ResNet50:
         """With this and `encode`, training caches the features and keeps the frozen network out of checkpoints."""
@@ -343,24 +280,19 @@ class Model(nn.Module):
         first = self.slot_attention.first_slots(B * T, c.slots)
         slots, attention = self.slot_attention(first, x, c.iterations)
 
+        patches = some_patches(target, c.sample if self.training else 0)
         if c.scratch and c.spotlight:
-            positions = self.decoder.positions(h, w)
-            bias = spotlights(attention, grid, coordinates(h, w, grid.device)[self.decoder.drawn])
+            positions = self.decoder.positions(h, w)[patches]
+            bias = spotlights(attention, grid, coordinates(h, w, grid.device)[patches])
             y, alphas = draw_near(self.decoder, slots, positions, bias)
         else:
-            y, alphas = self.decoder(slots, target)
+            y, alphas = self.decoder(slots, target, patches)
 
         # Eq. 1: L_rec = |y - target|^2
-        loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, self.decoder.drawn])
+        loss = F.mse_loss(y.float(), target.flatten(1, 2)[:, patches])
 
-        if c.masks == "decoder" and isinstance(self.decoder.drawn, slice):  # a sample has no whole masks
+        if c.masks == "decoder" and isinstance(patches, slice):  # a sample has no whole masks
             masks = alphas.reshape(B, T, -1, h, w)
         else:
             masks = attention.reshape(B, T, -1, rows, columns)
         return {"loss": loss, "losses": {"features": loss}, "slots": slots.unflatten(0, (B, T)), "masks": masks}
-
-
-if __name__ == "__main__":
-    out = Model(preset("quick", "coco"))({"video": torch.rand(2, 1, 3, 224, 224)})  # downloads ResNet-50 once, 102 MB
-    out["loss"].backward()
-    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -35,17 +35,16 @@ So --measure does the first for it, and --guide the second. What is left to lear
 
 import math
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# ---- Settings ----------------------------------------------------------------------------------
+from motok import CHANNELS, SPACES, ConvGRU, SlotAttention, mlp, resnet, self_attention
+from slot_attention import Position
 
-SPACES = {"flow": ["flow"], "flow_depth": ["flow", "depth"], "rgb": ["video"]}  # what each asks of the data
-CHANNELS = {"video": 3, "flow": 2, "depth": 1}
+# ---- Settings ----------------------------------------------------------------------------------
 
 
 @dataclass
@@ -84,6 +83,7 @@ class Config:
     forget: bool = False  # clear the ConvGRU's memory after each frame, so that slots group by looks alone
     # SAVi's own paper, but not MoTok's comparison:
     boxes: bool = False  # USES LABELS, to train and to score: slots start from the first frame's true boxes
+    masks: ClassVar[str] = "decoder"  # whose masks are scored
 
     def __post_init__(self) -> None:
         if self.height % 16 or self.width % 16 or self.dim % 8 or self.channels % 8:
@@ -92,9 +92,6 @@ class Config:
             raise ValueError("--strided must be fewer than --layers, and must not enlarge a --cell past a pixel")
         if self.strided and self.kernel == 1:
             raise ValueError("--strided needs --kernel 3 or 5, or it would leave gaps")
-
-
-INHERITED = "memory", "centre", "measure", "guide", "forget", "boxes"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -120,42 +117,7 @@ def preset(name: str, data: str) -> Config:
     return c
 
 
-# ---- Encoder: MoTok's --------------------------------------------------------------------------
-
-
-def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    """A convolution and its BatchNorm, which would cancel a bias."""
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
-
-
-def mlp(dim: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
-
-
-class Residual(nn.Module):
-    """ResNet's basic block."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        super().__init__()
-        self.body = nn.Sequential(conv(inputs, outputs, 3, stride), nn.ReLU(), conv(outputs, outputs, 3))
-        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.skip(x) + self.body(x))
-
-
-class Position(nn.Module):
-    """Adds to a map (B, D, h, w) a learned linear function of each position's (y, x)."""
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.code = nn.Linear(2, dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        h, w = x.shape[2:]
-        rows, columns = torch.linspace(-1, 1, h, device=x.device), torch.linspace(-1, 1, w, device=x.device)
-        code = self.code(torch.cartesian_prod(rows, columns))  # (N, D)
-        return x + code.T.reshape(-1, h, w)
+# ---- From frames to slots: MoTok's encoder and attention ---------------------------------------
 
 
 class Encoder(nn.Module):
@@ -164,72 +126,40 @@ class Encoder(nn.Module):
     def __init__(self, channels: int, blocks: int, memory: int, dim: int, forget: bool = False) -> None:
         super().__init__()
         self.forget = forget
-        self.resnet = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(), Residual(channels, channels, stride=2))
-        widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
-        for inputs, outputs in pairwise(widths):
-            self.resnet.append(Residual(inputs, outputs))
-        self.gates = nn.Conv2d(2 * channels + memory, 2 * memory, 3, padding=1)
-        self.candidate = nn.Conv2d(2 * channels + memory, memory, 3, padding=1)
-        # Start with a short memory, or the late frames of a long clip would look unlike any in training.
-        nn.init.constant_(self.gates.get_parameter("bias")[memory:], 2.0)
+        self.resnet = resnet(channels, blocks)
+        self.conv_gru = ConvGRU(2 * channels, memory)
         self.project = nn.Sequential(nn.Conv2d(memory, dim, 1), nn.ReLU(), Position(dim))
         self.mlp = mlp(dim, dim)
 
-    def forward(self, video: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, video: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Frames (B, T, 3, H, W) and the memory of earlier ones give features (B, T, N, D), and the new memory."""
         B, T = video.shape[:2]
         encoded = self.resnet(video.flatten(0, 1) * 2 - 1).unflatten(0, (B, T))  # (B, T, 2 * channels, h, w)
-        empty = encoded.new_zeros(B, self.candidate.out_channels, *encoded.shape[3:])
+        empty = encoded.new_zeros(B, self.conv_gru.candidate.out_channels, *encoded.shape[3:])
         features = []
         for x in encoded.unbind(1):
-            memory = empty if memory is None or self.forget else memory
-            gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
-            reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
-            candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
-            memory = memory + update * (candidate - memory)
+            memory = self.conv_gru(x, empty if memory is None or self.forget else memory)
             features.append(self.project(memory).flatten(2).mT)  # (B, N, D)
-        assert memory is not None
         return self.mlp(torch.stack(features, 1)), memory
 
 
-# ---- Corrector and decoder ---------------------------------------------------------------------
+def track(model: Any, slots: Tensor, features: Tensor, is_start: bool) -> tuple[Tensor, Tensor]:
+    """Carry slots (B, K, D) through features (B, T, N, D). Gives slots (B, T, K, D), and attention (B, T, K, N)."""
+    all_slots, all_attention = [], []
+    for t, frame in enumerate(features.unbind(1)):
+        for _ in range(2 if t == 0 and is_start else 1):  # the first slots know nothing of this clip
+            # The predictor: slots attend to each other, and guess where their objects go next. Its
+            # norm keeps them from growing over a clip that is longer than those of training.
+            slots = F.layer_norm(model.predictor(slots), slots.shape[-1:])
+            # The corrector is slot attention. As in a Kalman filter, it corrects that guess by what is seen.
+            for _ in range(model.config.iterations):
+                slots, attention = model.corrector(slots, frame)
+        all_slots.append(slots)
+        all_attention.append(attention)
+    return torch.stack(all_slots, 1), torch.stack(all_attention, 1)
 
 
-class Corrector(nn.Module):
-    """Slot attention (Locatello et al. 2020). As in a Kalman filter, it corrects a prediction by what is seen."""
-
-    def __init__(self, dim: int, iterations: int) -> None:
-        super().__init__()
-        self.iterations = iterations
-        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
-        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
-        self.gru = nn.GRUCell(dim, dim)
-        self.mlp = mlp(dim, 2 * dim)
-
-    @torch.no_grad()
-    def start_as_k_means(self) -> None:
-        """Not in the papers. Random weights need thousands of steps to learn that a slot should keep
-        what it reads, and look for the same again. With identity matrices it does so from the first."""
-        dim = self.gru.hidden_size
-        self.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
-        self.get_parameter("key_value.1.weight").copy_(torch.eye(dim).repeat(2, 1))
-        self.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
-        self.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
-
-    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Predicted slots (B, K, D) and a frame's features (B, N, D) give corrected slots, and attention (B, K, N)."""
-        keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
-        for _ in range(self.iterations):
-            # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
-            logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # (B, K, N)
-            attention = logits.float().softmax(dim=1)
-
-            # U = A v / sum_N(A), and slots = GRU(U, slots)
-            read = F.normalize(attention + 1e-8, p=1, dim=2) @ values  # (B, K, D)
-            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
-            slots = rows.view_as(slots)
-            slots = slots.float() + self.mlp(slots)
-        return slots, attention
+# ---- The decoder and its target ----------------------------------------------------------------
 
 
 class BroadcastDecoder(nn.Module):
@@ -247,12 +177,7 @@ class BroadcastDecoder(nn.Module):
         self.paint.append(nn.ConvTranspose2d(hidden, outputs + 1, 3, padding=1))  # the target's channels, and alpha
 
     def forward(self, slots: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D), copied to a grid of this size, give the target (B, C, H, W) and masks (B, K, H, W)."""
-        painted, alpha = self.each(slots, rows, columns)
-        return blended(painted, alpha)
-
-    def each(self, slots: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-        """What each slot paints (B, K, C, H, W), and its alpha (B, K, H, W)."""
+        """Slots (B, K, D), copied to a grid of this size, each paint (B, K, C, H, W) and an alpha (B, K, H, W)."""
         grid = slots.flatten(0, 1)[:, :, None, None].expand(-1, -1, rows, columns)  # (BK, D, rows, columns)
         painted = self.paint(grid).unflatten(0, slots.shape[:2])  # (B, K, C + 1, H, W)
         return painted[:, :, :-1], painted[:, :, -1].float()
@@ -298,7 +223,20 @@ def centred(x: Tensor) -> Tensor:
     return x / (x.square().mean((-2, -1), keepdim=True) + 1e-6).sqrt()
 
 
-def start_at_rest(predictor: nn.TransformerEncoderLayer) -> None:
+@torch.no_grad()
+def start_as_k_means(layer: Any) -> None:
+    """With random weights, slot attention needs thousands of steps to learn that a slot should keep
+    what it reads, and look for the same again. With identity matrices it does so from the first."""
+    dim = layer.gru.hidden_size
+    layer.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
+    for name, weight in layer.named_parameters():
+        if name.startswith(("key", "value")) and weight.ndim == 2:  # the two may be stacked in one matrix
+            weight.copy_(torch.eye(dim).repeat(len(weight) // dim, 1))
+    layer.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
+    layer.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
+
+
+def start_at_rest(predictor: Any) -> None:
     """Its first guess is that nothing has changed. A random guess would hand objects from slot to slot."""
     for last in (predictor.self_attn.out_proj, predictor.linear2):
         nn.init.zeros_(last.weight)
@@ -330,7 +268,6 @@ class Model(nn.Module):
     """A batch holds "video" (B, T, 3, H, W) in 0..1, for training its "flow" and "depth", and with --boxes "truth"."""
 
     temporal = True  # it trains on clips, and is scored on whole clips
-    mask_source = "decoder"  # for the record of its scores
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -343,10 +280,10 @@ class Model(nn.Module):
             self.from_box = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, c.dim))
         else:
             self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
-        self.predictor = nn.TransformerEncoderLayer(c.dim, 8, 4 * c.dim, 0.0, batch_first=True, norm_first=True)
-        self.corrector = Corrector(c.dim, c.iterations)
+        self.predictor = self_attention(c.dim)
+        self.corrector = SlotAttention(c.dim)
         if c.head_start:
-            self.corrector.start_as_k_means()
+            start_as_k_means(self.corrector)
             start_at_rest(self.predictor)
         outputs = sum(CHANNELS[name] for name in SPACES[c.space])
         self.decoder = BroadcastDecoder(c.dim, outputs, c.hidden, c.layers, c.kernel, c.strided)
@@ -367,24 +304,19 @@ class Model(nn.Module):
         features, memory = self.encoder(video, memory)
         features = centred(features) if c.centre else features
 
-        corrected, attended = [], []
-        for t, frame in enumerate(video.unbind(1)):
-            for _ in range(2 if t == 0 and state is None else 1):  # the first slots know nothing of this clip
-                # The predictor: slots attend to each other, and guess where their objects go next. Its
-                # norm keeps them from growing over a clip that is longer than those of training.
-                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
-                slots, attention = self.corrector(slots, features[:, t])
-            corrected.append(with_flow(slots, attention, before, frame) if c.measure else slots)
-            attended.append(attention.unflatten(2, (H // 4, W // 4)))
-            before = frame
-        tracked = torch.stack(corrected, 1)  # (B, T, K, D)
+        tracked, attention = track(self, slots, features, is_start=state is None)
+        state = memory, tracked[:, -1], video[:, -1]
+        attention = attention.flatten(0, 1)  # (BT, K, N)
+        if c.measure:
+            earlier = torch.cat([before[:, None], video[:, :-1]], dim=1).flatten(0, 1)
+            tracked = with_flow(tracked.flatten(0, 1), attention, earlier, video.flatten(0, 1)).view_as(tracked)
 
-        painted, alpha = self.decoder.each(tracked.flatten(0, 1), H // c.cell, W // c.cell)
+        painted, alpha = self.decoder(tracked.flatten(0, 1), H // c.cell, W // c.cell)
         if c.guide:
-            hint = (torch.stack(attended, 1).flatten(0, 1) + 1e-6).log()  # (BT, K, h, w)
+            hint = (attention.unflatten(2, (H // 4, W // 4)) + 1e-6).log()  # (BT, K, h, w)
             alpha = alpha + F.interpolate(hint, alpha.shape[2:], mode="bilinear")
         blend, masks = blended(painted, alpha)
-        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": (memory, slots, before)}
+        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": state}
         out["reconstruction"] = blend.unflatten(0, (B, T))
 
         # Flow and depth are targets, never inputs. So a trained model needs frames alone.
@@ -401,9 +333,3 @@ class Model(nn.Module):
         else:  # L = |y - target|^2
             loss = F.mse_loss(blend, target)
         return out | {"loss": loss, "losses": {c.space: loss}}
-
-
-if __name__ == "__main__":
-    out = Model(preset("quick", "toy"))({"video": torch.rand(2, 3, 3, 64, 64), "flow": torch.randn(2, 3, 2, 64, 64)})
-    out["loss"].backward()
-    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

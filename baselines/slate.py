@@ -31,12 +31,17 @@ A batch has a time axis T like any other; its frames are taken as separate image
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from additions.motok_plus import with_colour
+from baselines.savi import centred, start_as_k_means
+from motok import Queries, mlp
+from slot_attention import SlotAttention
 
 # ---- Settings ----------------------------------------------------------------------------------
 
@@ -70,19 +75,17 @@ class Config:
     clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means
-    centre: bool = False  # slots read each image's features less their mean; see `centred`
-    colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour`
+    centre: bool = False  # slots read each image's features less their mean; see `centred` in savi.py
+    colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour` in motok_plus.py
     palette: bool = False  # tokens start out as colours, and are predicted without their noise; see `palette_encoder`
     hide: float = 0.0  # share of the earlier tokens that training hides from the decoder, so that it must ask the slots
+    masks: ClassVar[str] = "attention"  # whose masks are scored
 
     def __post_init__(self) -> None:
         if self.height % self.patch or self.width % self.patch or self.dim % self.heads:
             raise ValueError("--height and --width must be multiples of --patch, and --dim of --heads")
         if self.dropout >= 1 or self.hide > 1 or self.vae_width < 1:
             raise ValueError("--dropout must be below 1, --hide at most 1, and --vae_width above 0")
-
-
-INHERITED = "patch", "centre", "colour", "palette"  # --init_from takes these from its checkpoint
 
 
 def preset(name: str, data: str) -> Config:
@@ -165,75 +168,20 @@ class DVAE(nn.Module):
 # ---- From tokens to slots, and back ------------------------------------------------------------
 
 
-def mlp(dim: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
-
-
 class Embedding(nn.Module):
     """u_i = Dictionary(z_i) + p_i: a learned vector for each token, plus one for each place."""
 
     def __init__(self, tokens: int, dim: int, h: int, w: int) -> None:
         super().__init__()
         self.dictionary = nn.Embedding(tokens, dim)
-        # Random waves: neighbours start out alike, which white noise would take long to learn.
-        grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
-        waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
-        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
+        self.places = Queries(dim, h, w)
 
     def forward(self, ids: Tensor, hide: float = 0.0) -> Tensor:
         """Ids (B, h, w) give (B, N, D), row by row. Of a token that is hidden, only its place is left."""
         words = self.dictionary(ids.flatten(1))
         if hide:
             words = words * (torch.rand_like(words[..., :1]) >= hide)
-        places = F.interpolate(self.table, ids.shape[1:], mode="bilinear")  # for images of another size
-        return words + places.flatten(2).mT
-
-
-class SlotAttention(nn.Module):
-    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
-
-    def __init__(self, dim: int, iterations: int) -> None:
-        super().__init__()
-        self.iterations = iterations
-        self.mean, self.log_std = nn.Parameter(torch.zeros(dim)), nn.Parameter(torch.zeros(dim))
-        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
-        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
-        self.gru = nn.GRUCell(dim, dim)
-        self.mlp = mlp(dim, dim)
-
-    def first_slots(self, images: int, slots: int) -> Tensor:
-        """All slots are drawn from one Gaussian. None has a role, so any slot can take any object."""
-        if self.training:
-            noise = torch.randn(images, slots, len(self.mean), device=self.mean.device)
-        else:
-            noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
-            noise = noise.to(self.mean.device).expand(images, -1, -1)
-        return self.mean + self.log_std.exp() * noise
-
-    @torch.no_grad()
-    def start_as_k_means(self) -> None:
-        """Not in the papers. Random weights need thousands of steps to learn that a slot should keep
-        what it reads, and look for the same again. With identity matrices it does so from the first."""
-        dim = self.gru.hidden_size
-        self.get_parameter("query.1.weight").copy_(2 * torch.eye(dim))
-        self.get_parameter("key_value.1.weight").copy_(torch.eye(dim).repeat(2, 1))
-        self.gru.weight_ih[2 * dim :] = torch.eye(dim)  # the GRU proposes what was read,
-        self.gru.bias_ih[dim : 2 * dim] = -2  # and its gate mostly accepts
-
-    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
-        keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
-        for _ in range(self.iterations):
-            # A = softmax_K(q k^T / sqrt(D)). It is over slots, so what one slot wins the others lose.
-            logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # (B, K, N)
-            masks = logits.float().softmax(dim=1)
-
-            # slots = GRU(A v / sum_N(A), slots). A mean, so that a large object is no louder than a small one.
-            read = F.normalize(masks + 1e-8, p=1, dim=2) @ values  # (B, K, D)
-            rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
-            slots = rows.view_as(slots)
-            slots = slots.float() + self.mlp(slots)
-        return slots, masks
+        return words + self.places(ids[:, None])
 
 
 class Decoder(nn.Module):
@@ -262,27 +210,13 @@ class Decoder(nn.Module):
         return self.head(x)
 
 
+def both_losses(images: Tensor, reconstruction: Tensor, ids: Tensor, logits: Tensor) -> dict[str, Tensor]:
+    # L = L_dVAE + L_ST = |image - reconstruction|^2 + mean_i CrossEntropy(z_i, o_i)
+    pixels = F.mse_loss(reconstruction.float(), images)
+    return {"dvae": pixels, "tokens": F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())}
+
+
 # ---- Additions, which make minutes of training enough. `paper` has none ------------------------
-
-
-def centred(x: Tensor) -> Tensor:
-    """Features (B, N, D) less their mean, and rescaled. What sets a token apart from the ground then counts most.
-    Without this, in some runs all slots share the ground equally, and their masks have no outlines."""
-    x = x - x.mean(-2, keepdim=True)
-    return x / (x.square().mean((-2, -1), keepdim=True) + 1e-6).sqrt()
-
-
-def with_colour(slots: Tensor, masks: Tensor, images: Tensor) -> Tensor:
-    """Write into five of each slot's dimensions the mean colour and place under its mask (B, K, h, w).
-
-    Else the slots learn at once to tell things from the ground, and only far later to tell one thing from another.
-    """
-    h, w = masks.shape[2:]
-    colours = F.avg_pool2d(images, images.shape[2] // h).flatten(2).mT  # (B, N, 3)
-    rows, columns = (torch.linspace(-1, 1, n, device=masks.device) for n in (h, w))
-    places = torch.cartesian_prod(rows, columns).expand(len(masks), -1, -1)
-    means = F.normalize(masks.flatten(2) + 1e-8, p=1, dim=2) @ torch.cat([colours, places], dim=2)  # (B, K, 5)
-    return torch.cat([8 * means.float(), slots[..., 5:]], dim=2)[..., : slots.shape[2]]
 
 
 def palette_encoder(tokens: int, patch: int) -> nn.Sequential:
@@ -301,7 +235,6 @@ class Model(nn.Module):
     """SLATE. A batch holds "video" (B, T, 3, H, W) in 0..1."""
 
     temporal = False  # it trains on images, and is scored image by image
-    mask_source = "attention"  # for the record of its scores
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -311,9 +244,9 @@ class Model(nn.Module):
         self.embedding = Embedding(c.tokens, c.dim, c.height // c.patch, c.width // c.patch)
         self.dropout = nn.Dropout(c.dropout)
         self.mlp = mlp(c.dim, c.dim)
-        self.slot_attention = SlotAttention(c.dim, c.iterations)
+        self.slot_attention = SlotAttention(c.dim, c.iterations, widening=1)
         if c.head_start:
-            self.slot_attention.start_as_k_means()
+            start_as_k_means(self.slot_attention)
         self.decoder = Decoder(c.tokens, c.dim, c.layers, c.heads, c.dropout)
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
@@ -337,19 +270,12 @@ class Model(nn.Module):
         if not self.training:
             return out
 
+        # Without their colours, the slots learn at once to tell things from the ground, and only far later apart.
         if c.colour:
-            slots = with_colour(slots, masks, images)
+            slots = with_colour(slots, masks.flatten(2), batch["video"].flatten(0, 1), c.patch)
         if c.hide:
             embedded = self.dropout(self.embedding(ids, c.hide))
 
-        # L = L_dVAE + L_ST = |image - reconstruction|^2 + mean_i CrossEntropy(z_i, o_i)
         logits = self.decoder(embedded, slots)  # (BT, N, M)
-        losses = {"dvae": F.mse_loss(reconstruction.float(), images)}
-        losses["tokens"] = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten())
+        losses = both_losses(images, reconstruction, ids, logits)
         return out | {"loss": losses["dvae"] + losses["tokens"], "losses": losses}
-
-
-if __name__ == "__main__":
-    out = Model(preset("quick", "toy"))({"video": torch.rand(2, 1, 3, 64, 64)})
-    out["loss"].backward()
-    print("slots", tuple(out["slots"].shape), "masks", tuple(out["masks"].shape), "loss", out["loss"].item())

@@ -26,8 +26,9 @@ import predict
 from nanoslots import checkpoint, prepare, toy, visualize
 from nanoslots.lab import experiments
 from nanoslots.lab.explain import main_directions
-from nanoslots.media import footage, imaging
+from nanoslots.media import frames, imaging
 from nanoslots.prediction import inference, writer
+from nanoslots.training import pictures
 
 SIZE = 160, 160
 
@@ -39,7 +40,7 @@ def slots(run: Path, clip: data.Clip, t: int = 0, refine: bool = True) -> np.nda
         model.config.refine = 0
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
     *_, out = inference.run_clip(model, clip)
-    return visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
+    return visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())
 
 
 def frame(clip: data.Clip, t: int = 0) -> np.ndarray:
@@ -58,9 +59,9 @@ def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
     Image.fromarray(np.vstack([visualize.titled(row) for row in rows])).save(IMAGES / name, quality=88)
 
 
-def animate(name: str, frames: Iterator[tuple[np.ndarray, ...]]) -> None:
+def animate(name: str, film: Iterator[tuple[np.ndarray, ...]]) -> None:
     """Pillow's own choice of colours is slower than `write_gif`'s, and keeps soft shades smooth."""
-    first, *rest = (Image.fromarray(np.vstack(rows)) for rows in frames)
+    first, *rest = (Image.fromarray(np.vstack(rows)) for rows in film)
     first.save(IMAGES / name, save_all=True, append_images=rest, duration=200, loop=0)
 
 
@@ -81,10 +82,10 @@ def shapes(runs: Path) -> None:
     """MoTok on the first validation clips of `shapes`, which are not picked for their looks."""
     model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
     clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
-    rows = zip(*(map(visualize.titled, visualize.panels(model, clip)) for clip in clips), strict=True)
+    rows = zip(*(map(visualize.titled, pictures.panels(model, clip)) for clip in clips), strict=True)
     animate("motok.gif", rows)
     shutil.copy(runs / "shapes" / "curves.png", IMAGES)
-    film = footage.frames(runs / "shapes_pixels" / "forming.gif")
+    film = frames.read(runs / "shapes_pixels" / "forming.gif")
     animate("forming.gif", ((picture[:, : 3 * (visualize.TILE + 2)],) for picture in film))
     predict.find(toy.make_shapes(10**6 + 2)["rgb"], "checkpoints/shapes.pt").explain(3).save(IMAGES / "explained.png")
     experiments.edits(model).save(IMAGES / "edits.png")
@@ -95,7 +96,7 @@ def shapes(runs: Path) -> None:
         areas = torch.stack([out["masks"] for out in outs]).sum((0, 2, 3))
         largest = int(areas.argsort()[-2])  # after the ground
         for t, out in enumerate(outs):
-            masks = visualize.overlay(frame(clip, t), inference.harden(out["masks"], SIZE).numpy())
+            masks = visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())
             row = {"a clip, with no labels": frame(clip, t), "each slot's mask": masks}
             for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
                 row[title] = imaging.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
@@ -114,15 +115,15 @@ def crossing(astronaut: Path, coffee: Path) -> None:
         things.append(thing.resize((height * thing.width // thing.height, height)))
     sky = np.linspace([110, 150, 210], [215, 225, 235], 240).astype(np.uint8)[:, None].repeat(424, axis=1)
 
-    frames = []
+    clip = []
     for share in np.linspace(0, 1, 31):
         canvas = Image.fromarray(sky)
         for thing, x in zip(things, (95 + 50 * share, 270 - 50 * share, -45 + 85 * share), strict=True):
             canvas.paste(thing, (round(x), 240 - thing.height), thing)
-        frames.append(np.array(canvas))
-    found = predict.find(np.stack(frames))
-    drawn = (writer.draw(rgb, ids, 640, background=True) for rgb, ids in zip(frames, found.ids, strict=True))
-    visualize.write_gif(IMAGES / "video.gif", map(np.hstack, zip(frames, drawn, strict=True)), rate=8)
+        clip.append(np.array(canvas))
+    found = predict.find(np.stack(clip))
+    drawn = (writer.draw(rgb, ids, 640, background=True) for rgb, ids in zip(clip, found.ids, strict=True))
+    visualize.write_gif(IMAGES / "video.gif", map(np.hstack, zip(clip, drawn, strict=True)), rate=8)
     predict.find(astronaut).explain().save(IMAGES / "explained_photo.jpg", quality=88)
 
 

@@ -4,8 +4,8 @@
     python benchmarks/results.py                        every row that has no figures yet
     python benchmarks/results.py --tables_only
 
-A row is a file, benchmarks/raw/ROW.json, with its command and our figures; ROW@1 is its second seed. To add one,
-write a file with only its "command". COCO and DAVIS download themselves.
+A row is a line of benchmarks/results.json, with its command and our figures; ROW@1 is its second seed. To add one,
+write a line with only its "command". COCO and DAVIS download themselves.
 """
 
 import argparse
@@ -23,15 +23,15 @@ import numpy as np
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-RAW = ROOT / "benchmarks" / "raw"
+RAW = ROOT / "benchmarks" / "results.json"
 sys.path.insert(0, str(ROOT))
 
 import metrics
-from nanoslots import cache, checkpoint, cli, prepare
+from nanoslots import cache, checkpoint, cli, models, prepare
 from nanoslots.datasets import coco_voc
 from nanoslots.prediction import inference
 
-ROWS = {file.stem: json.loads(file.read_text()) for file in sorted(RAW.glob("*.json"))}
+ROWS = json.loads(RAW.read_text())
 
 
 def still_and_moving(run: Path) -> dict[str, float]:
@@ -40,7 +40,7 @@ def still_and_moving(run: Path) -> dict[str, float]:
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
         truth, moving = (np.load(clip.files["video"].with_name(name)) for name in ("segment.npy", "moving.npy"))
-        pred = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
+        pred = torch.stack([inference.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
         for i in np.unique(truth[truth > 0]):
             best["moving" if i in moving else "still"].append(ious[i])
@@ -51,7 +51,7 @@ def knock_out_slots(run: Path, to: Path) -> None:
     """A copy of a common_fate run with all weights drawn anew, but for the foreground's."""
     saved = checkpoint.load(run)
     torch.manual_seed(1)
-    fresh = checkpoint.weights(checkpoint.build(saved["settings"]))
+    fresh = {name: x for name, x in models.build(saved["settings"]).state_dict().items() if name in saved["weights"]}
     foreground = {name: x for name, x in saved["weights"].items() if name.startswith("foreground.")}
     checkpoint.save(to, saved | {"weights": fresh | foreground})
 
@@ -116,7 +116,9 @@ def measure(name: str, args: argparse.Namespace) -> None:
         hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else args.hardware
         facts = {"command": ROWS[name]["command"], "seconds": seconds, "hardware": hardware}
         facts["threads"] = torch.get_num_threads()
-        (RAW / f"{name}.json").write_text(json.dumps(facts | {"scores": scores}, indent=1) + "\n")
+        ROWS.update(json.loads(RAW.read_text()) | {name: facts | {"scores": scores}})  # another may be measuring too
+        lines = [f"{json.dumps(row)}: {json.dumps(ROWS[row])}" for row in sorted(ROWS)]
+        RAW.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def cell(row: str, path: str) -> str:
@@ -124,9 +126,8 @@ def cell(row: str, path: str) -> str:
     if path == "-":  # a cell to leave empty
         return ""
     values = []
-    for file in [*RAW.glob(f"{row}.json"), *RAW.glob(f"{row}@*.json")]:
-        facts = json.loads(file.read_text())
-        if "scores" not in facts:
+    for name, facts in ROWS.items():
+        if name.partition("@")[0] != row or "scores" not in facts:
             continue
         value = facts["scores"] | {"minutes": facts["seconds"] and facts["seconds"] / 60}
         for key in path.split("."):

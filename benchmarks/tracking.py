@@ -29,7 +29,7 @@ if __name__ == "__main__":
         clip = data.thinned(whole, model.config.vit_every)
         outputs = list(tracks.in_shots(model, ({"features": x[None]} for x in data.read(clip, "features"))))
         for name, value in {"CUT": tracks.CUT, **KNOCK_OUTS}.items():  # the first changes nothing
-            own, tally = getattr(tracks, name), Tally(background=True, outlines=0)
+            own, tally = getattr(tracks, name), Tally(background=True, outlines=False)
             setattr(tracks, name, value)
             for out, truth in zip(tracks.identified(outputs), data.read(clip, "truth"), strict=True):
                 tally.add(inference.id_map(out, truth.shape).numpy(), {"truth": truth.numpy()})

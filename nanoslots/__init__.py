@@ -5,37 +5,56 @@ In a clone they lie beside it under plain names, and `from nanoslots import trai
 """
 
 import os
+import re
 import sys
-from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType
 from typing import Any
 
 # PyTorch's threads wait for each other after every operation. By default they spin while they wait, and beside a
 # busy program that makes two threads far slower than one. This is read once, when torch is first imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+TOP_LEVEL = "motok dinosaur slot_attention data metrics train evaluate predict additions baselines".split()
 IS_INSTALLED = Path(__file__).with_name("train.py").exists()
-ROOT = Path(__file__).parent if IS_INSTALLED else Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parents[0 if IS_INSTALLED else 1]
 
 
-class PlainNames:
-    """In a clone, this makes Python import `nanoslots.train` as `train`."""
+def packaged(source: str) -> str:
+    """The code, with its imports of top-level files pointed into this package."""
+    ours = "|".join(TOP_LEVEL)
+    source = re.sub(rf"(?m)^import ({ours})$", r"from nanoslots import \1", source)
+    return re.sub(rf"(?m)^from ({ours})(?=[ .])", r"from nanoslots.\1", source)
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        top = name.removeprefix("nanoslots.").partition(".")[0]
-        if name.startswith("nanoslots.") and (top in ("additions", "baselines") or (ROOT / f"{top}.py").is_file()):
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
-        return None
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+def is_ours(name: str) -> bool:
+    """Does a plain `import name` find the clone's file? After `pip install -e .` it finds none, or the user's."""
+    spec = PathFinder.find_spec(name)
+    return bool(spec and spec.origin and ROOT in Path(spec.origin).resolve().parents[:2])
 
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(module.__name__.partition(".")[2])
+
+class FromClone(SourceFileLoader):
+    """Imports `nanoslots.train` from a clone: as the plain `train` where that is ours, and else as if installed."""
+
+    has_plain_names = all(map(is_ours, TOP_LEVEL))
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        package, _, plain = name.partition(".")
+        is_top_level = plain.partition(".")[0] in TOP_LEVEL
+        if package != "nanoslots" or not plain or (cls.has_plain_names and not is_top_level):
+            return None
+        spec = PathFinder.find_spec(name, [str(ROOT)] if plain in TOP_LEVEL else path)
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+    def get_code(self, name: str) -> CodeType:
+        plain = name.removeprefix("nanoslots.")
+        alias = f"import sys, {plain}; sys.modules[__name__] = {plain}"
+        return compile(alias if self.has_plain_names else packaged(self.get_source(name) or ""), self.path, "exec")
 
 
 if not IS_INSTALLED:
-    sys.path.insert(0, str(ROOT))  # after `pip install -e .` too, ahead of any other `data` or `evaluate`
-    sys.meta_path.insert(0, PlainNames())
+    sys.meta_path.insert(0, FromClone)

@@ -4,13 +4,16 @@ import errno
 import hashlib
 import inspect
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
+from filelock import FileLock
 
 
 class WriteError(OSError):
@@ -27,19 +30,43 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or free_space(path.parent) < 2**20:
             raise WriteError(f"the disk is full: cannot write {path}") from None
-        if error.errno == errno.EFBIG or Path(error.filename or "").name.startswith((".draft", ".nanoslots")):
+        if error.errno == errno.EFBIG or re.search(r"\.(draft-|nanoslots)", str(error.filename)):
             raise WriteError(f"cannot write {path}: {error.strerror}") from None
         raise
 
 
+def sweep(folder: Path, depth: int = 0) -> None:
+    """Remove the drafts of runs that were killed, down to so many folders deep. Nobody holds their lock."""
+    for level in range(depth + 1):
+        for files in folder.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/files"):
+            with suppress(OSError):
+                FileLock(files.with_name("lock"), timeout=0).acquire().lock.release()
+                shutil.rmtree(files.parent)
+
+
+sweep_once = lru_cache(sweep)  # a folder may get many thousands of files
+
+
+@contextmanager
+def drafts(folder: Path) -> Iterator[Path]:
+    """A hidden place in this folder, for files that are not yet whole."""
+    hidden = folder / f".draft-{uuid4().hex}"
+    hidden.mkdir(parents=True)
+    sweep_once(folder)
+    try:
+        with FileLock(hidden / "lock"):
+            (hidden / "files").mkdir()
+            yield hidden / "files"
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
 @contextmanager
 def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
-    """Write a file or folder under another name, and rename it only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{os.getpid()}-{key(path.name)}{path.suffix[:12]}")  # the name itself may be long
-    try:
-        with writing(path):
-            yield draft
+    """Write a file or folder as a draft, and move it into place only once it is whole."""
+    with writing(path), drafts(path.parent) as hidden:
+        draft = hidden / path.name
+        yield draft
         if not overwrite:
             path.touch(exist_ok=False)  # of two commands that try this at once, the system lets one succeed
         try:
@@ -47,24 +74,17 @@ def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
         except OSError:
             if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
                 raise
-    finally:
-        remove(draft)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    elif os.path.lexists(path):
-        path.unlink()
 
 
 def key(*inputs: object) -> str:
-    """A name for what is made from these files and settings. If any changes, so does the name."""
+    """A name for what is made from these files, arrays and settings. If any changes, so does the name."""
     facts = []
     for x in inputs:
         if isinstance(x, Path):
             stat = x.stat()
             x = os.path.abspath(x), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        elif isinstance(x, np.ndarray):
+            x = x.shape, x.dtype.str, hashlib.sha256(x.tobytes()).hexdigest()
         facts.append(x)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 

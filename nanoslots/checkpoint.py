@@ -6,25 +6,18 @@ python -m nanoslots.checkpoint RUN small.pt    # a copy to share: half precision
 import io
 import os
 import re
-import sys
 import zlib
 from dataclasses import fields
-from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-import dinosaur
-from additions import common_fate, motok_plus
-from nanoslots import IS_INSTALLED, ROOT, cache, cli, own_model
+from nanoslots import ROOT, after_training, cache, cli, models
 from nanoslots.cli import Parser, Settings
 from nanoslots.errors import InputError, plain_errors
-from nanoslots.interface import Model, Pretrained, Recipe
-from nanoslots.prediction import after_training
+from nanoslots.interface import Model, Pretrained
 
 FORMAT = 3
 # For each model of format 1: its file, what a setting that it lacks meant, and the settings that no longer exist.
@@ -38,13 +31,14 @@ FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     ),
     **{name: (f"baselines.{name}", {}, []) for name in "savi steve slate dinosaur_resnet dinosaur_ablation".split()},
 }
-LIMITS = {"slots": 255, "refine": 2048, "zoom": 8, "height": 4096, "width": 4096}  # id maps have 8 bits
-AFTER_TRAINING = {  # the settings that a trained model may be given anew
-    after_training.Steps: ["refine", "zoom", "extra_iterations", "smooth"],
-    dinosaur.Config: ["slots", "masks", "encoder"],
-    motok_plus.Config: ["tidy"],
-    common_fate.Config: ["vit_every", "photo_bias"],
-}
+# Weights of the rivals' own copies of layers, and their names in the layers that they share today.
+CONV_GRU = {r"^encoder\.(?=gates|candidate)": "encoder.conv_gru."}
+PLACES = {r"^(embedding|decoder)\.table": r"\1.places.table"}
+STEVE = {r"^slot_attention\.": "corrector.", r"^encoder\.position": "encoder.project.2.code"}
+RENAMED = {"baselines.savi": CONV_GRU, "baselines.slate": PLACES, "baselines.steve": CONV_GRU | PLACES | STEVE}
+# These settings say where and how a run is carried out, and not what it is.
+INCIDENTAL = set("out device workers compile overwrite tensorboard film save_every eval_every".split())
+INCIDENTAL |= {"cache_dir", "data_url"}
 Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 
 
@@ -57,44 +51,6 @@ def upgraded(settings: Settings, version: int) -> Settings:
     if version <= 2 and settings["module"] == f"additions.{settings['model']}_plus":  # these had the papers' names
         settings = settings | {"model": f"{settings['model']}_plus"}
     return settings
-
-
-def module_of(settings: Settings) -> Any:
-    """The model's file. A checkpoint may come from a stranger, so it can name only ours, and those in use."""
-    name = settings["module"]
-    if name == "own_model":
-        return own_model
-    if re.fullmatch(r"(additions\.|baselines\.)?\w+", name) and (ROOT / f"{name.replace('.', '/')}.py").is_file():
-        return import_module(f"nanoslots.{name}" if IS_INSTALLED else name)
-    if name not in sys.modules:
-        raise InputError(f"this run's model, {settings['model']}, is in the module {name}; import that first")
-    return sys.modules[name]
-
-
-def check(settings: Settings, module: Any) -> None:
-    for name, most in LIMITS.items():
-        if settings.get(name, 0) > most:
-            raise InputError(f"--{name} can be {most} at most")
-    for name in Recipe.__annotations__.keys() - {field.name for field in fields(module.Config)}:
-        raise TypeError(f"{module.__name__}.Config lacks {name}, which the loop needs; see interface.Recipe")
-
-
-def build(settings: Settings) -> Model:
-    module = module_of(settings)
-    check(settings, module)
-    model: Model = module.Model(cli.fill(module.Config, settings))
-    after_training.give(model, settings)
-    return model
-
-
-def weights(model: Model) -> dict[str, Tensor]:
-    """All but a frozen encoder, which is large and can be downloaded again. A user's module is kept whole."""
-    if isinstance(model, own_model.Adapter):
-        return dict(model.own_module.state_dict())
-    everything = model.state_dict()
-    if not isinstance(model, Pretrained):
-        return dict(everything)
-    return {name: x for name, x in everything.items() if not name.startswith("frozen.")}
 
 
 def encoder_checksum(model: Model) -> int:
@@ -137,6 +93,8 @@ def load(run: str | Path) -> dict[str, Any]:
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
         if content["format"] < FORMAT:
             content["settings"] = upgraded(content["settings"], content["format"])
+        for old, new in RENAMED.get(content["settings"]["module"], {}).items():
+            content["weights"] = {re.sub(old, new, name): x for name, x in content["weights"].items()}
     except Exception:  # a damaged file can fail in many ways
         raise InputError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
     if content["format"] > FORMAT:
@@ -146,7 +104,8 @@ def load(run: str | Path) -> dict[str, Any]:
 
 def restore(model: Model, content: Saved, partial: bool = False) -> None:
     """Load weights, also into a model with another frame size or number of slots. With `partial`, those that fit."""
-    own, saved = weights(model), dict(content["weights"])
+    network = getattr(model, "own_module", model)  # see own_model.py
+    own, saved = dict(network.state_dict()), dict(content["weights"])
     if ("clips_seen" in own) != ("clips_seen" in saved):  # only one of the two has MoTok's --ramp, which counts them
         own.pop("clips_seen", None)
         saved.pop("clips_seen", None)
@@ -157,6 +116,8 @@ def restore(model: Model, content: Saved, partial: bool = False) -> None:
         if name in own and name in saved and own[name].shape != saved[name].shape:
             if name.endswith(".table"):  # a learned code for each position
                 fitted[name] = F.interpolate(saved[name].float(), own[name].shape[2:], mode="bilinear")
+            if saved[name].shape + (1, 1) == own[name].shape:  # a linear layer that is now a 1x1 convolution
+                fitted[name] = saved[name][..., None, None]
             if name == "first_slots":  # keep the learned ones, and draw any more as at the start of training
                 more = torch.randn(len(own[name]), saved[name].shape[1], generator=torch.Generator().manual_seed(0))
                 fitted[name] = torch.cat([saved[name], more])[: len(more)]
@@ -174,37 +135,23 @@ def restore(model: Model, content: Saved, partial: bool = False) -> None:
         if not fitted:
             raise InputError("--partial has nothing to take: no weight of the checkpoint fits this model")
         print("\n".join([f"took {len(fitted)} of this model's {len(own)} tensors; the rest start at random", *others]))
-    getattr(model, "own_module", model).load_state_dict(fitted, strict=False)
+    network.load_state_dict(fitted, strict=False)
 
 
 def load_model(run: str | Path, device: torch.device | str = "cpu", **changes: Any) -> tuple[Any, dict[str, Any]]:
     """A trained model, ready to use, and its settings. `changes` overrides some: slots=5."""
     content = load(run)
-    config = module_of(content["settings"]).Config
-    known = (
-        {field.name for field in fields(config)} | after_training.offered(config).keys() | content["settings"].keys()
-    )
+    config = models.module_of(content["settings"]).Config
+    known = [field.name for field in fields(config)] + [*after_training.offered(config), *content["settings"]]
     for name in changes.keys() - known:
         raise InputError(f"--{name} does not apply to {content['settings']['model']}")
     settings = content["settings"] | changes
-    model = build(settings)
+    model = models.build(settings)
     check_encoder(model, content)
     restore(model, content)
     model.to(device)
     model.eval()
     return model, settings
-
-
-def add_changes(parser: Any) -> None:
-    """Give a train.Parser the flags that change a trained model."""
-    for config, names in AFTER_TRAINING.items():
-        title = f"changes to the trained model, for each model that has them, as {config.__module__.split('.')[-1]}.py"
-        parser.add_settings(title, config(), names, defaults=False)
-
-
-def changes(settings: object) -> Settings:
-    """Those of these flags, or of this Config's settings, that may change after training."""
-    return {name: x for name, x in vars(settings).items() if name in chain(*AFTER_TRAINING.values())}
 
 
 @plain_errors()

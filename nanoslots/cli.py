@@ -1,10 +1,15 @@
-"""Small helpers for the package's commands. The flags of train.py, evaluate.py and predict.py are made by train.py."""
+"""A command's dealings with its user: flags, paths, progress bars and warnings."""
 
 import argparse
 import dataclasses
 import os
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
+
+from tqdm import tqdm
 
 Settings = dict[str, Any]  # every flag's value, by its name
 
@@ -28,3 +33,14 @@ def path(text: str | Path) -> Path:
 def fill(kind: Any, settings: Settings) -> Any:
     """A dataclass, from those of the settings that are its fields."""
     return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings})
+
+
+def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:
+    """A progress bar that is wiped when it ends. Output that goes to a file gets none, but a notebook does."""
+    is_hidden = False if "ipykernel" in sys.modules else None  # with None, tqdm looks for a terminal
+    return tqdm(items, title, **{"leave": False, "disable": is_hidden} | options)
+
+
+@lru_cache(maxsize=256)  # a file may be read several times, and its warning is given once
+def warn(text: str) -> None:
+    tqdm.write(f"warning: {text}", file=sys.stderr)

@@ -1,26 +1,15 @@
-"""What a user is shown: one line for bad input, and progress bars."""
+"""Bad input gets one line. A mistake in the code keeps its traceback."""
 
 import io
 import re
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
-
-from tqdm import tqdm
 
 from data import InputError
+from nanoslots.signals import Stopped, on_stop
 
 EXTRAS = {"av": "video", "cv2": "video", "pycocotools": "coco", "tensorboard": "tensorboard"}
-# Ctrl-C, a cluster's time limit, and a closed terminal, which Windows has no signal for.
-STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-
-
-class Stopped(KeyboardInterrupt):
-    """A run was told to stop, and has saved its checkpoint."""
 
 
 def is_input_error(error: BaseException) -> bool:
@@ -44,19 +33,6 @@ def one_line(error: Exception) -> str:
 
 
 @contextmanager
-def on_stop(handler: Callable[[int, Any], object]) -> Iterator[None]:
-    """Call this on a signal to stop, unless that is ignored, as under nohup. Only the main thread gets signals."""
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        before = {s: signal.signal(s, handler) for s in STOP_SIGNALS if signal.getsignal(s) != signal.SIG_IGN}
-    try:
-        yield
-    finally:
-        for stop, earlier in before.items():
-            signal.signal(stop, earlier)
-
-
-@contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input ends a command with one line. `python -X dev train.py` shows the traceback instead."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -73,13 +49,3 @@ def plain_errors() -> Iterator[None]:
         sys.exit(str(stopped) or 0)
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:
-    """A progress bar that is wiped when it ends. Output that goes to a file gets none."""
-    return tqdm(items, title, **{"leave": False, "disable": None} | options)
-
-
-@lru_cache(maxsize=256)  # a file may be read several times, and its warning is given once
-def warn(text: str) -> None:
-    tqdm.write(f"warning: {text}", file=sys.stderr)

@@ -15,7 +15,8 @@ Flow is (H, W, 2): where each pixel goes in the next frame, as (dy, dx) in pixel
 
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 from scipy import linalg, ndimage
@@ -32,9 +33,9 @@ from data import (
     split_by_flow,
     trust,
 )
+from nanoslots.media import flow as estimates
 
 VERSION = 1  # part of the cache's key: raise it when the masks change
-FLOW_PIXELS = 432 * 240  # flow is estimated at about this size
 
 # ---- Parallax ----------------------------------------------------------------------------------
 # Still things off that plane keep some flow. But all of it runs along lines through one point, the
@@ -192,53 +193,7 @@ def outlined_objects(flow: np.ndarray) -> np.ndarray:
     return largest_first(parts * is_object[parts], SMALLEST / 2)
 
 
-# ---- From frames to flow -----------------------------------------------------------------------
-
-
-def small_greys(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    import cv2
-
-    for frame in frames:
-        scale = (FLOW_PIXELS / frame[..., 0].size) ** 0.5
-        height, width = (max(64, round(side * scale)) for side in frame.shape[:2])
-        yield cv2.cvtColor(cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2GRAY)
-
-
-def flow_between(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-    """By DIS (Kroeger et al. 2016)."""
-    import cv2
-
-    dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    return dis.calc(now, then, None)[..., ::-1]  # type: ignore[call-overload]  # OpenCV has dx first
-
-
-def proof(now: np.ndarray, then: np.ndarray, flow: np.ndarray, camera: np.ndarray, margin: float) -> np.ndarray:
-    """On a blank road or sky any flow fits, and DIS smears that of objects far over them. So it
-    counts only where it fits clearly better than the camera's, and in the gaps between."""
-    import cv2
-
-    y, x = np.indices(now.shape, np.float32)
-
-    def mismatch(flow: np.ndarray) -> np.ndarray:
-        """How much each small patch differs from where this flow says that it went, in grey levels."""
-        moved = cv2.remap(then, x + flow[..., 1], y + flow[..., 0], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return cv2.blur(cv2.absdiff(now, moved).astype(np.float32), (5, 5))
-
-    better = mismatch(camera) > 1.5 * mismatch(flow) + margin
-    closed = cv2.morphologyEx(better.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((15, 15), np.uint8))
-    holes = ndimage.label(np.pad(closed == 0, 1, constant_values=True))[0]
-    return holes[1:-1, 1:-1] != holes[0, 0]  # all but what is open to the outside
-
-
-def estimate_flow(frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each RGB frame, its flow and where that is proven. The last frame has none."""
-    greys = small_greys(frames)
-    now = next(greys)
-    for then in greys:
-        flow = flow_between(now, then)
-        yield flow, proof(now, then, flow, camera_flow(flow), margin=2)
-        now = then
-    yield np.zeros((*now.shape, 2), np.float32), np.zeros(now.shape, bool)
+# ---- With no flow but an estimate ---------------------------------------------------------------
 
 
 @cache
@@ -249,25 +204,45 @@ def rim(height: int, width: int) -> np.ndarray:
     return some[(abs(y / height - 0.5) > 0.4) | (abs(x / width - 0.5) > 0.4)][:400]
 
 
-def salient_objects(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """For each RGB frame, an id map of what moves most against the frame's rim.
+def salient_objects(frame: np.ndarray, neighbours: list[np.ndarray]) -> np.ndarray:
+    """An id map of what moves most against the frame's rim, given the frames before and after it.
 
     Whoever films a thing keeps it off the rim, so the camera is fitted there: a bus that fills the
     middle still counts as moving. Parallax is not worked out; it is just slower than the subject.
     """
-
-    def speed(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-        flow = flow_between(now, then)
+    now, speeds = estimates.grey(frame), []
+    for then in map(estimates.grey, neighbours):
+        flow = estimates.by_dis(now, then)
         camera = camera_flow(flow, rim(*now.shape))
-        return length(flow - camera) * proof(now, then, flow, camera, margin=1)
+        speeds.append(length(flow - camera) * estimates.proof(now, then, flow, camera, margin=1))
+    # Flow is smeared over what the object is about to cover. Backwards in time that is its
+    # other side, so only the object itself moves both ways.
+    both = np.min(speeds, axis=0)
+    fastest = np.percentile(both[::3, ::3], 99)
+    return largest_first(ndimage.label(both > max(0.25, 0.2 * fastest))[0])
 
-    greys = small_greys(frames)
-    before, now = None, next(greys)
-    for after in chain(greys, [None]):
-        # Flow is smeared over what the object is about to cover. Backwards in time that is its
-        # other side, so only the object itself moves both ways.
-        speeds = [speed(now, other) for other in (before, after) if other is not None]
-        both = np.min(speeds, axis=0) if speeds else np.zeros(now.shape)
-        fastest = np.percentile(both[::3, ::3], 99)
-        yield largest_first(ndimage.label(both > max(0.25, 0.2 * fastest))[0])
-        before, now = now, after  # type: ignore[assignment]
+
+def estimated(name: str, kind: str, before: Any, frame: np.ndarray, after: Any) -> np.ndarray:
+    """A frame's "flow", or its "motion" of this `kind`, at some size. A neighbour that it lacks is None."""
+    neighbours = [other for other in (before, after) if other is not None] or [frame]
+    sign = -1 if after is None else 1  # the last frame goes on as it came
+    if estimates.suits_matching(frame) and (name, kind) != ("motion", "salient"):
+        flow = sign * estimates.by_matching(frame, neighbours[-1])
+        if name == "flow":
+            return flow
+        ids = largest_first(moving_objects(flow), smallest=0.008)  # an estimate has more specks than true flow has
+        if ids.any() or flow.shape[:2] == frame.shape[:2]:  # else slow things may be lost at the smaller size
+            return ids
+    if name == "motion" and kind != "flow":  # the other kinds would need true flow
+        return salient_objects(frame, neighbours)
+    now, then = estimates.grey(frame), estimates.grey(neighbours[-1])
+    flow = estimates.by_dis(now, then)
+    if name == "flow":
+        return sign * flow
+    return moving_objects(flow, estimates.proof(now, then, flow, camera_flow(flow), margin=2))
+
+
+def with_neighbours(frames: Iterable[np.ndarray]) -> Iterator[tuple[Any, ...]]:
+    """Each frame between the one before it and the one after."""
+    for (before, frame), (_, after) in pairwise(pairwise(chain([None], frames, [None]))):
+        yield before, frame, after

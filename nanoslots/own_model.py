@@ -1,9 +1,9 @@
-"""Any nn.Module as one of the project's models. All that it must do is to turn a batch into "loss" and "masks"."""
+"""A user's own nn.Module as one of the project's models. All that it must do is to give a "loss" and "masks"."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 import dinosaur
 import motok
-from nanoslots import interface
+from nanoslots import cache
+from nanoslots.cli import Settings
 from nanoslots.errors import InputError
-from nanoslots.interface import Output, Pretrained, Recipe
+from nanoslots.interface import Output, Pretrained, Recipe, evaluating
 
-SCHEDULE = "steps batch_size lr warmup schedule".split()
+PAPERS = motok.Config, dinosaur.Config
 
 
 @dataclass
@@ -24,45 +25,77 @@ class Config(Recipe):
 
     motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see docs/data.md
     refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+    crop: bool = False  # crop photos at random
+    frame_gap: int = 1  # the frames of a training clip lie up to this far apart
+    weight_decay: float = 0.0  # with muon: how fast its matrices shrink
+    slow_lr: float = 1.0  # with muon: a factor on the learning rate of the module's `slow_parts`
 
 
-def config_for(module: nn.Module, shape: tuple[int, ...] | None = None, as_paper: bool = False) -> Config:
-    """What the module's own `config` says; else the `shape` (T, H, W) of the user's samples; else our defaults."""
+def asked_by(module: nn.Module, keywords: Settings) -> Settings:
+    """The loop's settings in the module's own `config`. That is only read."""
+    own: Any = getattr(module, "config", None)
+    asked = {name: x for name, x in vars(own).items() if hasattr(Config, name)} if is_dataclass(own) else {}
+    if ("height" in asked) != ("width" in asked):  # alone, that is a size of the network
+        asked = {name: x for name, x in asked.items() if name not in ("height", "width")}
+    if "steps" in asked.keys() - keywords.keys() and not asked.keys() & {"lr", "batch_size"}:
+        raise InputError("the module's config.steps may or may not be the length of the run; give fit its own steps=")
+
+    # A bare MoTok() would train for days. If any of its schedule was set, only the paper's two lengths are left out.
+    for paper in PAPERS:
+        if isinstance(own, paper) and keywords.get("preset") != "paper":
+            schedule = ["steps", "warmup", "batch_size", "schedule", "lr"]
+            untouched = [name for name in schedule if asked[name] == getattr(paper, name)]
+            for name in untouched:
+                if untouched == schedule or name in ("steps", "warmup"):
+                    del asked[name]
+    return asked
+
+
+def config_for(module: nn.Module, shape: tuple[int, ...] | None, keywords: Settings) -> Config:
+    """What the module asks for; else the `shape` (T, H, W) of the user's samples; else our defaults."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model must be a name, an nn.Module or a function that makes one, not {type(module)}")
     config = Config(motion="flow" if "motion" in getattr(module, "needs", []) else "none")
     if shape:
         config.frames, config.height, config.width = shape
-    own: Any = getattr(module, "config", None)
-    said = {name: x for name, x in vars(own).items() if hasattr(config, name)} if is_dataclass(own) else {}
-    for paper in motok.Config(), dinosaur.Config():
-        if isinstance(own, type(paper)) and not as_paper:  # a bare MoTok() would train for days, and warm up for hours
-            said = {name: x for name, x in said.items() if name not in SCHEDULE or x != getattr(paper, name)}
-    config = replace(config, **said)
+    config = replace(config, **asked_by(module, keywords))
     if shape:
         config.frames = min(config.frames, shape[0])
+    if keywords.get("data") in ("coco", "voc") or (shape and shape[0] == 1):  # photos
+        config.frames, config.motion = 1, "none"
     return config
 
 
 class Adapter(nn.Module):
     """It gives the module what interface.Model asks for, and checks what comes back."""
 
-    channels_last = False  # in that layout, a `view` in the user's code could fail
-
     def __init__(self, module: Any, config: Config) -> None:
         super().__init__()
-        self.own_module, self.config = module, config
-        self.temporal = getattr(module, "temporal", True)
-        self.whole_clips = "state" not in inspect.signature(module.forward).parameters
-        self.draws_frames = getattr(module, "draws_frames", hasattr(module, "draw"))
-        self.needs = sorted({"video", *getattr(module, "needs", [])} - {"motion"})
-        if config.motion != "none":
-            self.needs.append("motion")
-        options = interface.options(module)  # train.py asks the adapter for these
-        self.own_rates = {f"own_module.{prefix}": x for prefix, x in (options.own_rates or {}).items()}
-        self.slow_parts = tuple(f"own_module.{prefix}" for prefix in options.slow_parts)
-        vars(config).update({name: getattr(options, name) for name in ("crop", "frame_gap", "weight_decay", "slow_lr")})
         if not list(module.parameters()):
             raise InputError(f"{type(module).__name__} must have weights to learn, and has none")
+        self.own_module, self.config = module, config
+        self.temporal = getattr(module, "temporal", True)
+        self.takes_state = "state" in inspect.signature(module.forward).parameters
+        self.needs = sorted({"video", *getattr(module, "needs", [])} - {"motion", "features"})
+        if config.motion != "none":
+            self.needs.append("motion")
         config.slots = self.try_out()
+
+        # What else the contract allows, and train.make_optimizers reads, is the module's own.
+        if hasattr(module, "draw"):
+            self.draw = self.checked_draw
+        if isinstance(module, Pretrained):
+            self.frozen_encoder, self.encode = module.frozen_encoder, module.encode
+            self.needs.append("features")
+        self.own_rates = {f"own_module.{prefix}": x for prefix, x in getattr(module, "own_rates", {}).items()}
+        self.slow_parts = tuple(f"own_module.{prefix}" for prefix in getattr(module, "slow_parts", ()))
+        if isinstance(getattr(module, "config", None), PAPERS):  # only then do these names mean what they do here
+            for name in vars(module.config).keys() & {"background", "masks", "zoom", "extra_iterations", "smooth"}:
+                setattr(config, name, getattr(module.config, name))
+
+    def to(self, device: Any, memory_format: Any = None) -> "Adapter":  # type: ignore[override]
+        """With another layout of its weights, a `view` in the user's code could fail."""
+        return super().to(device)
 
     @torch.no_grad()
     def try_out(self) -> int:
@@ -89,11 +122,13 @@ class Adapter(nn.Module):
         return int(masks.shape[2])
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> Output:
-        B, T, _, H, W = batch["video"].shape if "video" in batch else batch["features"].shape
+        B, T, _, H, W = batch["video"].shape
         batch = {name: x.contiguous() for name, x in batch.items()}
-        if "motion" in self.needs and "motion" not in batch and self.whole_clips:  # in scoring, nothing is said to move
+        if (
+            "motion" in self.needs and "motion" not in batch and not self.takes_state
+        ):  # in scoring, nothing is said to move
             batch["motion"] = batch["video"].new_zeros(B, T, H, W, dtype=torch.int32)
-        out = self.own_module(batch) if self.whole_clips else self.own_module(batch, state=state)
+        out = self.own_module(batch, state=state) if self.takes_state else self.own_module(batch)
 
         if not isinstance(out, dict) or "masks" not in out or (self.training and "loss" not in out):
             got = f"the keys {list(out)}" if isinstance(out, dict) else f"a {type(out).__name__}"
@@ -111,23 +146,15 @@ class Adapter(nn.Module):
         found = {"masks": masks, "slots": slots, "losses": losses, "state": out.get("state")}
         if "loss" in out:
             found["loss"] = out["loss"].reshape(()) if self.training else out["loss"]
-        if not self.whole_clips:  # it follows our interface, so these mean what they do there
+        if self.takes_state:  # it follows our interface, so these mean what they do there
             found |= {name: out[name] for name in ("tokens", "reconstruction", "features") if name in out}
         return found
 
-    def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
+    def checked_draw(self, slots: Tensor, masks: Tensor) -> Tensor:
         picture: Tensor = self.own_module.draw(slots, masks)
         if picture.shape[:-2] != (len(slots), 3):
             raise InputError(f"the model's draw must return (B, 3, H, W) in 0..1, but gave {tuple(picture.shape)}")
         return picture
-
-
-class PretrainedAdapter(Adapter):
-    def frozen_encoder(self) -> Any:
-        return self.own_module.frozen_encoder()
-
-    def encode(self, video: Tensor) -> Any:
-        return self.own_module.encode(video)
 
 
 def is_loss(x: Any) -> bool:
@@ -143,35 +170,48 @@ def by_frame(x: Any, name: str, axes: str, B: int, T: int) -> Tensor:
     raise InputError(f"the model's {name} must be a tensor (B, T, {axes}) with B = {B} and T = {T}, but are {got}")
 
 
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Evaluation mode for a while. Each part then gets back the mode that it had."""
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+def as_model(module: Any, source: Any, **sizes: Any) -> Any:
+    """A trained module, ready for use. One that keeps the whole contract needs no adapter."""
+    if all(hasattr(module, name) for name in ("config", "needs", "temporal")):
+        return module
+    shape = source.samples.shape if hasattr(source, "samples") else None
+    return Adapter(module, replace(config_for(module, shape, {"steps": 0}), **sizes))
 
 
-def adapted(module: Any, config: Config) -> Any:
-    if not isinstance(module, nn.Module):
-        raise InputError(
-            f"model must be a name, an nn.Module or a function that makes one, not {type(module).__name__}"
-        )
-    return (PretrainedAdapter if isinstance(module, Pretrained) else Adapter)(module, config)
+def as_entry(model: Any, shape: tuple[int, ...] | None, keywords: Settings) -> Any:
+    """A module, or a function that makes one, in the place of a model's file."""
+    if "slots" in keywords:
+        raise InputError("a module has the slots that it was built with, so give that number to the module")
+    is_function = callable(model) and not isinstance(model, nn.Module)
+    make: Callable[[], Any] = model if is_function else lambda: model
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        module = make()
+        config = config_for(module, shape, keywords)
+        learned = {weight for weight in module.parameters() if weight.requires_grad}
+        if keywords.get("seeds") and not learned.isdisjoint(make().parameters()):
+            raise InputError("each seed needs new weights, so model must be a function that makes them: lambda: Net()")
+
+    def build(config: Config) -> Adapter:
+        made = make()
+        if hasattr(made, "clips_in_run"):  # MoTok's ramp is a share of this run, whatever its config expected
+            made.clips_in_run = config.steps * config.batch_size
+        return Adapter(made, config)
+
+    entry = SimpleNamespace(__name__="own_model", Config=Config, preset=lambda *_: config, Model=build)
+    entry.name, entry.fingerprint = type(module).__name__, fingerprint(module) if is_function else ""
+    return entry
 
 
-def to_train(module: Any, config: Config) -> interface.Model:
-    """The module's own config is told how it is trained, since a loss may depend on the length of the run."""
-    model = adapted(module, config)
-    own: Any = getattr(module, "config", None)
-    if is_dataclass(own):
-        module.config = replace(own, **{name: x for name, x in asdict(config).items() if name in vars(own)})  # type: ignore[type-var]
-    return model  # type: ignore[no-any-return]
+def fingerprint(module: nn.Module) -> str:
+    """Of a module with the weights of seed 0. No setting tells two of a user's networks apart, but this does."""
+    size = sum(weight.detach().abs().sum().item() for weight in module.parameters())
+    classes = [type(part) for part in module.modules() if not type(part).__module__.startswith("torch.")]
+    code = [kind.forward.__code__ for kind in classes]
+    numbers = [x for forward in code for x in forward.co_consts if isinstance(x, int | float)]
+    return cache.key(f"{size:.4g}", [forward.co_names for forward in code], numbers)
 
 
-def Model(config: Config) -> None:  # what checkpoint.build calls
+def Model(config: Config) -> None:  # what models.build calls
     how = 'module.load_state_dict(torch.load(FILE, weights_only=True)["weights"]), or pass it to train.fit as model'
     raise InputError(f"this run is of a module of your own, which you must build: then call {how}")

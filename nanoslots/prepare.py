@@ -3,40 +3,41 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from data import Clip
-from nanoslots import cache, interface
-from nanoslots.datasets import coco_voc, davis, folders, movi, npy, tri_pd_kitti
-from nanoslots.datasets.source import WHERE, Source, Wanted
+from nanoslots import cache, interface, toy
+from nanoslots.cli import Settings
+from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, tri_pd_kitti
+from nanoslots.datasets.source import WHERE, DataRequest, Source
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
-from nanoslots.media import footage, imaging
+from nanoslots.media import frames, imaging
 
 Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
 
 
 @dataclass
 class DataSet:
-    read: Callable[[Source, Wanted], list[Clip]]
+    read: Callable[[Source, DataRequest], list[Clip]]
     quick: Slice = (None, None)
-    gpu: Slice = (None, None)  # within 30 GB of disk
+    gpu: Slice = (None, None)  # within 30 GB of disk, 6 GB of features, and a quarter of an hour of two cores
     cost: str = ""  # what all of it takes, for `paper` to say before it starts
 
 
+MOVI_COST = "up to 80 GB to download and 150 GB of disk, and 106 GB more for DINOSAUR's features"
 DATASETS = {
     "toy": DataSet(npy.built_in, gpu=(10_000, 64)),
-    "shapes": DataSet(npy.built_in, gpu=(10_000, 64)),
-    "scenes": DataSet(npy.built_in, gpu=(2000, 64)),
-    "scenes_wild": DataSet(npy.built_in, gpu=(20_000, 64)),
+    "shapes": DataSet(npy.built_in, gpu=(5000, 64)),
+    "scenes": DataSet(npy.built_in, gpu=(1000, 64)),
+    "scenes_wild": DataSet(npy.built_in, gpu=(4000, 64)),
     # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
-    **dict.fromkeys(
-        movi.NAMES, DataSet(movi.read, (190, 32), (1400, 100), "up to 80 GB to download and 150 GB of disk")
-    ),
+    **dict.fromkeys(movi.NAMES, DataSet(movi.read, (190, 32), (1400, 100), MOVI_COST)),
     "tri_pd": DataSet(tri_pd_kitti.tri_pd, (24, 8), (100, 51), "no download, and about 340 GB of disk"),
     "kitti": DataSet(tri_pd_kitti.kitti, (16, 200), (60, 200), "no download, and about 170 GB of disk"),
-    "coco": DataSet(coco_voc.coco, (3000, 500), (40_000, 2000), "20 GB to download and up to 95 GB of disk"),
+    "coco": DataSet(coco_voc.coco, (3000, 500), (15_000, 2000), "20 GB to download and up to 95 GB of disk"),
     "voc": DataSet(coco_voc.voc, (3000, 500), cost="2 GB to download and 4 GB of disk"),
     "davis": DataSet(davis.read, quick=(30, 10)),
     "npy": DataSet(npy.read),
@@ -57,11 +58,30 @@ def cost(source: Source, steps: int) -> str:
     return f"preset paper is {steps:,} steps{data}. --preset gpu is sized for an hour on one card and 30 GB of disk."
 
 
-def wanted_by(model: Model, source: Source, split: str) -> Wanted:
+def check_data_dir(given: Settings, settings: Settings) -> None:
+    """The built-in clips need no folder. Whoever names one means other data."""
+    if "data_dir" in given and "data" not in given and settings["data"] in toy.KINDS:
+        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
+
+
+def source_of(data: Any, split: str, **flags: Any) -> Source:
+    """One of our names, or a user's own samples for this split, with the flags of a Source."""
+    for name in flags.keys() - vars(Source()).keys():
+        raise InputError(f"{name} is not a flag of the data, such as val_samples or cache_dir")
+    if not isinstance(data, str):
+        flags = {"mask_exact": True} | flags
+        return own_samples.OwnSource("npy", samples=own_samples.Samples(data), split=split, **flags)
+    if data not in DATASETS:
+        raise InputError(f"data must be samples of your own, or one of {', '.join(DATASETS)}, not {data}")
+    return Source(data, **flags)
+
+
+def wanted_by(model: Model, source: Source, split: str) -> DataRequest:
     """Training takes what the model needs. Validation takes labels in place of motion masks."""
-    names = [name for name in model.needs if name != "video" and (split == "train" or name != "motion")]
+    unwanted = ["video", "features"] if split == "train" else ["video", "features", "motion"]
+    names = [name for name in model.needs if name not in unwanted]
     size = model.config.height, model.config.width
-    wanted = Wanted(split, source.train_samples, names, size, interface.options(model).motion, model.temporal)
+    wanted = DataRequest(split, source.train_samples, names, size, interface.motion_source(model), model.temporal)
     if split == "train":
         return wanted
     temporal = model.temporal or source.whole_clips
@@ -74,14 +94,17 @@ def plain_photo(path: Path, cache_dir: Path) -> Path:
     with imaging.opened(path) as image:
         if image.format == "JPEG" or path.is_relative_to(cache_dir):
             return path
-    copy = cache_dir / "footage" / f"{cache.key(path, footage.VERSION)}.png"
+    copy = cache_dir / "footage" / f"{cache.key(path, frames.VERSION)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
             Image.fromarray(imaging.read_photo(path)).save(draft, compress_level=1)
     return copy
 
 
-def load(source: Source, wanted: Wanted) -> list[Clip]:
+def load(source: Source, wanted: DataRequest) -> Any:
+    cache.sweep(source.cache, depth=3)
+    if isinstance(source, own_samples.OwnSource):
+        return own_samples.read(source, wanted)
     read = coco_voc.coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
     found, cache_dir = read(source, wanted), source.cache
     for clip in found:
@@ -90,7 +113,7 @@ def load(source: Source, wanted: Wanted) -> list[Clip]:
     return found
 
 
-def clips(source: Source, split: str, model: Model) -> list[Clip]:
+def clips(source: Source, split: str, model: Model) -> Any:
     """The clips of "train" or "val", for this model."""
     wanted = wanted_by(model, source, split)
     found = load(source, wanted)
@@ -99,6 +122,8 @@ def clips(source: Source, split: str, model: Model) -> list[Clip]:
             raise InputError(f"--subset {source.subset} is for scoring only")
         if not found:
             where = f"; get the files from {WHERE[source.data]}" if source.data in WHERE else ""
+            if source.data in ("npy", "folder"):
+                where = "; arrays in one file, such as .npz or .h5, are for you to load and pass to train.fit"
             place = source.data_dir or f"--data {source.data}"
             raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{where}")
         for lacking in set(wanted.names) - set(found[0].files):

@@ -13,6 +13,8 @@ In each, some objects stand still, so motion alone does not find them all.
 import colorsys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +23,9 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from data import make_clip, paint
-from nanoslots import cache, cli
+from nanoslots import cache, cli, workers
 from nanoslots.cli import Parser
-from nanoslots.errors import plain_errors, progress
+from nanoslots.errors import plain_errors
 
 VERSION = 1  # part of the cache's key: raise it when the clips change
 Arrays = dict[str, np.ndarray]  # one clip, by the names of its files in the npy layout
@@ -263,9 +265,8 @@ def make_scenes(seed: int) -> Arrays:
     floor = patterned(100 + seed, scale=3, tint=np.zeros(3))
     first_eye = rng.uniform(9, 12) * towards(rng, 20, 70)
     eyes = np.linspace(first_eye, first_eye + rng.uniform(0, 2) * towards(rng, -30, 30), 13, dtype=np.float32)
-    return film(
-        solids, lambda points: 0.25 + floor(points) / 2, eyes, towards(rng, 40, 80), size=128
-    )  # a duller ground
+    sun = towards(rng, 40, 80)
+    return film(solids, lambda points: 0.25 + floor(points) / 2, eyes, sun, size=128)  # a duller ground
 
 
 def texture(rng: np.random.Generator, side: int, patches: int, vivid: float) -> Callable[..., np.ndarray]:
@@ -376,17 +377,21 @@ KINDS = {
 }
 
 
+def draw(kind: str, folder: Path) -> None:
+    """Write one clip. Its folder's name is its seed."""
+    with cache.atomic(folder) as draft:
+        draft.mkdir()
+        for name, array in KINDS[kind][0](int(folder.name)).items():
+            np.save(draft / name, array)
+
+
 def write(kind: str, split: str, root: Path, count: int | None = None) -> list[Path]:
     """The folders of a split's first clips under root/split. Those that are not there yet are drawn."""
-    make, train, val = KINDS[kind]
+    _, train, val = KINDS[kind]
     seeds = range(count or train) if split == "train" else range(10**6, 10**6 + (count or val))
     folders = [root / split / str(seed) for seed in seeds]
-    for seed, folder in zip(progress(seeds, f"drawing {kind} clips"), folders, strict=True):
-        if not folder.exists():
-            with cache.atomic(folder) as draft:
-                draft.mkdir()
-                for name, array in make(seed).items():
-                    np.save(draft / name, array)
+    missing = [folder for folder in folders if not folder.exists()]
+    workers.on_every_core(partial(draw, kind), missing, f"drawing {kind} clips")
     return folders
 
 
@@ -409,4 +414,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    import_module("nanoslots.toy").main()  # under that name, worker processes can find `draw`

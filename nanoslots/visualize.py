@@ -1,8 +1,6 @@
-"""Pictures: masks over frames, token maps, and training curves."""
+"""Pictures: masks over frames, labels, and training curves."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +11,9 @@ from torch import Tensor
 import data
 from data import Clip
 from metrics import VOID
-from nanoslots import cache, interface
-from nanoslots.interface import Model
-from nanoslots.media import footage, imaging, video
+from nanoslots import cache
+from nanoslots.media import video
 from nanoslots.media.results import PALETTE
-from nanoslots.prediction import inference
 
 TILE = 160  # the height of one panel
 
@@ -33,12 +29,12 @@ def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.nd
     return picture  # type: ignore[no-any-return]
 
 
-def boxed(picture: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """The boxes (K, 4) of all ids but the background, each in its colour and with its number."""
+def boxed(picture: np.ndarray, boxes: dict[int, list[int]]) -> np.ndarray:
+    """The boxes of all ids but the background, each in its colour and with its number."""
     image = Image.fromarray(picture)
     pen, line = ImageDraw.Draw(image), 1 + min(image.size) // 400
-    for i in np.flatnonzero(boxes[1:, 2] > boxes[1:, 0]) + 1:
-        (x0, y0, x1, y1), colour = boxes[i].tolist(), tuple(PALETTE[i % 256].tolist())
+    for i in sorted(boxes.keys() - {0}):
+        (x0, y0, x1, y1), colour = boxes[i], tuple(PALETTE[i % 256].tolist())
         pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=line)
         if min(image.size) >= 64:  # a smaller picture would be all number
             size = max(10, min(image.size) // 18)
@@ -58,33 +54,12 @@ def pixels(x: Tensor, low: float = 0) -> np.ndarray:
 
 
 def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
-    images = [
-        Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255)) for panel in panels.values()
-    ]
-    for image, title in zip(images, panels, strict=True):
+    row = []
+    for title, panel in panels.items():
+        image = Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255))
         ImageDraw.Draw(image).text((1, 1), title, "black")
-    return np.hstack([np.asarray(image) for image in images])
-
-
-def panels(model: Model, clip: Clip) -> list[dict[str, np.ndarray]]:
-    """For each frame: input, truth, masks, what the slots draw, and the tokens with their own picture, if any."""
-    size, rows = (TILE, TILE * model.config.width // model.config.height), []
-    for t, out in zip(clip.frames, inference.run_clip(model, clip), strict=True):
-        rgb = pixels(data.read(clip, "video", size, [t])[0])
-        row = {"input": rgb}
-        if "truth" in clip.files:
-            row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
-        ids = inference.id_map(out, size).numpy()
-        row["the slots' masks"] = overlay(rgb, ids, interface.options(model).background)
-        if interface.options(model).draws_frames:
-            row["what the slots draw"] = imaging.resized(pixels(inference.drawing(model, out)), size)
-        if "tokens" in out:
-            row["the true tokens"] = PALETTE[imaging.resized(out["tokens"].byte().cpu().numpy(), size)]
-        if "reconstruction" in out:  # a model with tokens makes it from those, and no slot has a part in it
-            title = "those tokens, decoded" if "tokens" in out else "what the slots draw"
-            row[title] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
-        rows.append(row)
-    return rows
+        row.append(np.asarray(image))
+    return np.hstack(row)
 
 
 def stack(rows: list[np.ndarray]) -> np.ndarray:
@@ -103,41 +78,7 @@ def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> Non
             append(frame)
 
 
-def masks(model: Model, clips: list[Clip], out: Path, with_png: bool = True) -> None:
-    """masks.png of the first few samples and, for video, masks.gif."""
-    shown = clips[: 8 if clips[0].is_photo else 4]
-    shown = [replace(clip, frames=clip.frames[: 48 if model.temporal else 6]) for clip in shown]
-    drawn = [list(map(titled, panels(model, clip))) for clip in shown]
-    if with_png:
-        write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
-    length = max(map(len, drawn))
-    if length > 1:
-        write_gif(out / "masks.gif", (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
-
-
-def forming(model: Model, clips: list[Clip], path: Path, step: int, kept: int) -> int:
-    """Add a picture of a few first frames to a run's film, after the first `kept`. Returns how many it now has."""
-    columns = []
-    for clip in clips[:5]:
-        (row,) = panels(model, replace(clip, frames=clip.frames[:1]))
-        row[f"masks at step {step}"] = row["the slots' masks"]
-        titles = [title for title in ("input", f"masks at step {step}", "what the slots draw") if title in row]
-        columns.append(np.vstack([titled({title: row[title]}) for title in titles]))
-    pictures = list(islice(footage.frames(path), kept)) if path.exists() else []  # a killed run may have left more
-    write_gif(path, [*pictures, np.hstack(columns)], rate=4)
-    return len(pictures) + 1
-
-
-def motion(batches: data.Batches, out: Path) -> None:
-    """motion.png: what the motion loss will teach, on the first 12 training samples."""
-    size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
-    for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
-        rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
-        tiles.append(overlay(imaging.resized(rgb, size), imaging.resized(ids, size), background=True))
-    write_png(out / "motion.png", np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)]))
-
-
-def labels(clips: list[Clip]) -> Image.Image:
+def labels(clips: list[Clip], path: Path, overwrite: bool = True) -> None:
     """The first labelled frame of the first samples, as it was read. The background is dim, and void is white."""
     rows = []
     for clip in clips[:6]:
@@ -148,7 +89,8 @@ def labels(clips: list[Clip]) -> Image.Image:
         drawn = overlay(rgb, ids, background=True)
         drawn[ids == VOID] = 255
         rows.append(titled({"input": rgb, "its labels; void is white": drawn}))
-    return Image.fromarray(stack(rows))
+    with cache.atomic(path, overwrite) as draft:
+        Image.fromarray(stack(rows)).save(draft, "PNG")
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
@@ -157,7 +99,7 @@ def curves(log: list[dict[str, float]], out: Path) -> None:
         groups["drawing's error, over a flat colour's"] = ("drawing_error", "drawing_worst")
     figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
     for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
-        names = [name for name in log[-1] if name.startswith(prefixes)]
+        names = dict.fromkeys(name for row in log for name in row if name.startswith(prefixes))
         for name in names:
             points = [(row["step"], row[name]) for row in log if name in row]
             axes.plot(*zip(*points, strict=True), ".-", markersize=3, label=name)

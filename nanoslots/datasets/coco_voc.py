@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from xml.etree import ElementTree
@@ -15,11 +15,12 @@ import numpy as np
 import metrics
 from data import Clip
 from metrics import VOID
+from nanoslots.cli import progress
 from nanoslots.datasets import download, ground_truth
-from nanoslots.datasets.source import Source, Wanted, subset
-from nanoslots.errors import InputError, progress
-from nanoslots.media import footage, imaging
-from nanoslots.media.mask_rule import KNOWN
+from nanoslots.datasets.source import DataRequest, Source, subset
+from nanoslots.errors import InputError
+from nanoslots.media import frames, imaging
+from nanoslots.media.read_masks import KNOWN
 
 COCO_URL = "http://images.cocodataset.org"
 STUFF_URL = "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset"
@@ -50,7 +51,7 @@ def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[
     """The first `limit` images of a folder, which is filled from its zip unless it came whole."""
     index = folder.with_suffix(".index")  # the zip's order: a slice stays the same when more photos arrive
     if folder.exists() and not index.exists():
-        return footage.files_in(folder, footage.PHOTOS)[:limit]
+        return frames.files_in(folder, frames.PHOTOS)[:limit]
 
     def listed() -> list[Path]:
         return [folder / name for name in index.read_text("utf-8").splitlines()[:limit]]
@@ -115,7 +116,7 @@ def coco_objects(source: Source, split: str) -> tuple[Path, dict[str, dict[str, 
         classes = sorted({as_int(thing.get("category_id", 1)) for thing in things}, key=str)
         # COCO's own classes keep their numbers. Others may start at 0, or pass 254.
         official = all(isinstance(number, int) and 0 < number < VOID for number in classes)
-        numbers = {c: c if official else metrics.past_void(i) for i, c in enumerate(classes, 1)}
+        numbers = {c: c if official else metrics.skip_void_id(i) for i, c in enumerate(classes, 1)}
         for thing in things:
             if as_int(thing["image_id"]) not in images:
                 raise ValueError(f"annotation {thing.get('id')} is of image {thing['image_id']}, which it lacks")
@@ -179,7 +180,7 @@ def coco_masks(image: dict[str, Any]) -> dict[str, np.ndarray]:
             seen[bits] = thing.get("id")
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"annotation {thing.get('id')} of {image.get('file_name')}: {error}") from None
-        truth[inside] = np.where(truth[inside], VOID, metrics.past_void(i))
+        truth[inside] = np.where(truth[inside], VOID, metrics.skip_void_id(i))
         classes[inside] = classes[inside].clip(min=thing["category_id"])
     return {"truth": truth, "classes": classes}
 
@@ -209,7 +210,7 @@ def usable(paths: list[Path], read: Callable[[Path], Any], source: Source) -> li
     return found
 
 
-def coco(source: Source, wanted: Wanted) -> list[Clip]:
+def coco(source: Source, wanted: DataRequest) -> list[Clip]:
     if wanted.split == "train":
         return [Clip({"video": path}, name=path.stem) for path in coco_images(source, "train2017", wanted.limit)]
     file, images = coco_objects(source, "val2017")
@@ -231,7 +232,7 @@ def coco(source: Source, wanted: Wanted) -> list[Clip]:
     return usable(coco_images(source, "val2017", wanted.limit), read, source)
 
 
-def coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
+def coco_stuff(source: Source, wanted: DataRequest) -> list[Clip]:
     """Validation photos whose "classes" are COCO-Stuff's pixel values."""
     photos, maps = coco_images(source, "val2017", wanted.limit), source.root / "stuffthingmaps" / "val2017"
     coco_folder(maps, f"{source.data_url or STUFF_URL}/stuffthingmaps_trainval2017.zip", "val2017", None)
@@ -245,7 +246,7 @@ def coco_stuff(source: Source, wanted: Wanted) -> list[Clip]:
 
 def coco_boxes(source: Source, listed: Path | None = None) -> list[tuple[Path, np.ndarray]]:
     """Photos with their boxes (x0, y0, x1, y1): those of val2017, or of a list such as COCO-20k."""
-    lines = footage.read_text(listed).splitlines() if listed else []
+    lines = frames.read_text(listed).splitlines() if listed else []
     names = [PureWindowsPath(line.strip().strip('"')).stem + ".jpg" for line in lines if line.strip()]
     names = list(dict.fromkeys(names))
     if listed and not names:
@@ -300,10 +301,10 @@ def voc_root(source: Source) -> Path:
 
 def voc_names(root: Path, *lists: str) -> set[str]:
     files = [root / "ImageSets" / f"{name}.txt" for name in lists]
-    return {Path(word).stem for file in files if file.exists() for word in footage.read_text(file).split()}
+    return {Path(word).stem for file in files if file.exists() for word in frames.read_text(file).split()}
 
 
-def voc(source: Source, wanted: Wanted) -> list[Clip]:
+def voc(source: Source, wanted: DataRequest) -> list[Clip]:
     root = voc_root(source)
     names = voc_names(root, "Segmentation/val")
     if not names:
@@ -316,14 +317,14 @@ def voc(source: Source, wanted: Wanted) -> list[Clip]:
     clips = []
     for name in sorted(names)[: wanted.limit]:
         photo = root / "JPEGImages" / f"{name}.jpg"
-        objects, classes = (footage.pictures_in(root / f"Segmentation{kind}").get(name) for kind in ("Object", "Class"))
+        objects, classes = (frames.pictures_in(root / f"Segmentation{kind}").get(name) for kind in ("Object", "Class"))
         files = {"video": photo}
         if objects and wanted.split == "val":
             maps = ground_truth.mask_files([objects], [photo], replace(KNOWN, ignore=str(VOID)))
             files["truth"] = ground_truth.photo_labels(source.cache, [objects, photo, "truth"], maps)
         if classes and wanted.split == "val":
             files["classes"] = ground_truth.class_labels(classes, photo, source.cache)
-        clips.append(Clip(files, name=name))
+        clips.append(Clip(files, name=name, stored_ids=partial(ground_truth.stored_ids, [objects], [photo])))
     return clips
 
 
@@ -331,15 +332,16 @@ def voc_boxes(source: Source) -> list[tuple[Path, np.ndarray]]:
     """Photos of trainval (without that list, all annotated ones) with their boxes, the difficult ones too."""
     root = voc_root(source)
     names = voc_names(root, "Main/train", "Main/val") or {
-        p.stem for p in footage.files_in(root / "Annotations", {".xml"})
+        p.stem for p in frames.files_in(root / "Annotations", {".xml"})
     }
     found = []
     for name in sorted(names)[: source.val_samples]:
         file = root / "Annotations" / f"{name}.xml"
         try:
             boxes = ElementTree.parse(file).findall("object/bndbox")  # not the boxes of a person's parts
-            corners = [[float(box.findtext(side, "")) for side in ("xmin", "ymin", "xmax", "ymax")] for box in boxes]
-            found.append((root / "JPEGImages" / f"{name}.jpg", np.asarray_chkfinite(corners)))
+            sides = [[float(box.findtext(side, "")) for side in ("xmin", "ymin", "xmax", "ymax")] for box in boxes]
+            corners = np.asarray_chkfinite(sides).reshape(-1, 4) - [1, 1, 0, 0]  # VOC counts pixels from 1
+            found.append((root / "JPEGImages" / f"{name}.jpg", corners))
         except (ElementTree.ParseError, ValueError) as error:
             raise InputError(f"{file} is damaged: {error}") from None
     return found

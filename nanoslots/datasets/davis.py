@@ -10,23 +10,22 @@ import numpy as np
 from PIL import Image
 
 from data import Clip
-from nanoslots import cache
+from nanoslots import cache, cli
 from nanoslots.datasets import download, folders
-from nanoslots.datasets.source import Source, Wanted, subset
-from nanoslots.errors import InputError, progress
-from nanoslots.media import footage, imaging, mask_rule
+from nanoslots.datasets.source import DataRequest, Source, subset
+from nanoslots.errors import InputError
+from nanoslots.media import frames, imaging, read_masks
 
 URL = "https://data.vision.ee.ethz.ch/csergi/share/davis"
 SHORT_SIDE = 240  # of a subset's frames
 
 
-def read(source: Source, wanted: Wanted) -> list[Clip]:
+def read(source: Source, wanted: DataRequest) -> list[Clip]:
     if source.subset == "none":
         paths = listed(wanted.split, source.root, source.data_url)
     else:
-        paths = [
-            cut_down(clip, source) for clip in progress(subset(source.subset)[wanted.split][: wanted.limit], "cutting")
-        ]
+        names = subset(source.subset)[wanted.split][: wanted.limit]
+        paths = [cut_down(clip, source) for clip in cli.progress(names, "cutting")]
     labels = source
     if paths and not source.mask_dir and "Annotations_unsupervised" in [p.name for p in folders.counterparts(paths[0])]:
         labels = copy.copy(source)  # DAVIS 2017 may have both kinds
@@ -45,16 +44,16 @@ def listed(split: str, root: Path, url: str | None) -> list[Path]:
     if file is None:
         raise FileNotFoundError(f"{lists[0]} is missing, and so is 2016's {lists[2]}; without lists, use --data folder")
     # 2017 has a clip's name on each line. 2016 has a line for each frame: /JPEGImages/480p/bear/00000.jpg, its mask.
-    words = [line.split()[0] for line in footage.read_text(file).splitlines() if line.strip()]
+    words = [line.split()[0] for line in frames.read_text(file).splitlines() if line.strip()]
     if not words:
         raise InputError(f"{file} names no clip")
     clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
-    sizes = chain([root / "JPEGImages" / "480p"], footage.listing(root / "JPEGImages"))
-    frames = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
+    sizes = chain([root / "JPEGImages" / "480p"], frames.listing(root / "JPEGImages"))
+    folder = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
     for clip in clips:
-        if not (frames / clip).is_dir():
-            raise FileNotFoundError(f"{file} names {clip}, but {frames / clip} is missing")
-    return [frames / clip for clip in clips]
+        if not (folder / clip).is_dir():
+            raise FileNotFoundError(f"{file} names {clip}, but {folder / clip} is missing")
+    return [folder / clip for clip in clips]
 
 
 def with_2017_masks(clip: str, root: Path, url: str | None) -> list[Path]:
@@ -74,22 +73,21 @@ def with_2017_masks(clip: str, root: Path, url: str | None) -> list[Path]:
 def cut_down(clip: str, source: Source) -> Path:
     """The folder of a subset's frames, cut to length and at 240p, with their masks in Annotations beside them."""
     length = subset(source.subset).get("frames")
-    frames, masks = (
-        footage.files_in(x, footage.PHOTOS)[:length] for x in with_2017_masks(clip, source.root, source.data_url)
-    )
-    place = source.cache / "subsets" / cache.key(source.subset, *frames, *masks)
+    both = with_2017_masks(clip, source.root, source.data_url)
+    photos, masks = (frames.files_in(folder, frames.PHOTOS)[:length] for folder in both)
+    place = source.cache / "subsets" / cache.key(source.subset, *photos, *masks)
     if not place.exists():
         with cache.atomic(place) as draft:
             (draft / "JPEGImages" / clip).mkdir(parents=True)
             (draft / "Annotations" / clip).mkdir(parents=True)
-            for file in frames:
+            for file in photos:
                 to, frame = draft / "JPEGImages" / clip / file.name, imaging.read_photo(file)
                 if min(frame.shape[:2]) <= SHORT_SIDE:
                     shutil.copyfile(file, to)  # to save a JPEG again would change it
                 else:
                     Image.fromarray(smaller(frame)).save(to, quality=95)
             for file in masks:
-                ids = smaller(mask_rule.stored_numbers(file).astype(np.int32))
+                ids = smaller(read_masks.stored_numbers(file).astype(np.int32))
                 if source.subset == "davis16":  # it counts a rider and a bike as one, so all of 2017's objects are one
                     ids = ids > 0
                 Image.fromarray(ids.astype(np.uint8)).save(draft / "Annotations" / clip / file.name)

@@ -15,8 +15,8 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from tqdm import tqdm
 
-from nanoslots import cache
-from nanoslots.errors import InputError, progress
+from nanoslots import cache, cli
+from nanoslots.errors import InputError
 
 PAUSES = (0, 0.5, 1, 2, 4)  # seconds before each try
 
@@ -120,7 +120,7 @@ def unzip(
             # Only the last part of a name is used, so that no archive can write outside `folder`.
             missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
             cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")
-            for member in progress(missing, "downloading", unit="file"):
+            for member in cli.progress(missing, "downloading", unit="file"):
                 with cache.atomic(folder / Path(member.filename).name) as draft:
                     draft.write_bytes(archive.read(member))
     except zipfile.BadZipFile as error:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,11 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from data import Clip, Size
-from nanoslots import cache, motion
+from nanoslots import cache, cli, motion
 from nanoslots.datasets import ground_truth, npy
-from nanoslots.datasets.source import Source, Wanted
-from nanoslots.errors import InputError, progress
-from nanoslots.media import footage, imaging
+from nanoslots.datasets.source import DataRequest, Source
+from nanoslots.errors import InputError
+from nanoslots.media import frames, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
 SPLITS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
@@ -24,7 +25,7 @@ LABELS = r"(depth|disparity|flow|mask|label|seg|segment|segmentation|semantic|in
 
 
 def sources(path: Path) -> list[Path]:
-    return footage.photos_in(path) if path.is_dir() else [path]
+    return frames.photos_in(path) if path.is_dir() else [path]
 
 
 def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, source: str = "flow") -> Clip:
@@ -33,22 +34,23 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
     With no `size` it keeps its proportions, at a short side of 360 at most. `source` is --motion.
     """
 
-    def frames(name: str) -> Iterator[np.ndarray]:
-        arrays = footage.frames(path, MAX_FRAMES)
-        if name == "motion" and source == "salient":
-            arrays = motion.salient_objects(arrays)
-        elif name != "video":
-            flows = motion.estimate_flow(arrays)
-            arrays = (motion.moving_objects(flow, proven) if name == "motion" else flow for flow, proven in flows)
-        for array in progress(arrays, f"{name} of {path.name}", unit="frame"):
-            scale = min(1, 360 / min(array.shape[:2]))
-            yield imaging.resized(array, size or (round(array.shape[0] * scale), round(array.shape[1] * scale)))
+    def own_size() -> Size:
+        height, width = next(frames.read(path)).shape[:2]
+        scale = min(1, 360 / min(height, width))
+        return round(height * scale), round(width * scale)
+
+    def converted(name: str) -> Iterator[np.ndarray]:
+        arrays, to = frames.read(path, MAX_FRAMES), size or own_size()
+        if name != "video":
+            arrays = (motion.estimated(name, source, *three) for three in motion.with_neighbours(arrays))
+        for array in cli.progress(arrays, f"{name} of {path.name}", unit="frame"):
+            yield imaging.resized(array, to)
 
     files = {}
     for name in ["video", *(name for name in ("flow", "motion") if name in names)]:
-        kind = source if name == "motion" and source == "salient" else name
-        key = [kind, size, motion.VERSION, footage.VERSION, *sources(path)]
-        files[name] = cache.stacked(cache_dir / "footage", key, frames(name))
+        kind = source if name == "motion" and source != "flow" else name
+        key = [kind, size, motion.VERSION, frames.VERSION, *sources(path)]
+        files[name] = cache.stacked(cache_dir / "footage", key, converted(name))
     length = len(np.load(files["video"], mmap_mode="r"))
     stems = [photo.stem for photo in sources(path) if path.is_dir()]
     return Clip(files, range(length), stems=tuple(stems))
@@ -56,7 +58,7 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
 
 def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
     """An upright RGB copy just large enough to crop from, so that a phone's megapixels are decoded once."""
-    copy = cache_dir / "footage" / f"{cache.key(path, size, footage.VERSION)}.png"
+    copy = cache_dir / "footage" / f"{cache.key(path, size, frames.VERSION)}.png"
     if not copy.exists():
         with cache.atomic(copy) as draft:
             photo = ImageOps.cover(Image.fromarray(imaging.read_photo(path)), (2 * size[1], 2 * size[0]))
@@ -73,7 +75,7 @@ def counterparts(path: Path) -> dict[Path, Path]:
         for at in reversed(range(len(parts))):
             if parts[at].casefold() in ("jpegimages", "images"):
                 inner = parts[at + 1 :] if path.is_dir() else parts[at + 1 : -1]
-                beside = [p for p in footage.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
+                beside = [p for p in frames.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
                 found = {p: p.joinpath(*inner) for p in beside if p.joinpath(*inner).is_dir()}
                 if found:
                     return found
@@ -83,9 +85,9 @@ def counterparts(path: Path) -> dict[Path, Path]:
 def may_hold_masks(folder: Path, path: Path) -> bool:
     """Has it a picture with the name of one of the frames, itself or in its first subfolder?"""
     stems = {photo.stem for photo in sources(path)}
-    if not footage.pictures_in(folder):
-        folder = next(filter(Path.is_dir, footage.listing(folder)), folder)
-    return any(stem in footage.pictures_in(folder) for stem in stems)
+    if not frames.pictures_in(folder):
+        folder = next(filter(Path.is_dir, frames.listing(folder)), folder)
+    return any(stem in frames.pictures_in(folder) for stem in stems)
 
 
 def mask_folder(path: Path, source: Source) -> Path | None:
@@ -105,7 +107,7 @@ def mask_folder(path: Path, source: Source) -> Path | None:
 
     candidates = [folder for folder, own in beside.items() if may_hold_masks(own, path)]
     likely = [p for p in candidates if re.search("mask|label|annot|seg|gt|truth", p.name.casefold())]
-    if len(likely) == 1 and re.fullmatch(footage.MASK_FOLDERS, likely[0].name.casefold()):
+    if len(likely) == 1 and re.fullmatch(frames.MASK_FOLDERS, likely[0].name.casefold()):
         return beside[likely[0]]
     if candidates:
         names = " or ".join(folder.name for folder in likely or candidates)
@@ -113,32 +115,34 @@ def mask_folder(path: Path, source: Source) -> Path | None:
     return None
 
 
-def truth_of(path: Path, clip: Clip, source: Source) -> dict[str, Path]:
-    """The truth of a photo or a folder of frames, if it has any. A frame without a mask is void."""
-    folder = mask_folder(path, source) if path.is_dir() or footage.is_photo(path) else None
+def add_truth(path: Path, clip: Clip, source: Source) -> None:
+    """Give a photo or a folder of frames its truth, if it has any. A frame without a mask is void."""
+    folder = mask_folder(path, source) if path.is_dir() or frames.is_photo(path) else None
     if not folder:
-        return {}
+        return
     photos = sources(path)
-    files = [footage.pictures_in(folder).get(photo.stem) for photo in photos]
+    files = [frames.pictures_in(folder).get(photo.stem) for photo in photos]
     if not any(files):
         if may_hold_masks(folder, path):
             raise InputError(f"{folder} has a folder for each object; merge them into one mask for each frame")
-        return {}
+        return
+    clip.stored_ids = partial(ground_truth.stored_ids, files, photos)
     key: list[object] = [ground_truth.VERSION, source.rule, *files, *photos]
     maps = ground_truth.mask_files(files, photos, source.rule)
     if clip.is_photo:
-        return {"truth": ground_truth.photo_labels(source.cache, key, maps)}
-    return {"truth": cache.stacked(source.cache / "labels", key, maps)}
+        clip.files["truth"] = ground_truth.photo_labels(source.cache, key, maps)
+    else:
+        clip.files["truth"] = cache.stacked(source.cache / "labels", key, maps)
 
 
 def check_stray_masks(path: Path, source: Source) -> None:
     """No frame has found its mask. Masks that are there all the same must have other names."""
     for folder, own in counterparts(path).items():
-        is_for_masks = bool(re.fullmatch(footage.MASK_FOLDERS, folder.name.casefold()))
+        is_for_masks = bool(re.fullmatch(frames.MASK_FOLDERS, folder.name.casefold()))
         if source.mask_dir:
             is_for_masks = source.mask_dir == folder.name
-        if is_for_masks and footage.pictures_in(own):
-            mask, frame = next(iter(footage.pictures_in(own).values())), sources(path)[0]
+        if is_for_masks and frames.pictures_in(own):
+            mask, frame = next(iter(frames.pictures_in(own).values())), sources(path)[0]
             raise InputError(f"no mask has the name of a frame: {mask} is there, and {frame.stem}.png is looked for")
     if source.mask_dir:
         raise InputError(f"--mask_dir {source.mask_dir} has no mask with the name of a frame in {source.root}")
@@ -159,7 +163,7 @@ def split_of(path: Path, root: Path) -> str | None:
 def check_no_labels(paths: list[Path]) -> None:
     """A data set may keep masks and depth beside its photos: as x_flat.png, as depth_1.png, or as depth/x.png."""
     cure = "labels must not be trained on, so give a folder with the photos alone"
-    photos = [photo for path in paths for photo in sources(path) if photo.suffix.lower() in footage.PHOTOS]
+    photos = [photo for path in paths for photo in sources(path) if photo.suffix.lower() in frames.PHOTOS]
     photos = [photo for photo in photos if not photo.suffix.lower().startswith(".hei")]  # a phone's own copies
     owners: dict[tuple[Path, str], Path] = {}
     companions = []
@@ -186,10 +190,10 @@ def check_no_labels(paths: list[Path]) -> None:
         raise InputError(f"the folder mixes photos such as {pairs[0][1]} with files such as {pairs[0][0]}; {cure}")
 
 
-def read(source: Source, wanted: Wanted) -> list[Clip]:
+def read(source: Source, wanted: DataRequest) -> list[Clip]:
     """Everything in the folder; or if it has splits, at any depth, one of them. Only "val" has masks."""
     root = source.root
-    paths = list(footage.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
+    paths = list(frames.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
     splits = [split_of(path, root) for path in paths] if root.is_dir() else []
     held_out = [split for split in ("val", "test") if split in splits]
     source.part = "the whole folder"
@@ -212,19 +216,19 @@ def read(source: Source, wanted: Wanted) -> list[Clip]:
     return convert_all(paths, source, wanted)
 
 
-def convert_all(paths: list[Path], source: Source, wanted: Wanted) -> list[Clip]:
+def convert_all(paths: list[Path], source: Source, wanted: DataRequest) -> list[Clip]:
     """One bad file does not stop the rest. It is named: at once for "train", and in the report for "val"."""
     # Footage has no motion masks of its own, only those from its estimated flow.
     names = [name for name in wanted.names if name != "motion" or wanted.motion in npy.FROM_FLOW]
-    clips, clip_names = [], footage.clip_names(paths)
-    for path in progress(paths[: wanted.limit], "reading files"):
+    clips, clip_names = [], frames.clip_names(paths)
+    for path in cli.progress(paths[: wanted.limit], "reading files"):
         try:
-            if footage.is_photo(path) and not wanted.temporal:
+            if frames.is_photo(path) and not wanted.temporal:
                 clip = convert_photo(path, wanted.size, source.cache)
             else:
                 clip = convert(path, names, None if wanted.any_shape else wanted.size, source.cache, wanted.motion)
             if wanted.split == "val":
-                clip.files |= truth_of(path, clip, source)
+                add_truth(path, clip, source)
             clips.append(replace(clip, name=clip_names[path]))
         except InputError as error:
             if len(paths[: wanted.limit]) == 1:

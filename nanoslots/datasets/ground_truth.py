@@ -4,23 +4,25 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+import data
 from metrics import VOID
 from nanoslots import cache
 from nanoslots.errors import InputError
-from nanoslots.media import imaging, mask_rule
-from nanoslots.media.mask_rule import GUESS, KNOWN, Mask, Rule
+from nanoslots.media import imaging, read_masks
+from nanoslots.media.read_masks import GUESS, KNOWN, Mask, Rule
 
-VERSION = 2  # part of the cache's key: raise it when the rule for labels changes
+VERSION = 3  # part of the cache's key: raise it when the rule for labels changes
 
 
 def renumbered(maps: Callable[[], Iterable[np.ndarray]], name: object, void: bool) -> Iterator[np.ndarray]:
     """A published data set's id maps, which `maps` gives anew at each call. `void` says whether 255 is void."""
     rule = replace(KNOWN, ignore=str(VOID) if void else "none")
-    return mask_rule.ids(lambda: (Mask(ids, void=True) for ids in maps()), name, rule)
+    return read_masks.ids(lambda: map(Mask, maps()), name, rule)
 
 
 def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
@@ -50,13 +52,13 @@ def mask_files(masks: list[Path | None], photos: list[Path], rule: Rule = GUESS)
 
     @lru_cache(maxsize=1)  # the rule goes through a clip more than once, and a photo need not be decoded again
     def fitted(file: Path, photo: Path) -> Mask:
-        mask = mask_rule.read(file)
+        mask = read_masks.read(file)
         return replace(mask, values=upright(mask.values, photo, file))
 
     def read() -> Iterator[Mask | None]:
         return (fitted(file, photo) if file else None for file, photo in zip(masks, photos, strict=True))
 
-    return mask_rule.ids(read, next(filter(None, masks)), rule)
+    return read_masks.ids(read, next(filter(None, masks)), rule)
 
 
 def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarray]) -> Path:
@@ -73,7 +75,7 @@ def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
     """Unlike an object, a class keeps its number, which means the same in every photo."""
 
     def maps() -> Iterator[np.ndarray]:
-        ids = upright(mask_rule.stored_numbers(mask), photo, mask)
+        ids = upright(read_masks.stored_numbers(mask), photo, mask)
         if ids.max() > VOID:
             raise InputError(f"{mask} has colours or ids past 255; a class mask must be a grey or palette image")
         yield ids.astype(np.uint8)
@@ -81,8 +83,26 @@ def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
     return photo_labels(cache_dir, [mask, photo, "classes"], maps())
 
 
-def npy_labels(path: Path, cache_dir: Path, rule: Rule = KNOWN) -> Path:
-    array = np.load(path, mmap_mode="r")
+def stored_ids(masks: list[Any], photos: list[Path], t: int) -> np.ndarray:
+    """For Clip.stored_ids."""
+    return upright(read_masks.stored_numbers(masks[t]), photos[t], masks[t])
+
+
+def frame_of(array: Any, t: int) -> np.ndarray:
+    """The same for an array (T, H, W, 1), or its file."""
+    return data.as_array(array)[t]
+
+
+def for_arrays(rule: Rule, arrays: Iterable[Any]) -> Rule:
+    """In arrays only 255 is void. But if all of a data set's hold only 0 and 255, that is its object."""
+    if not rule.ignore and all(np.isin(data.as_array(array), [0, VOID]).all() for array in arrays):
+        return replace(rule, ignore="none")
+    return rule
+
+
+def array_ids(array: np.ndarray, name: object, rule: Rule) -> Iterator[np.ndarray]:
+    """The ids of an array (T, H, W, 1), under a rule that has passed `for_arrays`."""
     array = array.view(np.uint8) if array.dtype == bool else array
-    maps = mask_rule.ids(lambda: (Mask(ids, void=True) for ids in array.reshape(array.shape[:3])), path, rule)
-    return cache.stacked(cache_dir / "labels", [VERSION, rule, path], maps)
+    counts_on = array.max() > VOID and (array == VOID - 1).any() and (array == VOID + 1).any()  # then 255 is an id
+    rule = replace(rule, ignore=rule.ignore or ("none" if counts_on else str(VOID)))
+    yield from read_masks.ids(lambda: map(Mask, array.reshape(array.shape[:3])), name, rule)

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from data import Clip
-from nanoslots import cache
+from nanoslots import cache, cli
 from nanoslots.datasets import download, npy, tfrecord
-from nanoslots.datasets.source import Source, Wanted
-from nanoslots.errors import InputError, progress
+from nanoslots.datasets.source import DataRequest, Source
+from nanoslots.errors import InputError
 
 NAMES = [f"movi_{letter}" for letter in "abcde"]
 URL = "https://storage.googleapis.com/kubric-public/tfds"
@@ -87,13 +87,13 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
             cache.reserve(local, size, f"downloading {name} {split}")
         taken = size * (local.stat().st_dev == cache_dir.stat().st_dev)  # on one disk, both must fit
         cache.reserve(cache_dir, taken + CLIP_BYTES * sum(todo.values()), f"with {name} {split} converted")
-        for shard, clips in progress(todo.items(), f"{name} {split}", unit="shard"):
+        for shard, clips in cli.progress(todo.items(), f"{name} {split}", unit="shard"):
             download.fetch(f"{address}/{shard}", local / shard)
             convert(local / shard, converted / shard, clips)
     return [converted / shard / f"{i + 1:04d}" for shard, clips in wanted.items() for i in range(clips)][:limit]
 
 
-def read(source: Source, wanted: Wanted) -> list[Clip]:
+def read(source: Source, wanted: DataRequest) -> list[Clip]:
     split = "test" if wanted.split == "val" and source.protocol == "motok" else wanted.split
     found = folders(source.data, split, source.root, source.data_url, source.cache, wanted.limit)
     return npy.clips(found, source, wanted)

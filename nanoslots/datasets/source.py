@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from data import Size
 from nanoslots.errors import InputError
-from nanoslots.media.mask_rule import GUESS, KNOWN, Rule
+from nanoslots.media.read_masks import GUESS, KNOWN, Rule
 
 WHERE = {  # the data sets that must be fetched by hand
     "tri_pd": "https://drive.google.com/drive/folders/1q5AjqhoivJb67h9MZCgUtqb4CooDrZhC "
@@ -50,13 +50,13 @@ class Source:
             raise InputError(f"--mask_background and --mask_ignore are for --data folder or npy, not for {self.data}")
         self.rule  # noqa: B018  # a bad value is refused before any work
 
-    def for_scoring(self) -> "Source":
-        if not self.val_dir:
+    def for_scoring(self, other: Any = None) -> "Source":
+        """The source of the validation samples: the `other` one, or that of --val_dir, or this."""
+        if not (other or self.val_dir):
             return self
-        other = Source("npy", self.val_dir, cache_dir=self.cache_dir, val_samples=self.val_samples, mask_exact=True)
-        if self.protocol == "clips":
-            other.protocol = "clips"
-        return replace(other, mask_background=self.mask_background, mask_ignore=self.mask_ignore)
+        same = {name: getattr(self, name) for name in ("cache_dir", "val_samples", "mask_background", "mask_ignore")}
+        protocol: Any = "clips" if self.protocol == "clips" else "own"
+        return replace(other or Source("npy", self.val_dir), mask_exact=True, protocol=protocol, **same)
 
     @property
     def rule(self) -> Rule:
@@ -79,6 +79,8 @@ class Source:
             return self.cache / "downloads" / self.data.split("_")[0]
         where = f"; get the files from {WHERE[self.data]}" if self.data in WHERE else ""
         if self.data_dir is None:
+            if self.data == "npy":
+                where = "; for a run on tensors, give those again, to train.fit or evaluate.slots"
             raise InputError(f"--data {self.data} needs --data_dir{where}")
         if not (downloads or Path(self.data_dir).expanduser().exists()):
             raise FileNotFoundError(f"{self.data_dir} does not exist{where}")
@@ -91,8 +93,10 @@ class Source:
 
     @cached_property
     def part(self) -> str:
-        """Which part of the data was read last. A data set's function may set it."""
-        return "validation"
+        """What a score calls its samples. A data set's function may set it."""
+        if self.subset != "none":
+            return f"validation, of --subset {self.subset}"
+        return "test" if self.protocol == "motok" or self.data == "tri_pd" else "validation"
 
     @cached_property
     def left_out(self) -> list[str]:
@@ -101,7 +105,7 @@ class Source:
 
 
 @dataclass
-class Wanted:
+class DataRequest:
     """What a data set's function is asked for. It returns a list of data.Clip, which have these files."""
 
     split: str  # "train", or "val", whose clips also get "truth" if there is any

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from data import Clip, Size
-from nanoslots import cache, motion
+from nanoslots import cache, cli, motion
 from nanoslots.datasets import folders, ground_truth, npy
-from nanoslots.datasets.source import WHERE, Source, Wanted
-from nanoslots.errors import InputError, progress
-from nanoslots.media import footage, imaging, mask_rule
+from nanoslots.datasets.source import WHERE, DataRequest, Source
+from nanoslots.errors import InputError
+from nanoslots.media import frames, imaging, read_masks
 
 PD_SIZE, KITTI_SIZE = (480, 968), (368, 1248)  # the paper's; scores are taken at a quarter of them
 PD_CAMERAS = [f"camera_0{n}" for n in (1, 5, 6, 7, 8, 9)]
@@ -31,7 +31,7 @@ def objects(masks: list[Path], photos: list[Path] | None = None) -> Iterator[np.
 
     def maps() -> Iterator[np.ndarray]:
         for t, mask in enumerate(masks):
-            ids = mask_rule.stored_numbers(mask)
+            ids = read_masks.stored_numbers(mask)
             yield ground_truth.upright(ids, photos[t], mask) if photos else ids
 
     return ground_truth.renumbered(maps, masks[0], void=False)
@@ -49,7 +49,7 @@ def renumber(maps: Iterable[np.ndarray], smallest: int = 0) -> Iterator[np.ndarr
         yield table[ids]
 
 
-def own_cache(source: Source, wanted: Wanted) -> Path:
+def own_cache(source: Source, wanted: DataRequest) -> Path:
     return source.cache / "{}_{}_{}x{}".format(source.data, wanted.split, *wanted.size)
 
 
@@ -76,7 +76,7 @@ def pd_read(path: Path, name: str) -> np.ndarray:
     elif name == "depth":
         array = np.load(path)["data"].clip(0, 999).astype(np.float32)
     else:
-        array = imaging.read_photo(path) if name == "video" else mask_rule.stored_numbers(path)
+        array = imaging.read_photo(path) if name == "video" else read_masks.stored_numbers(path)
     return pd_view(array)
 
 
@@ -95,7 +95,7 @@ def pd_truth(maps: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield np.where(np.isin(ids, kept), np.searchsorted(kept, ids) + 1, 0).astype(np.uint8)
 
 
-def tri_pd(source: Source, wanted: Wanted) -> list[Clip]:
+def tri_pd(source: Source, wanted: DataRequest) -> list[Clip]:
     split, root, size, cache_dir = wanted.split, source.root, wanted.size, own_cache(source, wanted)
 
     def converted(name: str, paths: list[Path], rgb: list[Path]) -> Iterator[np.ndarray]:
@@ -115,12 +115,12 @@ def tri_pd(source: Source, wanted: Wanted) -> list[Clip]:
     scenes = [s for s in sorted(top.glob("scene_*[0-9]")) if int(s.name.split("_")[-1]) not in PD_BANNED[split]]
     videos = [(s, camera) for s in scenes for camera in PD_CAMERAS if (s / "rgb" / camera).is_dir()][: wanted.limit]
     step = 4 if split == "val" else 1  # the paper scores at 5 frames a second
-    frames = [footage.files_in(scene / "rgb" / camera, {".png"})[::step] for scene, camera in videos]
+    taken = [frames.files_in(scene / "rgb" / camera, {".png"})[::step] for scene, camera in videos]
     names = ["video", "truth"] if split == "val" else ["video", *wanted.names]
-    reserve(cache_dir, sum(map(len, frames)), [name for name in names if name != "truth"], size)
+    reserve(cache_dir, sum(map(len, taken)), [name for name in names if name != "truth"], size)
 
     clips = []
-    for (scene, camera), rgb in zip(progress(videos, f"converting {split}"), frames, strict=True):
+    for (scene, camera), rgb in zip(cli.progress(videos, f"converting {split}"), taken, strict=True):
         kinds = {"video": "rgb", "truth": "ari_masks", "flow": "motion_vectors_2d", "depth": "depth"}
         kinds["motion"] = PD_MASKS.get(wanted.motion, kinds["flow"])
         if kinds["motion"] == "est_masks" and (scene / "raft_seg").is_dir():  # its name in an earlier release
@@ -137,7 +137,7 @@ def tri_pd(source: Source, wanted: Wanted) -> list[Clip]:
 
 def kitti_truth(path: Path, official: bool, photo: Path) -> Iterator[np.ndarray]:
     """Officially a value is 256 * class + instance, and instance 0 is road, sky and the like."""
-    ids = ground_truth.upright(mask_rule.stored_numbers(path), photo, path)
+    ids = ground_truth.upright(read_masks.stored_numbers(path), photo, path)
     if official and ids.max() < 256:
         raise InputError(f"{path} has 8 bits, which cannot hold KITTI's class and instance; use the original file")
     ids = np.where(ids % 256 > 0, ids, 0) if official else ids
@@ -145,12 +145,12 @@ def kitti_truth(path: Path, official: bool, photo: Path) -> Iterator[np.ndarray]
         yield imaging.resized(compact, (KITTI_SIZE[0] // 4, KITTI_SIZE[1] // 4))
 
 
-def kitti(source: Source, wanted: Wanted) -> list[Clip]:
+def kitti(source: Source, wanted: DataRequest) -> list[Clip]:
     root, size, cache_dir = source.root, wanted.size, own_cache(source, wanted)
     clips = []
     if wanted.split == "val":  # 200 single frames
         places = [root / name for name in ("training/image_2", "data_semantics/training/image_2", "test/rgb", "rgb")]
-        images = footage.pictures_in(next(filter(Path.is_dir, places), places[0]))
+        images = frames.pictures_in(next(filter(Path.is_dir, places), places[0]))
         for image in list(images.values())[: wanted.limit]:
             clips.append(replace(folders.convert(image, [], size, cache_dir), name=image.stem))
             mask = image.parent.with_name("instance") / image.name
@@ -162,7 +162,7 @@ def kitti(source: Source, wanted: Wanted) -> list[Clip]:
     videos = sorted([*root.glob(cameras), *root.glob(f"*/{cameras}")], key=lambda path: path.parts[-3:])[: wanted.limit]
     reserve(cache_dir, sum(len(folders.sources(video)) for video in videos), wanted.names, size)
     estimated = [name for name in wanted.names if name != "motion" or wanted.motion in npy.FROM_FLOW]
-    for video in progress(videos, "converting train"):
+    for video in cli.progress(videos, "converting train"):
         clips.append(folders.convert(video, estimated, size, cache_dir))
         if "motion" in wanted.names and wanted.motion == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in folders.sources(video)]

@@ -20,39 +20,31 @@ from PIL import Image
 from torch import Tensor
 
 import data
-import metrics
 from data import Clip
-from nanoslots import own_model, prepare, visualize
+from nanoslots import interface, own_model, prepare, visualize
 from nanoslots.errors import InputError
 from nanoslots.lab.explain import sheet
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
-from nanoslots.training import own
+from nanoslots.scoring.slots import best_slots, of_clip
 
 
 @contextmanager
 def at_work(model: Any, count: int, kind: Any, **size: int) -> Iterator[tuple[Any, list[Clip]]]:
     """The model, in evaluation mode, and the first labelled validation clips."""
-    model, source = own.for_use(model, kind, "val", val_samples=count, **size)
+    source = prepare.source_of(kind, "val", val_samples=count)
+    model = own_model.as_model(model, source, **size)
     clips = [clip for clip in prepare.clips(source, "val", model) if "truth" in clip.files]
     if not clips:
         raise InputError("the experiments need labelled clips: one of our names, or a pair (videos, masks)")
-    with own_model.evaluating(model):
+    with interface.evaluating(model):
         yield model, clips
 
 
-def slots_of(model: Any, clip: Clip) -> Iterator[inference.Frame]:
-    for out in inference.run_clip(model, clip):
-        if not out["slots"].shape[1]:
-            raise InputError("the model must also return its 'slots', (B, T, K, D)")
-        yield out
-
-
-def owners(out: inference.Frame, truth: np.ndarray) -> dict[int, int]:
-    """The slot that fits each visible object best, by the object's id. The largest object comes first."""
-    table = metrics.overlaps(inference.harden(out["masks"], truth.shape), truth)  # (ids, slots)
-    areas, best = table.sum(1), metrics.iou(table).argmax(1)
-    return {int(i): int(best[i]) for i in np.argsort(-areas) if i and areas[i]}
+def owners(out: inference.Frame, clip: Clip, t: int) -> dict[int, int]:
+    """The slot of each object in frame t, by the object's id. The largest object comes first."""
+    truth = data.read(clip, "truth", None, [t])[0].numpy()
+    return {i: slot for i, (slot, _) in best_slots(out, truth).items() if i}
 
 
 # ---- The linear probe --------------------------------------------------------------------------
@@ -62,10 +54,10 @@ def described(model: Any, clips: list[Clip]) -> dict[str, np.ndarray]:
     """A row for each object in each frame: its slot, and its true colour, position, size and shape."""
     rows = []
     for clip in clips:
-        for t, out in zip(clip.frames, slots_of(model, clip), strict=True):
+        for t, out in zip(clip.frames, of_clip(model, clip), strict=True):
             size = data.read(clip, "video", None, [t]).shape[2:]
             labels = {name: data.read(clip, name, (size[0], size[1]), [t])[0].numpy() for name in clip.files}
-            for i, slot in owners(out, labels["truth"]).items():
+            for i, slot in owners(out, clip, t).items():
                 inside = labels["truth"] == i
                 row = {"slot": out["slots"][slot].float().cpu().numpy(), "colour": labels["video"][:, inside].mean(1)}
                 row |= {"position": np.argwhere(inside).mean(0), "size": np.sqrt([inside.sum()])}
@@ -126,14 +118,9 @@ def edits(model: Any, first: int = 0, second: int = 1, kind: Any = "shapes", **s
         return edited(ready, clips[first], clips[second])
 
 
-def largest(out: inference.Frame, clip: Clip) -> int:
-    """The slot of the largest object in a clip's first frame."""
-    return next(iter(owners(out, data.read(clip, "truth", None, [0])[0].numpy()).values()))
-
-
 def edited(model: Any, first: Clip, second: Clip) -> Image.Image:
-    a, b = next(slots_of(model, first)), next(slots_of(model, second))
-    i, j = largest(a, first), largest(b, second)
+    a, b = next(of_clip(model, first)), next(of_clip(model, second))
+    i, j = next(iter(owners(a, first, 0).values())), next(iter(owners(b, second, 0).values()))  # the largest
 
     def draw(out: inference.Frame, k: int, slot: Tensor, mask: Tensor) -> np.ndarray:
         """A frame's drawing, with its slot k replaced."""
@@ -170,11 +157,11 @@ def occlusion(model: Any, clips: int = 64, kind: Any = "shapes", **size: int) ->
     with at_work(model, clips, kind, **size) as (ready, found):
         clip = min(found, key=deepest_dip)
         outs, (_, hidden) = list(inference.run_clip(ready, clip)), deepest_dip(clip)
-    slot = owners(outs[0], data.read(clip, "truth", None, [0])[0].numpy())[hidden]
+    slot = owners(outs[0], clip, 0)[hidden]
     frames, masks = {}, {}
     for t, out in enumerate(outs):
         title, rgb = f"frame {t}", visualize.pixels(data.read(clip, "video", None, [t])[0])
         frames[title] = imaging.resized(rgb, (192, 192))
-        held = inference.harden(out["masks"], (192, 192)).numpy() == slot
+        held = inference.to_ids(out["masks"], (192, 192)).numpy() == slot
         masks[title] = np.where(held[..., None], frames[title], 192 + frames[title] // 4)
     return sheet({"An object passes behind another": frames, f"What slot {slot} holds": masks})

@@ -17,7 +17,7 @@ from torch import Tensor
 import dinosaur
 import motok
 from additions import common_fate
-from nanoslots import interface, visualize
+from nanoslots import after_training, interface, visualize
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.prediction.inference import Frame
@@ -93,7 +93,7 @@ def reconstructed_features(
     model: Any, out: Frame, frame: np.ndarray, rgb: np.ndarray, shown: list[int], left_out: int
 ) -> tuple[Row, dict[str, Row]]:
     """The same for DINOSAUR, which paints features. They are all seen along the same three directions."""
-    video = inference.as_tensor(frame, inference.input_size(model, frame.shape[:2])).to(interface.device_of(model))
+    video = imaging.as_tensor(frame, inference.input_size(model, frame.shape[:2])).to(interface.device_of(model))
     features = model.encode(video[None, None])[0, 0].float()  # (h, w, E)
     h, w, _ = features.shape
     target, colours = features.flatten(0, 1)[None], main_directions(features)
@@ -110,9 +110,9 @@ def reconstructed_features(
     each = {f"slot {k}": (decode([k])[0] * shares[k].numpy()).astype(np.uint8) for k in shown}
 
     rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
-    for n in range(min(model.config.iterations + interface.options(model).extra_iterations, MOST)):
+    for n in range(min(model.config.iterations + after_training.of(model).extra_iterations, MOST)):
         slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
-        ids = inference.harden(attention.view(-1, h, w), rgb.shape[:2])
+        ids = inference.to_ids(attention.view(-1, h, w), rgb.shape[:2])
         rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids.numpy())
     return first, {"What each slot reconstructs alone, where the decoder asks it": each, "Slot attention": rounds}
 
@@ -124,13 +124,13 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     scale = 240 / max(frame.shape[:2])
     height, width = (max(1, round(side * scale)) for side in frame.shape[:2])
     rgb = imaging.resized(frame, (height, width))
-    ids = inference.harden(out["masks"], (height, width)).numpy()
+    ids = inference.to_ids(out["masks"], (height, width)).numpy()
     areas = np.bincount(ids.ravel(), minlength=len(out["masks"]))
     shown = [int(k) for k in np.argsort(-areas, kind="stable")[:MOST] if areas[k]]  # the largest first
     left_out = shown[min(1, len(shown) - 1)]
 
-    numbers = out["ids"].numpy() if "ids" in out else np.arange(len(areas))  # as in the other results
-    masks = visualize.overlay(rgb, numbers[ids], interface.options(model).background)
+    numbers = inference.ids_of(out)  # as in the other results
+    masks = visualize.overlay(rgb, numbers[ids], interface.has_background(model))
     first, soft = {"input": rgb, "the slots' masks": masks}, {}
     for k in shown:
         coloured = out["coarse"][k, ..., None].float().cpu().numpy() * visualize.PALETTE[numbers[k] % 256]
@@ -138,9 +138,9 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
 
     more: Row = {}
     rows: dict[str, Row] = {}
-    if interface.options(model).draws_frames:
+    if interface.draws_frames(model):
         more, rows = drawings(model, out, shown, left_out)
-    elif isinstance(model, dinosaur.Dinosaur) and not interface.options(model).reads_pixels:  # Table 5's reads more
+    elif isinstance(model, dinosaur.Dinosaur) and "features" not in model.needs:  # Table 5's reads more
         more, rows = reconstructed_features(model, out, frame, rgb, shown, left_out)
     elif isinstance(model, common_fate.Model):
         more = {"the ViT's features": main_directions(out["features"])(out["features"])}

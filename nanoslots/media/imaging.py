@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps, ImageSequence
 
 from nanoslots.errors import InputError
@@ -104,3 +105,8 @@ def resized(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         return np.stack([resized(array[..., i], size) for i in (0, 1)], -1) * scale
     method = Image.Resampling.BILINEAR if array.ndim == 3 else Image.Resampling.NEAREST
     return np.array(Image.fromarray(array).resize(size[::-1], method))
+
+
+def as_tensor(frame: np.ndarray, size: tuple[int, int]) -> torch.Tensor:
+    """An RGB frame as a model takes it: (3, H, W) in 0..1."""
+    return torch.from_numpy(resized(frame, size)).permute(2, 0, 1) / 255

@@ -6,13 +6,10 @@ import re
 import shutil
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from uuid import uuid4
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -76,6 +73,13 @@ def comparable(path: Path) -> str:
     return unicodedata.normalize("NFC", str(path.resolve())).casefold()
 
 
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
 def claim(moves: dict[Path, Path]) -> bool:
     """Create each draft's place, empty. Of two runs that try this at once, the system lets only one succeed."""
     claimed = []
@@ -88,7 +92,7 @@ def claim(moves: dict[Path, Path]) -> bool:
             claimed.append(place)
     except FileExistsError:
         for place in claimed:
-            cache.remove(place)
+            remove(place)
         return False
     return True
 
@@ -100,22 +104,7 @@ class Folder:
         self.path, self.overwrite = path, overwrite
         self.spared = {comparable(place) for given in inputs for place in (given, given.parent)}
         self.tries: Counter[str] = Counter()
-        for drafts in path.glob(".drafts-*/files"):  # if nobody holds their lock, their run was killed
-            with suppress(OSError):
-                FileLock(drafts.with_name("lock"), timeout=0).acquire().lock.release()
-                shutil.rmtree(drafts.parent)
-
-    @contextmanager
-    def drafts(self, endings: dict[str, str]) -> Iterator[dict[str, Path]]:
-        """A hidden place for each kind of result."""
-        hidden = self.path / f".drafts-{uuid4().hex}"
-        hidden.mkdir(parents=True)
-        try:
-            with FileLock(hidden / "lock"):
-                (hidden / "files").mkdir()
-                yield {kind: hidden / "files" / f"x{ending}" for kind, ending in endings.items()}
-        finally:
-            shutil.rmtree(hidden, ignore_errors=True)
+        cache.sweep(path)
 
     def are_free(self, places: dict[str, Path]) -> bool:
         """--overwrite replaces an earlier result, which is known by its id maps. It spares all else."""
@@ -128,7 +117,7 @@ class Folder:
         return self.overwrite and "masks" in taken and all(map(is_ours, checked))
 
     def publish(self, drafts: dict[str, Path], name: str) -> str:
-        """Move the drafts into place under this name, or else name_2 and so on. Returns the name that they got."""
+        """Move the drafts x... into place under this name, or else name_2 and so on. Returns the name that they got."""
         while True:
             self.tries[name] += 1
             numbered = name if self.tries[name] == 1 else f"{name}_{self.tries[name]}"
@@ -137,7 +126,7 @@ class Folder:
                 continue
             if self.overwrite:  # also the kinds that this run did not write, which would not match its masks
                 for place in places.values():
-                    cache.remove(place)
+                    remove(place)
             moves = {draft: places[kind] for kind, draft in drafts.items() if draft.exists()}
             if claim(moves):
                 break

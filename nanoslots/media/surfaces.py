@@ -1,13 +1,10 @@
-"""What a picture's colours say: that near pixels of like colour are one surface, and so belong and move together."""
+"""What a picture's colours say: that near pixels of like colour are one surface, and so belong together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from nanoslots.media import imaging
 
 
 def shifted(x: Tensor, offsets: Iterable[int]) -> list[Tensor]:
@@ -32,27 +29,13 @@ def spread(values: Tensor, picture: Tensor, reaches: Iterable[int], sharpness: f
     return values
 
 
-def flow_between(now: Tensor, then: Tensor) -> Tensor:
-    """Try every shift of up to 4 pixels, and give each surface the one that fits it best (Yoon and Kweon 2006)."""
-    offsets = range(-4, 5)
-    shifts = torch.cartesian_prod(torch.tensor(offsets), torch.tensor(offsets)).float()  # (81, 2)
-    errors = torch.stack([(moved - now).abs().sum(0) for moved in shifted(then, offsets)])  # (81, H, W)
-    errors = spread(errors.clamp(max=0.4), now, (1, 2, 4, 8, 4, 2, 1), sharpness=6)  # a hidden pixel fits no shift
-    errors += 0.0012 * shifts.norm(dim=1)[:, None, None]  # in doubt, the shorter
-    flow = torch.einsum("shw,sc->hwc", (-errors / 0.003).softmax(0), shifts)
-
-    # On a plain ground any shift fits, and it would seem to flee before what moves over it.
-    is_ground = (now - now.flatten(1).median(1).values[:, None, None]).abs().sum(0) < 0.15
-    if is_ground.float().mean() > 0.4:
-        flow[is_ground] = 0
-    return flow
-
-
-def flows(frames: np.ndarray) -> Iterator[np.ndarray]:
-    """The flow of each small, rendered frame (T, H, W, 3), at a short side of 64 at most. DIS smears such frames."""
-    scale = min(1, 64 / min(frames.shape[1:3]))
-    size = round(scale * frames.shape[1]), round(scale * frames.shape[2])
-    small = [torch.from_numpy(imaging.resized(frame, size)).permute(2, 0, 1) / 255 for frame in frames]
-    for now, then in zip(small, small[1:], strict=False):
-        yield flow_between(now, then).numpy()
-    yield -flow_between(small[-1], small[max(len(small) - 2, 0)]).numpy()  # the last goes on as it came
+def refine(masks: Tensor, picture: Tensor) -> Tensor:
+    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges."""
+    size = picture.shape[1:]
+    cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
+    reaches = [max(1, round(cell * share)) for share in (1, 0.5, 1, 0.5, 0.25, 0.125)]  # far at first, then near
+    refined = picture.new_zeros(len(masks), *size)
+    used = masks.flatten(1).any(1)  # an empty slot would cost as much as any other
+    enlarged = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
+    refined[used] = spread(enlarged, picture, reaches, sharpness=12)
+    return refined

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from nanoslots.errors import InputError, warn
+from nanoslots.cli import warn
+from nanoslots.errors import InputError
 from nanoslots.media.imaging import MAX_PIXELS
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 import data
 from data import Clip, Crop, Size
-from nanoslots import interface
+from nanoslots import after_training, interface, own_model
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging, surfaces
-from nanoslots.prediction import after_training, tracks
+from nanoslots.prediction import tracks
 
 Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
 Sample = dict[str, Tensor]  # as in data.py, of one frame
@@ -36,7 +36,7 @@ def input_size(model: Model, shape: Size | None = None) -> Size:
     if not isinstance(model, Pretrained):
         return size
     sides = [min(size) * min(side / min(shape), 4) for side in shape] if shape else size
-    patch, zoom = model.frozen_encoder().patch, interface.options(model).zoom
+    patch, zoom = model.frozen_encoder().patch, after_training.of(model).zoom
     height, width = (max(1, round(side * zoom / patch)) * patch for side in sides)
     return height, width
 
@@ -45,12 +45,12 @@ def clip_size(model: Model, clip: Clip) -> Size:
     """`input_size` for a sample of a data set: a photo is cropped, and a whole clip keeps its proportions."""
     if len(clip.frames) == 1 and (clip.is_photo or not model.temporal):
         return input_size(model)
-    return input_size(model, np.load(clip.files["video"], mmap_mode="r").shape[1:3])
+    return input_size(model, data.as_array(clip.files["video"]).shape[1:3])
 
 
 def guide_size(model: Model, size: Size) -> Size:
     """The size at which the masks of an input of this size are fitted to its edges."""
-    short = interface.options(model).refine
+    short = after_training.of(model).refine
     return short * size[0] // min(size), short * size[1] // min(size)
 
 
@@ -62,7 +62,7 @@ def run_samples(model: Model, samples: Iterable[Sample]) -> Iterator[Frame]:
     """A clip's frames give the model's output for each."""
     state, device = None, interface.device_of(model)  # the state is all that is kept of the past
     at_once = 6 if model.temporal and not isinstance(model, Pretrained) else 1  # faster, with the same result
-    is_whole = model.temporal and interface.options(model).whole_clips
+    is_whole = model.temporal and isinstance(model, own_model.Adapter) and not model.takes_state
     samples = iter(samples)
     while some := list(islice(samples, None if is_whole else at_once)):
         batch = {name: torch.cat([sample[name] for sample in some])[None].to(device) for name in some[0]}
@@ -117,27 +117,27 @@ def run_inputs(model: Model, inputs: Iterable[Input]) -> Iterator[tuple[Input, F
 
     The masks as the model gave them stay under "coarse". If its slots come and go, each mask's id is in "ids".
     """
-    options = interface.options(model)
+    steps = after_training.of(model)
     waiting: deque[list[Input]] = deque()  # the model reads a few frames ahead of its output
 
     def seen() -> Iterator[Sample]:
-        for group in groups(inputs, options.vit_every):
+        for group in groups(inputs, steps.vit_every):
             waiting.append(group)
             yield group[0].sample
 
-    outputs = tracks.identified(tracks.in_shots(model, seen())) if options.regroup else run_samples(model, seen())
+    outputs = tracks.identified(tracks.in_shots(model, seen())) if steps.regroup else run_samples(model, seen())
     for before, after in pairwise(chain(outputs, [{}])):
         group = waiting.popleft()
         for t, one in enumerate(group):
             blends = t > 0 and after and not before.get("cut") and not is_unlike(waiting[0][0], one)
             towards, share = (after, t / len(group)) if blends else (before, 0.0)
-            if options.regroup:
+            if steps.regroup:
                 out = tracks.blended(before, towards, share)
             else:
                 out = before | {"masks": before["masks"].lerp(towards["masks"], share)}
             out["coarse"] = out["masks"]
             if one.guide is not None:
-                out["masks"] = refine(out["masks"], one.guide.to(out["masks"].device))
+                out["masks"] = surfaces.refine(out["masks"], one.guide.to(out["masks"].device))
             yield one, out
 
 
@@ -146,27 +146,23 @@ def run_frames(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.
 
     def read(frame: np.ndarray) -> Input:
         size = input_size(model, frame.shape[:2])
-        guide = as_tensor(frame, guide_size(model, size)) if interface.options(model).refine else None
-        return Input({"video": as_tensor(frame, size)[None]}, guide, frame)
+        guide = imaging.as_tensor(frame, guide_size(model, size)) if after_training.of(model).refine else None
+        return Input({"video": imaging.as_tensor(frame, size)[None]}, guide, frame)
 
     return ((one.rgb, out) for one, out in run_inputs(model, map(read, frames)))
 
 
-def as_tensor(frame: np.ndarray, size: Size) -> Tensor:
-    return torch.from_numpy(imaging.resized(frame, size)).permute(2, 0, 1) / 255
-
-
 def run_clip(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Frame]:
     """The output for each frame of a data set's clip."""
-    options, size = interface.options(model), clip_size(model, clip)
-    names = [name for name in model.needs if name in clip.files and name != "motion"]
-    cached = data.thinned(clip, options.vit_every)
+    steps, size = after_training.of(model), clip_size(model, clip)
+    names = [name for name in model.needs if name in clip.files and name not in ("motion", "features")]
+    cached = data.thinned(clip, steps.vit_every)
 
     def read(t: int) -> Input:
         sample = {name: data.read(clip, name, size, [t], crop) for name in names}
         if "features" in clip.files and t in cached.frames:
             sample["features"] = data.read(cached, "features", size, [t])
-        guide = data.read(clip, "video", guide_size(model, size), [t], crop)[0] if options.refine else None
+        guide = data.read(clip, "video", guide_size(model, size), [t], crop)[0] if steps.refine else None
         return Input(sample, guide)
 
     return (out for _, out in run_inputs(model, map(read, clip.frames)))
@@ -182,21 +178,14 @@ def drawing(model: Any, out: Frame, without: int | None = None) -> Tensor:
 # ---- From a coarse grid to pixels --------------------------------------------------------------
 
 
-def refine(masks: Tensor, picture: Tensor) -> Tensor:
-    """Enlarge soft masks (K, h, w) to a picture (3, H, W) in 0..1, with their outlines moved onto its edges."""
-    size = picture.shape[1:]
-    cell = size[0] / masks.shape[1]  # in pixels: how far from the truth a coarse outline may be
-    reaches = [max(1, round(cell * share)) for share in (1, 0.5, 1, 0.5, 0.25, 0.125)]  # far at first, then near
-    refined = picture.new_zeros(len(masks), *size)
-    used = masks.flatten(1).any(1)  # an empty slot would cost as much as any other
-    enlarged = F.interpolate(masks[None, used].float(), size, mode="bilinear")[0]
-    refined[used] = surfaces.spread(enlarged, picture, reaches, sharpness=12)
-    return refined
+def ids_of(out: Frame) -> np.ndarray:
+    """The id of each of a frame's masks: its object's if the model follows objects, and else its slot's."""
+    return out["ids"].numpy() if "ids" in out else np.arange(len(out["masks"]))
 
 
 def id_map(out: Frame, size: Size) -> Tensor:
-    """A frame's ids at any size: the objects' if the model follows objects, and else the slots'."""
-    winners = harden(out["masks"], size)
+    """A frame's ids at any size."""
+    winners = to_ids(out["masks"], size)
     if "ids" not in out:
         return winners
     if out["ids"].max() >= 2**16:
@@ -205,7 +194,7 @@ def id_map(out: Frame, size: Size) -> Tensor:
     return torch.from_numpy(ids[winners.numpy()])
 
 
-def harden(masks: Tensor, size: Size) -> Tensor:
+def to_ids(masks: Tensor, size: Size) -> Tensor:
     """Soft masks (K, h, w) to ids of another size. Resized before the argmax, outlines fall between cells."""
     # In strips: all slots at the size of a phone's photo would take gigabytes.
     wide = F.interpolate(masks[None], (masks.shape[1], size[1]), mode="bilinear")  # (1, K, h, W)

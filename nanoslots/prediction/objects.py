@@ -1,5 +1,7 @@
 """The objects in a user's frames: their ids, boxes, slots and rows of x_tracks.csv."""
 
+import math
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,36 +12,42 @@ from scipy.ndimage import find_objects
 
 from nanoslots.errors import InputError
 from nanoslots.interface import Model
-from nanoslots.media import footage, imaging
+from nanoslots.media import frames, imaging
 from nanoslots.prediction import inference
 
-# One frame's "masks" (H, W) of ids; by id, its "slots" (K, D), "boxes" (K, 4) and "scores" (K,); and any "tokens".
+# One frame's "masks" (H, W) of ids, and any "tokens". For each of its K "ids", "slots" (K, D), "boxes" and "scores".
 Maps = dict[str, np.ndarray]
 COLUMNS = "frame time id x y area x0 y0 x1 y1 score".split()  # of x_tracks.csv
 
 
-def boxes(ids: np.ndarray, slots: int) -> np.ndarray:
-    """Each slot's (x0, y0, x1, y1), so that ids[y0:y1, x0:x1] holds it. All 0 if it has no pixel."""
-    corners = np.zeros((slots, 4), np.int32)
-    for slot, span in enumerate(find_objects(ids.astype(np.int32) + 1)):  # it passes over id 0
+def boxes(masks: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Each id's (x0, y0, x1, y1), so that masks[y0:y1, x0:x1] holds it. All 0 if it has no pixel."""
+    rank = np.zeros(ids.max() + 1, np.int32)
+    rank[ids] = np.arange(1, len(ids) + 1)  # find_objects passes over 0
+    corners = np.zeros((len(ids), 4), np.int32)
+    for k, span in enumerate(find_objects(rank[masks])):
         if span:
             rows, columns = span
-            corners[slot] = columns.start, rows.start, columns.stop, rows.stop
+            corners[k] = columns.start, rows.start, columns.stop, rows.stop
     return corners
+
+
+def visible(maps: Maps, background: bool) -> list[tuple[int, list[int], float]]:
+    """The id, box and score of each mask that has a pixel, but for the `background`."""
+    rows = zip(maps["ids"].tolist(), maps["boxes"].tolist(), maps["scores"].tolist(), strict=True)
+    return sorted(row for row in rows if row[1][2] and (row[0] or not background))
 
 
 def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Maps]]:
     """Each RGB frame, with what is found in it at its own size."""
     for frame, out in inference.run_frames(model, frames):
-        ids = inference.id_map(out, frame.shape[:2]).numpy()
-        numbers = out["ids"].numpy() if "ids" in out else np.arange(len(out["masks"]))
+        masks, ids = inference.id_map(out, frame.shape[:2]).numpy(), inference.ids_of(out)
         soft = out["masks"].flatten(1).float()
         # How sure the model is of an object: the mean of its soft mask, weighted by itself.
         sureness = soft.square().sum(1) / (soft.sum(1) + 1e-8)
 
-        maps = {"masks": ids, "boxes": boxes(ids, numbers.max() + 1)}
-        for name, rows in {"slots": out["slots"], "scores": sureness}.items():
-            maps[name] = by_id(numbers, rows.float().cpu().numpy())
+        maps = {"masks": masks, "ids": ids, "boxes": boxes(masks, ids), "scores": sureness.cpu().numpy()}
+        maps["slots"] = out["slots"].float().cpu().numpy()
         if "tokens" in out:
             maps["tokens"] = imaging.resized(out["tokens"].byte().cpu().numpy(), frame.shape[:2])
         yield frame, maps
@@ -48,30 +56,31 @@ def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarr
 def rows_of(maps: Maps, frame: int, time: float) -> list[dict[str, Any]]:
     """One frame's rows of x_tracks.csv. x and y are the mean column and row of the object's pixels."""
     rows = []
-    for i in np.flatnonzero(maps["boxes"][1:, 2]) + 1:
-        x0, y0, x1, y1 = maps["boxes"][i].tolist()
+    for i, (x0, y0, x1, y1), score in visible(maps, background=True):
         ys, xs = np.nonzero(maps["masks"][y0:y1, x0:x1] == i)
         centre = round(x0 + float(xs.mean()), 2), round(y0 + float(ys.mean()), 2)
-        values = frame, round(time, 4), int(i), *centre, len(xs), x0, y0, x1, y1, round(float(maps["scores"][i]), 3)
+        values = frame, round(time, 4), i, *centre, len(xs), x0, y0, x1, y1, round(score, 3)
         rows.append(dict(zip(COLUMNS, values, strict=True)))
     return rows
 
 
-def by_id(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The rows, each at the place of its id. Those of absent ids are 0."""
-    spread = np.zeros((ids.max() + 1, *rows.shape[1:]), rows.dtype)
-    spread[ids] = rows
-    return spread
+def by_id(clips: list[list[Maps]], name: str) -> np.ndarray:
+    """Every frame's rows of this name, each at the place of its id: (clips, T, highest id + 1, ...). The rest is 0.
 
-
-def stacked(arrays: list[np.ndarray]) -> np.ndarray:
-    """Arrays as one, filled up with 0 to the largest: there are more ids as new objects come."""
-    shape = np.max([x.shape for x in arrays], axis=0)
-    return np.stack([np.pad(x, [(0, more) for more in shape - x.shape]) for x in arrays])
+    With ever new ids most of it is 0. So its memory is a fresh mapping, which costs nothing until it is written to.
+    """
+    first, count = clips[0][0][name], 1 + max(int(maps["ids"].max()) for clip in clips for maps in clip)
+    shape = len(clips), max(map(len, clips)), count, *first.shape[1:]
+    memory = mmap.mmap(-1, max(math.prod(shape) * first.itemsize, 1), access=mmap.ACCESS_COPY)
+    table = np.ndarray(shape, first.dtype, memory)
+    for n, clip in enumerate(clips):
+        for t, maps in enumerate(clip):
+            table[n, t, maps["ids"]] = maps[name]
+    return table
 
 
 @dataclass(frozen=True)
-class Part:
+class FrameRange:
     """Which frames of a clip to take."""
 
     stride: int = 1  # take every nth frame of a clip
@@ -80,8 +89,8 @@ class Part:
 
     def frames(self, path: Path, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
         """The frames that are taken. The list `taken` gets the number and second of each in the whole clip."""
-        part = Part() if footage.is_photo(path) else self
-        for number, time, frame in footage.timed_frames(path):
+        part = FrameRange() if frames.is_photo(path) else self
+        for number, time, frame in frames.timed_frames(path):
             if part.end is not None and time >= part.end - 1e-6:
                 break
             is_due = not taken or (number - taken[0][0]) % part.stride == 0
@@ -89,4 +98,6 @@ class Part:
                 taken.append((number, time))
                 yield frame
         if not taken:
-            raise InputError(f"{path} has no frame" if part == Part() else f"{path} has no frame from --start to --end")
+            raise InputError(
+                f"{path} has no frame" if part == FrameRange() else f"{path} has no frame from --start to --end"
+            )

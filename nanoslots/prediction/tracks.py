@@ -5,9 +5,10 @@ dog's ear is still most like the ear that was seen before. Of two things that lo
 whose speed takes it there. This is label propagation (Caron et al. 2021), with no first labels given.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, count, pairwise
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ NEW = 0.3  # a proposal is a new object if known ones claim less of it than this
 LEAST = 4  # patches that a proposal must have
 CORE = 0.8  # where the foreground falls below this between two cores, they are two proposals
 CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
+FLASH = 3  # unless a frame at most this far ahead is alike again, as after a black frame
 
 
 @dataclass(eq=False)
@@ -144,9 +146,16 @@ def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
         x = sample["features"][0] if "features" in sample else model.encode(sample["video"][None].to(device))[0, 0]
         return {"features": x, "keys": F.normalize(x.flatten(0, 1).float(), dim=1).cpu()}
 
-    for now, following in pairwise(chain(map(encoded, samples), [{}])):
-        # However the camera moves, most patches have their like somewhere in the frame before.
-        is_cut = not following or bool((following["keys"] @ now["keys"].T).amax(1).median() < CUT)
+    ahead, goes_on = map(encoded, samples), 0  # the shot is known to last for so many more frames
+    window = deque(islice(ahead, FLASH))
+    while window:
+        window.extend(islice(ahead, 1))
+        now, goes_on = window.popleft(), goes_on - 1
+        for distance, later in enumerate(window, 1):
+            # However the camera moves, most patches have their like somewhere in a frame just before.
+            if (later["keys"] @ now["keys"].T).amax(1).median() >= CUT:
+                goes_on = max(goes_on, distance)
+        is_cut = goes_on <= 0
         batch = {"features": now["features"][None, None].to(device)}
         if starts_shot and is_cut:
             batch["photo"] = torch.ones(())

@@ -11,23 +11,20 @@ import numpy as np
 from PIL import Image
 
 from nanoslots import cli, interface, visualize
-from nanoslots.errors import InputError, progress
+from nanoslots.errors import InputError
 from nanoslots.interface import Model
-from nanoslots.lab.explain import explain
-from nanoslots.media import footage, imaging, results, video
-from nanoslots.prediction import inference, objects
-from nanoslots.prediction.objects import Maps, Part
+from nanoslots.media import frames, imaging, results, video
+from nanoslots.prediction import objects
+from nanoslots.prediction.objects import FrameRange, Maps
 
 
 def save_cutouts(frame: np.ndarray, maps: Maps, background: bool, folder: Path, name: str) -> None:
     """Each object's box, transparent where it is not the object."""
     folder.mkdir(exist_ok=True)
-    for i in np.flatnonzero(maps["boxes"][:, 2]):
-        x0, y0, x1, y1 = maps["boxes"][i]
-        if i or not background:
-            inside = maps["masks"][y0:y1, x0:x1, None] == i
-            rgba = np.dstack([frame[y0:y1, x0:x1], np.full(inside.shape, 255, np.uint8)]) * inside
-            Image.fromarray(rgba).save(folder / f"id{i}_{name}.png", compress_level=3)
+    for i, (x0, y0, x1, y1), _ in objects.visible(maps, background):
+        inside = maps["masks"][y0:y1, x0:x1, None] == i
+        rgba = np.dstack([frame[y0:y1, x0:x1], np.full(inside.shape, 255, np.uint8)]) * inside
+        Image.fromarray(rgba).save(folder / f"id{i}_{name}.png", compress_level=3)
 
 
 def shrunk(array: np.ndarray, longest: int) -> np.ndarray:
@@ -41,16 +38,19 @@ def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> 
     """The overlay. With a `background`, the objects get boxes."""
     frame, ids = shrunk(frame, longest), shrunk(ids, longest)
     picture = visualize.overlay(frame, ids, background)
-    return visualize.boxed(picture, objects.boxes(ids, int(ids.max()) + 1)) if background else picture
+    if not background:
+        return picture
+    present = np.flatnonzero(np.bincount(ids.ravel()))
+    return visualize.boxed(picture, dict(zip(present.tolist(), objects.boxes(ids, present).tolist(), strict=True)))
 
 
 @contextmanager
 def overlays(path: Path, to: dict[str, Path], stride: int, background: bool) -> Iterator[Callable[..., None]]:
     """A function that takes each frame with its ids."""
-    if footage.is_photo(path):
+    if frames.is_photo(path):
         yield lambda frame, ids: Image.fromarray(draw(frame, ids, 2048, background)).save(to["overlay"], quality=90)
         return
-    rate = footage.frame_rate(path) / stride
+    rate = frames.frame_rate(path) / stride
     with video.gif_writer(to["overlay"], rate) as to_gif:
         if not find_spec("av"):  # without the video extra
             yield lambda frame, ids: to_gif(draw(frame, ids, 640, background))
@@ -67,27 +67,27 @@ def overlays(path: Path, to: dict[str, Path], stride: int, background: bool) -> 
 
 def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespace) -> str:
     """Write an input's results to the places in `to`, frame by frame. Returns what was found."""
-    part, is_photo = cli.fill(Part, vars(args)), footage.is_photo(path)
-    background = interface.options(model).background
-    stems = [photo.stem for photo in footage.photos_in(path)] if args.keep_names and path.is_dir() else []
+    part, is_photo = cli.fill(FrameRange, vars(args)), frames.is_photo(path)
+    background = interface.has_background(model)
+    stems = [photo.stem for photo in frames.photos_in(path)] if args.keep_names and path.is_dir() else []
     if len({stem.casefold() for stem in stems}) < len(stems):
         raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
 
     taken: list[tuple[int, float]] = []
     seen: set[int] = set()
-    slots, corners = [], []
+    kept = []
     with ExitStack() as files:
         add_overlay = files.enter_context(overlays(path, to, part.stride, background))
         if background:
             table = csv.DictWriter(files.enter_context(to["tracks"].open("w", newline="")), objects.COLUMNS)
             table.writeheader()
-        found = progress(objects.track(model, part.frames(path, taken)), path.name, unit="frame")
+        found = cli.progress(objects.track(model, part.frames(path, taken)), path.name, unit="frame")
         for t, (frame, maps) in enumerate(found):
             number, time = taken[t]
             if not args.keep_names:  # a frame that a damaged file has lost still leaves its gap
                 number = (number - taken[0][0]) // part.stride
             name = stems[number] if stems else f"{number:05d}"
-            seen.update(np.flatnonzero(maps["boxes"][:, 2]))
+            seen.update(i for i, _, _ in objects.visible(maps, background))
             for kind in ["masks", "tokens"] if args.tokens else ["masks"]:
                 results.save_ids(maps[kind], to[kind] if is_photo else to[kind] / f"{name}.png")
             add_overlay(frame, maps["masks"])
@@ -96,14 +96,13 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
             if args.cutouts:
                 save_cutouts(frame, maps, background, to["cutouts"], name)
             if args.save_slots:
-                slots.append(maps["slots"])
-                corners.append(maps["boxes"])
+                kept.append({kind: maps[kind] for kind in ("ids", "slots", "boxes")})
 
     if args.save_slots:
-        np.savez(to["slots"], slots=objects.stacked(slots), boxes=objects.stacked(corners))
-    if args.explain:
-        explain(model, *next(inference.run_frames(model, part.frames(path, [])))).save(to["explained"])
-    outcome = counted(len(seen - {0}), "object") if background else f"{counted(len(seen), 'slot')} in use"
+        np.savez_compressed(
+            to["slots"], slots=objects.by_id([kept], "slots")[0], boxes=objects.by_id([kept], "boxes")[0]
+        )
+    outcome = counted(len(seen), "object") if background else f"{counted(len(seen), 'slot')} in use"
     return outcome if is_photo else f"{outcome} in {counted(len(taken), 'frame')}"
 
 

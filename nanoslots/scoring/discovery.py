@@ -15,13 +15,13 @@ from torch import Tensor
 
 import data
 import metrics
-from additions import dinosaur_plus
 from data import Clip, Size
 from metrics import VOID
-from nanoslots import interface, prepare
+from nanoslots import after_training, cli, interface, prepare
+from nanoslots.cli import Settings
 from nanoslots.datasets import movi
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError, progress
+from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
@@ -31,6 +31,7 @@ from nanoslots.scoring.tally import Tally, add
 
 # The code of both papers gives a sample without objects an FG-ARI of 100 on these.
 EMPTY_IS_PERFECT = "coco", "voc", *movi.NAMES
+NOT_DRAWN = 0.85  # a drawing error above this is hardly better than one flat colour
 # For a clip and the size of its labels: each frame's ids, by the name of the method that found them.
 Finder = Callable[[Clip, Size], Iterator[dict[str, Any]]]
 
@@ -49,7 +50,7 @@ def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
 
 def baselines(model: Model, clip: Clip, size: Size, with_k_means: bool = True) -> dict[str, Tensor]:
     """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
-    slots, smooth = model.config.slots, interface.options(model).smooth
+    slots, smooth = model.config.slots, after_training.of(model).smooth
     found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
     if with_k_means and isinstance(model, Pretrained) and len(clip.frames) == 1:
         if "features" in clip.files:
@@ -59,15 +60,15 @@ def baselines(model: Model, clip: Clip, size: Size, with_k_means: bool = True) -
             x = model.encode(video[None].to(interface.device_of(model)))[0].cpu()
         masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
         if smooth:  # what the model gains by smoothing, k-means may gain too
-            masks["k_means_smooth"] = dinosaur_plus.spread(masks["k_means"], x, smooth)
-        found |= {name: inference.harden(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
+            masks["k_means_smooth"] = after_training.smoothed(masks["k_means"], x, smooth)
+        found |= {name: inference.to_ids(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
     return {name: ids.expand(len(clip.frames), -1, -1) for name, ids in found.items()}
 
 
 def label_size(clip: Clip, source: Source, crop: Size) -> Size:
     if clip.is_photo:
         return crop
-    height, width = np.load(clip.files["truth"], mmap_mode="r").shape[1:3]
+    height, width = data.as_array(clip.files["truth"]).shape[1:3]
     return (height // 4, width // 4) if source.protocol == "motok" else (height, width)
 
 
@@ -89,10 +90,9 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
     """The scores of "model" and of any other method that `find` gives, and what was counted."""
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     sizes, objects, empty, blank_frames, token_table = set(), 0, 0, 0, np.zeros((1, 1))
-    for clip in progress(clips, "scoring"):
+    for clip in cli.progress(clips, "scoring"):
         size = label_size(clip, source, crop)
         sizes.add("{}x{}".format(*size))
-        wanted = samples.count_objects(clip) if outlines and len(clip.frames) > 1 else 0
         tallies: dict[str, Tally] = {}
         for t, found in zip(clip.frames, find(clip, size), strict=True):
             labels = read_labels(clip, t, size, source)
@@ -100,7 +100,7 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
             if "tokens" in found:
                 token_table = add(token_table, token_overlaps(found.pop("tokens"), labels))
             for who, ids in found.items():
-                tally = tallies.setdefault(who, Tally(background and who == "model", wanted))
+                tally = tallies.setdefault(who, Tally(background and who == "model", outlines and len(clip.frames) > 1))
                 tally.add(np.asarray(ids), labels)
 
         there = int(tallies["model"].tables["truth"][1:].any(1).sum())
@@ -108,7 +108,7 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
         empty += "truth" in clip.files and not there
         for who, tally in tallies.items():
             for name, values in tally.scores().items():
-                if name not in ("fg_ari_per_frame", "id_switches") or len(clip.frames) > 1:
+                if name not in ("fg_ari_per_frame", "id_switches", "objects_found") or len(clip.frames) > 1:
                     scores[who][name] += values
 
     if not percent(scores["model"]):
@@ -125,7 +125,7 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
 
     facts = {
         "data": source.data,
-        "split": samples.split_name(source),
+        "split": source.part,
         "samples": len(clips),
         "with_instances": sum("truth" in clip.files for clip in clips),
         "objects": objects,
@@ -155,11 +155,10 @@ def report(model: Model, clips: list[Clip], source: Source, compare: bool = True
                 found["tokens"] = out["tokens"].cpu().numpy()
             yield found
 
-    options = interface.options(model)
     outlines = compare and source.data in ("davis", "folder")
-    scores = score(find, clips, source, samples.crop_size(model), options.background, outlines)
+    scores = score(find, clips, source, samples.crop_size(model), interface.has_background(model), outlines)
     facts = scores.pop("protocol")
-    if compare and options.motion != "none":
+    if compare and "motion" in model.needs:
         scores |= motion_masks(model, source)
     return scores | drawn.report() | {"protocol": samples.protocol(model, **facts)}
 
@@ -184,3 +183,31 @@ def motion_masks(model: Model, source: Source) -> Report:
         return {}
     found = {"precision": [hits / max(masks, 1)], "recall": [hits / objects], "foreground_iou": foreground}
     return {"motion_masks": percent(found)}
+
+
+def remarks(scores: Report, settings: Settings) -> list[str]:
+    """What to say before a run's last scores. The rest is in metrics.json."""
+    lines = []
+    if settings["preset"] == "quick" and settings["module"] != "own_model":
+        lines.append("to go further, --preset gpu takes about an hour on a GPU")
+    if "mbo" in scores and scores["mbo"] < scores["block_pattern"]["mbo"] + 3:
+        lines.append("warning: these masks are hardly better than the block pattern, so no objects were found")
+    if settings["data"] in ("folder", "davis") and settings["model"].startswith("motok"):
+        lines.append("MoTok finds little in real video after a short run; --model common_fate is made for it")
+    error = scores.get("drawing", {}).get("error", 0)
+    if error > NOT_DRAWN:
+        lines.append(f"warning: the slots do not draw the frame: their error is {error:.2f} times its mean colour's")
+    if "protocol" not in scores:
+        return lines
+    facts = scores["protocol"]
+    if "uses_labels" in facts:
+        lines.append(f"this model uses labels: {facts['uses_labels']}")
+    if facts["left_out"]:
+        lines.append(f"left out: {facts['left_out'][0]}")
+    if facts["left_out"][1:]:
+        lines[-1] += f"; metrics.json names {len(facts['left_out']) - 1} more"
+    if "mbo" not in scores:
+        blocks = scores["block_pattern"]["mbo_class"]
+        counted = f"{facts['samples']} samples ({facts['split']})"
+        lines.append(f"class mBO {scores['mbo_class']:.1f} (blocks {blocks:.1f}), on {counted}")
+    return lines

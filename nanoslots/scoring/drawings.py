@@ -3,11 +3,11 @@
 import numpy as np
 
 import data
-import metrics
 from data import Clip
 from nanoslots import interface
 from nanoslots.interface import Model
 from nanoslots.prediction import inference
+from nanoslots.scoring import slots
 from nanoslots.scoring.samples import Report
 from nanoslots.scoring.tally import add
 
@@ -33,7 +33,7 @@ class Drawings:
         self.changes = np.zeros(2)
 
     def add(self, clip: Clip, t: int, out: inference.Frame) -> None:
-        if not interface.options(self.model).draws_frames:
+        if not interface.draws_frames(self.model):
             return
         drawn = inference.drawing(self.model, out).numpy()
         size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
@@ -42,11 +42,10 @@ class Drawings:
 
         if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
             truth = data.read(clip, "truth", size, frames)[0].numpy()
-            table = metrics.overlaps(inference.harden(out["masks"], size), truth)
-            if table[1:].any() and (truth != truth[0, 0]).any():
-                largest = 1 + table[1:].sum(1).argmax()
-                without = inference.drawing(self.model, out, without=int(table[largest].argmax()))
-                self.changes += removal(drawn, without.numpy(), truth == largest)
+            objects = [(i, slot) for i, (slot, _) in slots.best_slots(out, truth).items() if i]
+            if objects and (truth != truth[0, 0]).any():
+                largest, slot = objects[0]
+                self.changes += removal(drawn, inference.drawing(self.model, out, slot).numpy(), truth == largest)
 
     def report(self) -> Report:
         """Ratios, not percent. A frame of one colour has no error to beat, and gives none."""
@@ -62,7 +61,7 @@ class Drawings:
 def report(model: Model, clips: list[Clip]) -> Report:
     """`Drawings` alone, for clips that have no labels."""
     drawn = Drawings(model)
-    if interface.options(model).draws_frames:
+    if interface.draws_frames(model):
         for clip in clips:
             for t, out in enumerate(inference.run_clip(model, clip)):
                 drawn.add(clip, t, out)

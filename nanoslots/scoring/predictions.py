@@ -9,10 +9,10 @@ from data import Clip, Size
 from metrics import VOID
 from nanoslots import prepare
 from nanoslots.datasets import ground_truth
-from nanoslots.datasets.source import Source, Wanted
+from nanoslots.datasets.source import DataRequest, Source
 from nanoslots.errors import InputError
-from nanoslots.media import footage, imaging, mask_rule, results
-from nanoslots.media.mask_rule import Rule
+from nanoslots.media import frames, imaging, read_masks, results
+from nanoslots.media.read_masks import Rule
 from nanoslots.scoring import discovery, samples
 from nanoslots.scoring.samples import Report
 
@@ -20,17 +20,17 @@ from nanoslots.scoring.samples import Report
 def predicted_masks(folder: Path, clip: Clip) -> list[Path | None]:
     """A file for each frame: by name if they bear the frames' names, else in order. Unlabelled frames need none."""
     if clip.is_photo:
-        if clip.name not in footage.pictures_in(folder):
+        if clip.name not in frames.pictures_in(folder):
             raise InputError(f"{folder} has 0 masks for {clip.name}")
-        return [footage.pictures_in(folder)[clip.name]]
+        return [frames.pictures_in(folder)[clip.name]]
     place = folder / clip.name
-    masks = footage.pictures_in(place)
+    masks = frames.pictures_in(place)
     if masks and masks.keys() <= set(clip.stems):
         for t, stem in zip(clip.frames, clip.stems, strict=True):
             if stem not in masks and (data.read(clip, "truth", None, [t]) != VOID).any():
                 raise InputError(f"{place} has no mask for frame {stem}, which is labelled")
         return [masks.get(stem) for stem in clip.stems]
-    if not masks and place.is_dir() and any(map(Path.is_dir, footage.listing(place))):
+    if not masks and place.is_dir() and any(map(Path.is_dir, frames.listing(place))):
         raise InputError(f"{place} holds folders, perhaps one for each object; it must hold one mask for each frame")
     if len(masks) != len(clip.frames):
         raise InputError(f"{place} has {len(masks)} masks for {clip.name}, which has {len(clip.frames)} frames")
@@ -41,17 +41,17 @@ def labelled(folder: Path, source: Source) -> list[Clip]:
     """The labelled samples, as photos if `folder` has masks of photos, and else as clips."""
     if not folder.is_dir():
         raise FileNotFoundError(f"--predictions {folder} is not a folder")
-    for as_clips in (False, True) if footage.pictures_in(folder) else (True,):
+    for as_clips in (False, True) if frames.pictures_in(folder) else (True,):
         source.left_out.clear()
-        wanted = Wanted("val", source.val_samples, [], (160, 160), temporal=as_clips)
+        wanted = DataRequest("val", source.val_samples, [], (160, 160), temporal=as_clips)
         clips = samples.labelled(prepare.load(source, wanted), source)
-        if any(clip.name in footage.pictures_in(folder) for clip in clips):
+        if any(clip.name in frames.pictures_in(folder) for clip in clips):
             break
         if as_clips and clips and not any(clip.name and (folder / clip.name).is_dir() for clip in clips):
             example = f"{clips[0].name}.png" if clips[0].is_photo else f"{clips[0].name}/"
             raise InputError(f"--predictions {folder} has nothing with a sample's name, such as {example}")
     if not clips:
-        raise InputError(f"there is no score: --data {source.data} has no labelled validation samples here")
+        raise InputError(samples.why_no_score(source))
     if len({clip.name for clip in clips}) < len(clips) or not clips[0].name:
         raise InputError(f"--predictions needs samples with names of their own, which these of {source.data} lack")
     return clips
@@ -67,7 +67,7 @@ def report(folder: Path, clips: list[Clip], source: Source, background: str | No
         rule = theirs
         if any(map(results.is_id_map, filter(None, files))):
             rule = Rule(background or "0", "none", exact=True)
-        maps = mask_rule.ids(lambda: (mask_rule.read(file) if file else None for file in files), first, rule)
+        maps = read_masks.ids(lambda: (read_masks.read(file) if file else None for file in files), first, rule)
         frame = imaging.upright_size(clip.files["video"]) if clip.is_photo else size
         for mask, ids in zip(files, maps, strict=True):
             ground_truth.check_proportions(ids.shape, frame, mask, Path(clip.name))

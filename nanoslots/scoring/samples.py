@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 import data
 from data import Clip
 from metrics import VOID
-from nanoslots import checkpoint, interface, own_model
-from nanoslots.datasets import features
+from nanoslots import after_training, cli, interface
+from nanoslots.datasets.own_samples import OwnSource
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError, warn
+from nanoslots.errors import InputError
 from nanoslots.interface import Model
-from nanoslots.prediction import inference
+from nanoslots.prediction import features, inference
 
 Report = dict[str, Any]  # scores in percent, with "protocol" and any baselines as dicts inside
 
@@ -31,23 +32,36 @@ def percent(scores: dict[str, list[float]]) -> dict[str, float]:
 
 
 def protocol(model: Model, **facts: Any) -> Report:
-    options = interface.options(model)
-    facts |= getattr(model, "after_training", {})
-    facts |= {name: x for name, x in checkpoint.changes(model.config).items() if name not in ("masks", "encoder")}
-    source = options.masks or options.mask_source or ("attention" if model.temporal else "decoder")
+    steps = after_training.changes(vars(model.config))
+    facts |= {name: x for name, x in steps.items() if name not in ("masks", "encoder")}
     if "truth" in model.needs:
         facts["uses_labels"] = "it is given the true boxes of each clip's first frame"
-    return facts | {"mask_source": source, "motion": options.motion}
+    source = getattr(model.config, "masks", "attention" if model.temporal else "decoder")
+    return facts | {"mask_source": source, "motion": interface.motion_source(model)}
 
 
-def split_name(source: Source) -> str:
-    if source.subset != "none":
-        return f"validation, of --subset {source.subset}"
-    if source.data == "folder" and source.part == "the whole folder":
-        return "not held out: the folder has no val/, so these are its training samples"
-    if source.protocol == "motok" or source.data == "tri_pd":
-        return "test"
-    return "held out" if source.data in ("npy", "folder") else "validation"
+def overlap(trained: Any, scored: list[Clip], source: Source) -> str:
+    """What to add to the name of a user's own scored samples. Not all are compared, so it never says "held out"."""
+
+    def middle(clip: Clip) -> bytes:
+        return data.read(clip, "video", (16, 16), [clip.frames[len(clip.frames) // 2]]).numpy().tobytes()
+
+    if source.part == "the whole folder":
+        return "; not held out: these are the training samples"
+    if source.data not in ("npy", "folder") or not scored:
+        return ""
+    seen = set(map(middle, islice(trained, 5000)))
+    count = sum(middle(clip) in seen for clip in scored)
+    return f"; not held out: {count} of them are training samples" if count else ""
+
+
+def why_no_score(source: Source) -> str:
+    if isinstance(source, OwnSource):
+        return "there is no score, as only the masks of `val` are scored; pass val=(videos, masks)"
+    if source.data in ("npy", "folder"):
+        for file in sorted([*source.root.glob("*.json"), *source.root.glob("[aA]nnotations/*.json")]):
+            return f"there is no score: labels in {file.name} cannot be read here; save them as PNGs in a folder masks/"
+    return f"there is no score, as --data {source.data} has no masks for validation samples here"
 
 
 def kind_of(clips: list[Clip]) -> str:
@@ -75,6 +89,10 @@ def count_objects(clip: Clip) -> int:
 def labelled(clips: list[Clip], source: Source) -> list[Clip]:
     """The clips that can be scored. The others are noted in `source.left_out`."""
     kept = [clip for clip in clips if "truth" in clip.files or "classes" in clip.files]
+    for flag, value in {"mask_ignore": VOID, "mask_background": 0}.items():
+        given = getattr(source, flag)
+        if kept and given not in (None, "none") and not any(x[value] for clip in kept for x in pixel_counts(clip)):
+            raise InputError(f"--{flag} {given} matches no pixel of the masks; it takes one number, or one colour")
     if kept and not any(map(count_objects, kept)):
         raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
     if source.left_out and not kept:
@@ -93,7 +111,7 @@ def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
     clips = labelled(clips, source)
     if not (model.temporal or source.whole_clips):
         clips = data.as_photos(clips, model.config.frames)
-    with own_model.evaluating(model):
+    with interface.evaluating(model):
         if data.has_fixed_features(model):
             sizes = [inference.clip_size(model, clip) for clip in clips]
             for size in set(sizes):  # only frames of one size can share a batch
@@ -102,19 +120,22 @@ def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
     return clips
 
 
-def announce(clips: list[Clip], source: Source) -> None:
+def announce(clips: list[Clip], source: Source, slots: float = np.inf) -> None:
     """Say what the labels were read as, before any score rests on them."""
-    objects = ignored = pixels = 0
+    objects = ignored = pixels = most = 0
     for clip in clips:
         frames: Counter[int] = Counter()  # in how many each object is labelled
         labelled_frames = 0
         for counts in pixel_counts(clip):
             frames.update(objects_in(counts))
             labelled_frames += bool(objects_in(counts))
+            most = max(most, len(objects_in(counts)))
             ignored, pixels = ignored + counts[VOID], pixels + counts.sum()
         objects += len(frames)
         if labelled_frames > 1 and max(frames.values()) == 1:
             hint = "as a tracker's prompts are; in the other labelled frames it counts as absent"
-            warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
+            cli.warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
     facts = f"{len(clips)} {kind_of(clips)}s, {objects} objects, background {source.rule.background or 0}"
     print(f"labels: {facts}, {100 * ignored / max(pixels, 1):.2g}% ignored", flush=True)
+    if most >= slots:
+        print(f"warning: a frame has {most} objects and a background, which {slots} slots cannot hold; see --slots")

@@ -1,6 +1,8 @@
 """One method's scores on one clip, added up frame by frame. J and F are DAVIS's (Perazzi et al. 2016)."""
 
 from collections import defaultdict
+from itertools import product
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -47,19 +49,44 @@ def j_and_f(preds: list[np.ndarray], truths: list[np.ndarray]) -> np.ndarray:
     return scores
 
 
-class Tally:
-    """One method on one sample. Frames are added as they come, so a clip of any length takes the same memory."""
+class Outlines:
+    """J and F of every object with every id, over a clip. A frame costs only as much as what is in it."""
 
-    def __init__(self, background: bool, outlines: int) -> None:
+    def __init__(self) -> None:
+        self.frames = 0
+        # For J and F, and each pair (object, id): the sum of what its frames differ by from the score of two empty
+        # masks, which is 1. In the place of an object or id, None stands for any that is absent from the frame.
+        self.changes: dict[tuple[Any, Any], np.ndarray] = defaultdict(lambda: np.zeros(2))
+
+    def add(self, preds: dict[int, np.ndarray], truths: dict[int, np.ndarray], empty: np.ndarray) -> None:
+        self.frames += 1
+        change = j_and_f([*preds.values(), empty], [*truths.values(), empty]) - 1  # (2, truths + 1, preds + 1)
+        change[:, :-1, :-1] -= change[:, :-1, -1:] + change[:, -1:, :-1]  # `scores` adds those two to every pair
+        for (i, thing), (k, found) in product(enumerate([*truths, None]), enumerate([*preds, None])):
+            self.changes[thing, found] += change[:, i, k]
+
+    def scores(self) -> list[list[float]]:
+        """J and F of each object. As in DAVIS's unsupervised task, each gets an id of its own, or an empty mask."""
+        things = sorted({thing for thing, _ in self.changes} - {None})
+        ids = sorted({found for _, found in self.changes} - {None})
+        ids += [-1] * (len(things) - len(ids))
+        sums = np.array(
+            [[self.changes[i, k] + self.changes[i, None] + self.changes[None, k] for k in ids] for i in things]
+        )
+        rows, columns = linear_sum_assignment(sums.mean(2), maximize=True)
+        return (1 + sums[rows, columns].T / self.frames).tolist()  # type: ignore[no-any-return]
+
+
+class Tally:
+    """One method on one sample. Frames are added as they come, and none is kept."""
+
+    def __init__(self, background: bool, outlines: bool) -> None:
         self.background = background  # id 0 is the method's background
-        self.outlines = outlines  # with this many objects to find, J and F are taken too
+        self.outlines = Outlines() if outlines else None
         self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
         self.frame_scores: dict[str, list[float]] = defaultdict(list)
-        self.pairs = np.zeros((2, outlines, 0))  # the sums of J and F of each object with each slot
-        self.absent = np.zeros(outlines)  # frames without each object, where an empty slot is right
-        self.frames = 0
         self.last_ids: dict[int, int] = {}  # the id that each object had when it was last found
-        self.switches = 0
+        self.switches = self.found = self.visible = 0  # the last two count objects in frames
 
     def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
         for name, truth in labels.items():
@@ -69,25 +96,22 @@ class Tally:
                 self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
                 self.add_switches(table)
             if name == "truth" and table.any() and self.outlines:
-                self.add_outlines(pred, truth)
+                self.add_outlines(self.outlines, pred, truth)
 
     def add_switches(self, table: np.ndarray) -> None:
         """As in MOTS (Voigtlaender et al. 2019): an object is found at an IoU over 0.5, with another id than before."""
+        self.visible += table[1:].any(1).sum()
         for thing, found in np.argwhere(metrics.iou(table) > 0.5).tolist():
             if thing and (found or not self.background):
                 self.switches += self.last_ids.get(thing, found) != found
                 self.last_ids[thing] = found
+                self.found += 1
 
-    def add_outlines(self, pred: np.ndarray, truth: np.ndarray) -> None:
-        known, first = truth != VOID, int(self.background)
-        objects = [truth == metrics.past_void(i) for i in range(1, self.outlines + 1)]
-        for _ in range(first + self.pairs.shape[2], max(int(pred.max()) + 1, first + self.outlines)):
-            so_far = np.stack([self.absent] * 2)[..., None]  # a new slot has been empty until now
-            self.pairs = np.concatenate([self.pairs, so_far], 2)
-        slots = [(pred == first + k) & known for k in range(self.pairs.shape[2])]
-        self.pairs += j_and_f(slots, objects)
-        self.absent += [not mask.any() for mask in objects]
-        self.frames += 1
+    def add_outlines(self, outlines: Outlines, pred: np.ndarray, truth: np.ndarray) -> None:
+        known = truth != VOID
+        objects = {int(i): truth == i for i in np.unique(truth[known]) if i}
+        slots = {int(k): (pred == k) & known for k in np.unique(pred) if k or not self.background}
+        outlines.add(slots, objects, empty=np.zeros_like(known))
         if self.background:
             j, f = j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
             self.frame_scores["foreground_j"].append(j)
@@ -105,9 +129,9 @@ class Tally:
             found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
             objects = len(np.unique(truth[truth > 0]))
             found["id_switches"] = [self.switches / objects]
+            found["objects_found"] = [self.found / self.visible]  # with nothing found, nothing can switch
             if self.background:
                 found["count_error"] = [abs(len(np.unique(pred[pred > 0])) - objects) / objects]
-            if self.outlines:  # DAVIS's unsupervised task: each object gets a slot of its own
-                rows, slots = linear_sum_assignment(self.pairs.mean(0), maximize=True)
-                found["j"], found["f"] = (self.pairs[:, rows, slots] / self.frames).tolist()
+            if self.outlines:
+                found["j"], found["f"] = self.outlines.scores()
         return found | {"mbo_class": [metrics.mbo(*metrics.cells(self.tables["classes"]))]}

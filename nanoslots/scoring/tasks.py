@@ -15,9 +15,10 @@ import metrics
 from baselines import lost, tokencut
 from data import Clip
 from metrics import VOID
+from nanoslots.cli import progress
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError, progress
+from nanoslots.errors import InputError
 from nanoslots.interface import Model
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
@@ -26,12 +27,12 @@ from nanoslots.scoring.samples import Report, crop_size, percent, protocol
 
 
 def found_boxes(pred: metrics.Ids, boxes: np.ndarray) -> np.ndarray:
-    """Which true boxes (x0, y0, x1, y1) have an IoU over 0.5 with some slot's box? Id -1 proposes none.
+    """Which true boxes (x0, y0, x1, y1) have an IoU of 0.5 or more with some slot's box? Id -1 proposes none.
 
     CorLoc is the share of photos with any found; the detection rate is the mean share found.
     """
     spans = filter(None, find_objects(metrics.array(pred) + 1))
-    own = np.array([[x.start, y.start, x.stop - 1, y.stop - 1] for y, x in spans])  # (K, 4)
+    own = np.array([[x.start, y.start, x.stop, y.stop] for y, x in spans])  # (K, 4)
     true = np.asarray(boxes, float)[:, None]  # (objects, 1, 4)
 
     def area(top_left: np.ndarray, bottom_right: np.ndarray) -> np.ndarray:
@@ -39,7 +40,7 @@ def found_boxes(pred: metrics.Ids, boxes: np.ndarray) -> np.ndarray:
 
     shared = area(np.maximum(true, own)[..., :2], np.minimum(true, own)[..., 2:])  # (objects, K)
     union = area(true[..., :2], true[..., 2:]) + area(own[:, :2], own[:, 2:]) - shared
-    return (shared > 0.5 * union).any(1)
+    return (shared >= 0.5 * union).any(1)
 
 
 def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
@@ -80,7 +81,7 @@ def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Sou
         raise InputError(f"found no photo with boxes in {source.root}")
     for path, boxes in progress(with_boxes, "scoring"):
         (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
-        proposed: dict[str, Any] = {"model": inference.harden(out["masks"], imaging.upright_size(path))}
+        proposed: dict[str, Any] = {"model": inference.to_ids(out["masks"], imaging.upright_size(path))}
         if vit is not None:
             proposed |= rivals(vit, path)
         for who, ids in proposed.items():
@@ -109,7 +110,7 @@ def segmentation(model: Model, clips: list[Clip], source: Source, kind: str, vit
         if classes.max() > VOID:
             raise InputError(f"--task segmentation takes 254 classes at most, and {source.data} has more")
         truth = labels[classes]
-        table = metrics.overlaps(inference.harden(out["masks"], truth.shape), truth)  # (classes, slots)
+        table = metrics.overlaps(inference.to_ids(out["masks"], truth.shape), truth)  # (classes, slots)
         # A slot's vector is the sum of block 9's features under its mask, at unit length.
         x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, E)
         masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]

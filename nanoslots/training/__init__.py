@@ -1,1 +1,1 @@
-"""What train.py leaves to others: the flags' values, the hardware, the run's folder, and tables of runs."""
+"""What the package adds to a run of train.py: flags, its folder, its log, resuming, and several processes."""

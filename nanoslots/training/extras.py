@@ -1,10 +1,16 @@
 """The other side of the seam in train.py: all that the package adds to a run. train.py imports nothing else of it."""
 
 import io
+import json
 import math
+import os
+import shlex
+import subprocess
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,128 +18,246 @@ import torch
 from torch import Tensor
 
 import data
-import slot_attention
-from additions import common_fate, dinosaur_plus, motok_plus
-from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
 from data import Clip
-from nanoslots import checkpoint, interface, prepare, records, toy
+from nanoslots import after_training, cache, checkpoint, cli, own_model, prepare, records, signals, toy, visualize
 from nanoslots.cli import Settings
-from nanoslots.datasets import features, movi, paste
-from nanoslots.errors import plain_errors  # noqa: F401  # for train.py
+from nanoslots.datasets import movi
+from nanoslots.datasets.own_samples import OwnSource
+from nanoslots.datasets.source import Source
+from nanoslots.errors import plain_errors
 from nanoslots.interface import Model, Output
-from nanoslots.prediction import after_training
+from nanoslots.models import MODELS  # noqa: F401  # for train.py
+from nanoslots.prediction import features
+from nanoslots.scoring import discovery, drawings, samples
 from nanoslots.scoring.samples import Report
-from nanoslots.training import flags
-from nanoslots.training.machine import PROCESSES, RANK, Machine
-from nanoslots.training.own import own_model_and_data  # noqa: F401  # for train.py
-from nanoslots.training.record import Record
+from nanoslots.training import flags, paste, pictures, processes, resuming, run_folder
+from nanoslots.training.log import Log
+from nanoslots.training.processes import PROCESSES, RANK
 
 DATASETS = prepare.DATASETS
-MODELS = {
-    "motok_plus": motok_plus,
-    "dinosaur_plus": dinosaur_plus,
-    "slot_attention": slot_attention,
-    "common_fate": common_fate,
-    "savi": savi,
-    "steve": steve,
-    "slate": slate,
-    "dinosaur_resnet": dinosaur_resnet,
-    "dinosaur_ablation": dinosaur_ablation,
-}
 
 
-def run(make_parser: Callable, read_flags: Callable, train: Callable, models: dict[str, Any], argv: Any) -> Report:
-    """Call train.py's `train` once; or under --seeds once for each, and then print their mean and spread."""
-    runs = flags.read(make_parser, read_flags, models, argv)
+@plain_errors()
+def main(train: Any, argv: list[str] | None) -> None:
+    """`train` is the module train.py, here and below."""
+    run(train, flags.read(train, train.MODELS, argv, exits=True), {})
+
+
+def fit(train: Any, keywords: Settings) -> Report:
+    keywords, own = flags.without_objects(keywords)
+    models = train.MODELS | ({keywords["model"]: own["model"]} if "model" in own else {})
+    scores = run(train, flags.read(train, models, train.as_flags(keywords), exits=False), own)
+    return scores if "seeds" in keywords else scores.popitem()[1]
+
+
+def run(train: Any, runs: list[flags.Run], own: dict[str, Any]) -> dict[str, Report]:
+    """Train once; or under --seeds once for each, and then print their mean and spread."""
     scores = {}
-    for settings, saved in runs:
-        module = flags.module_for(settings, models)
-        with Extras(settings, saved) as extras:
-            scores[f"seed{settings['seed']}"] = last = train(settings, {settings["model"]: module}, extras)
+    for settings, saved, module in runs:
+        with Extras(settings, saved, own) as extras:
+            scores[f"seed{settings['seed']}"] = train.train(settings, {settings["model"]: module}, extras)
     if len(runs) > 1 and RANK == 0:
-        print(records.compare([Path(settings["out"]) for settings, _ in runs], average=True))
-    return scores if "--seeds" in (argv or []) else last
+        print(records.compare([settings["out"] for settings, _, _ in runs], average=True))
+    return scores
 
 
 class Extras(ExitStack):
-    """The package's part in one run. `train` calls these methods in the order in which they stand."""
+    """The package's part in one run. `train` calls these methods in the order in which they stand.
 
-    def __init__(self, settings: Settings, saved: checkpoint.Saved | None) -> None:
+    `own` has the user's own "model", "data" and "val", if any. Of several processes, only the first writes.
+    """
+
+    def __init__(self, settings: Settings, saved: checkpoint.Saved, own: dict[str, Any]) -> None:
         super().__init__()
-        self.settings, self.saved = settings, saved
+        self.settings, self.saved, self.out = settings, saved, Path(settings["out"])
+        self.source = cli.fill(Source, settings)
+        if "data" in own:
+            self.source = cli.fill(OwnSource, settings | {"samples": own["data"], "split": "train"})
+        self.val_source = self.source.for_scoring(OwnSource("npy", samples=own["val"]) if "val" in own else None)
+        self.step, self.log = saved.get("step", 0), Log(self.out, saved.get("log", []))
+        self.stop_signals: list[int] = []
+
+        # What checkpoints keep besides. Format 1 does not count the pictures of forming.gif, and keeps all.
+        self.facts: checkpoint.Saved = {"filmed": 999 if saved and saved["settings"].get("film") else 0}
+        if "model" in own and not saved:
+            self.facts["network"] = own["model"].fingerprint
+        self.facts |= {name: saved[name] for name in ("filmed", "network") if name in saved}
 
     def begin(self, device: torch.device) -> tuple[int, int]:
         """Join the other processes, and claim the run's folder. Returns this process's rank, and their number."""
-        self.machine = self.enter_context(Machine(self.settings, device))
-        self.record = self.enter_context(Record(self.settings, self.saved, self.machine))
+        self.device = device
+        self.enter_context(processes.joined(device))
         if RANK > 0:
             self.enter_context(redirect_stdout(io.StringIO()))
-        self.machine.wait_for_the_data()
+        else:
+            self.enter_context(run_folder.claim(self.out))
+            run_folder.check_free(self.out, self.settings, self.saved)
+        if self.settings["tensorboard"]:
+            import tensorboard  # noqa: F401  # if it is missing, say so before any download
+        if self.settings["preset"] == "paper" and not self.saved:
+            print(prepare.cost(self.source, self.settings["steps"]), flush=True)
         return RANK, PROCESSES
 
     def restore(self, model: Model) -> None:
+        self.model = model
         after_training.give(model, self.settings)
         if self.saved:
+            checkpoint.check_encoder(model, self.saved)
             checkpoint.restore(model, self.saved)
         elif self.settings["init_from"]:
             checkpoint.restore(model, checkpoint.load(self.settings["init_from"]), self.settings["partial"])
 
-    def find_clips(self, model: Model) -> tuple[list[Clip], list[Clip]]:
+    def find_clips(self, model: Model) -> tuple[Any, list[Clip]]:
         """The first time, this downloads the data, converts it, and finds its motion masks."""
-        source = self.record.source
-        clips = prepare.clips(source, "train", model)
-        if interface.options(model).paste:  # common_fate trains on pictures that are made from the clips
-            clips = paste.pictures(model, clips, source.photos, source.cache)
-        self.record.find_samples(model)
-        return clips, self.record.scored
+        clips = prepare.clips(self.source, "train", model)
+        val_clips = prepare.clips(self.val_source, "val", model)
+        self.val_source.part += samples.overlap(clips, val_clips, self.val_source)
+        self.scored = samples.for_model(model, val_clips, self.val_source)
+        self.shown = val_clips or list(islice(clips, 8))
+        if self.settings.get("paste"):  # common_fate trains on pictures that are made from the clips
+            clips = paste.pictures(model, list(clips), self.source.photos, self.source.cache)
+        return clips, self.scored
 
     def store_features(self, model: Model, clips: list[Clip], names: list[str], size: data.Size) -> None:
-        features.attach(model, clips, names, size, self.record.source.cache)
+        features.attach(model, clips, names, size, self.source.cache)
 
     def start(
         self, batches: data.Batches, optimizers: list[Any], scaler: Any, checkpoint_of: Callable
     ) -> tuple[int, Any, Iterator[dict[str, Tensor]]]:
         """Returns the step to go on from, the model to train, and this process's batches from that step on."""
-        record, options = self.record, interface.options(self.record.model)
-        batches = replace(batches, clips=[data.thinned(clip, options.vit_every) for clip in batches.clips])
-        if options.paste:
+        s, self.optimizers, self.scaler, self.checkpoint_of = self.settings, optimizers, scaler, checkpoint_of
+        if isinstance(batches.clips, list):
+            batches.clips = [data.thinned(clip, s.get("vit_every", 1)) for clip in batches.clips]
+        if s.get("paste"):
             batches.frames = 1
-        if options.reads_pixels and "video" not in batches.names:
-            batches.names = [*batches.names, "video"]
-        record.check_data(batches)
-        self.machine.data_is_ready()
+        self.facts |= resuming.facts_of(batches.clips, self.scored, s)
+        self.facts |= {"encoder": checkpoint.encoder_checksum(self.model), "split": self.val_source.part}
+        if self.saved:
+            resuming.check(self.facts, self.saved, s)
+            *states, scaler_state = self.saved["optimizers"]
+            for optimizer, state in zip(optimizers, states, strict=True):
+                resuming.restore_optimizer(optimizer, state)
+            if scaler_state:  # one that was off has no state
+                scaler.load_state_dict(scaler_state)
+        processes.data_is_ready()
 
-        record.start(optimizers, scaler, checkpoint_of)
-        self.machine.wrap(record.model)
-        return record.step, self.machine.wrapped, self.machine.load(batches, record.step)
+        learned = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        print(f"{learned:,} weights to learn, {len(batches.clips)} samples to train on, {len(self.scored)} to score")
+        if RANK == 0:
+            self.open_folder(batches)
+        # A signal is only noted, so that the step can end and be saved.
+        self.enter_context(signals.on_stop(lambda number, _: self.stop_signals.append(number)))
+        hidden = {"disable": True} if RANK > 0 else {}
+        self.bar = self.enter_context(cli.progress(None, "training", initial=self.step, total=s["steps"], **hidden))
+        self.log.clock = time.perf_counter()
+        return (
+            self.step,
+            processes.wrapped(self.model, s["compile"]),
+            processes.load(batches, self.step, s, self.device),
+        )
+
+    def open_folder(self, batches: data.Batches) -> None:
+        earlier = run_folder.files_of_run(self.out) if self.settings["overwrite"] else []
+        self.save()
+        for file in earlier:  # only now, so that a mistyped flag costs the old run nothing
+            file.unlink(missing_ok=True)
+        self.there_before = set(self.out.iterdir()) - {self.out / "checkpoint.pt"}
+        self.push(self.after_error)
+        cache.sweep(self.out)
+        with cache.atomic(self.out / "config.json") as draft:
+            draft.write_text(json.dumps(self.settings, indent=2))
+        if self.scored:
+            samples.announce(self.scored, self.val_source, self.model.config.slots)
+            visualize.labels(self.scored, self.out / "labels.png")
+        if "motion" in batches.names:
+            pictures.motion(batches, self.out)
+        if self.settings["tensorboard"]:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.log.board = self.enter_context(SummaryWriter(self.out / "tensorboard", purge_step=self.step + 1))
 
     def after_step(self, outs: list[Output], is_scored: bool) -> None:
-        record, steps = self.record, self.settings["steps"]
-        save_every = self.settings["save_every"] or min(1000, math.ceil(steps / 10))
-        step = record.keep_losses(outs)
-        is_stopped = record.told_to_stop() and step < steps  # by Ctrl-C, for one
-        if step % math.ceil(steps / 100) == 0 or (is_scored and not is_stopped):
-            record.write_row()
-        if self.settings["film"]:
-            record.film()
-        if step % save_every == 0 or is_scored or is_stopped:
-            record.save()  # before scoring, which may be what runs out of memory
+        s, steps = self.settings, self.settings["steps"]
+        self.step += 1
+        self.bar.update()
+        for out in outs:
+            self.log.keep(self.step, out)
+        is_stopped = any(processes.gathered(self.stop_signals)) and self.step < steps  # by Ctrl-C, for one
+        if self.step % math.ceil(steps / 100) == 0 or (is_scored and not is_stopped):
+            self.log.add_row(outs[-1], self.optimizers[0].param_groups[0]["lr"], s["batch_size"])
+            self.bar.set_postfix(loss=f"{self.log.rows[-1].get('loss', 0):.3f}", refresh=False)
+        if s["film"] and RANK == 0:
+            film = self.out / "forming.gif"
+            self.facts["filmed"] = pictures.forming(
+                self.model, self.shown, film, self.step, steps, self.facts["filmed"]
+            )
+        if self.step % (s["save_every"] or min(1000, math.ceil(steps / 10))) == 0 or is_scored or is_stopped:
+            self.save()  # before scoring, which may be what runs out of memory
         if is_stopped:
-            raise record.stopped()
-        if step == steps:
-            record.bar.close()
+            raise self.stopped()
+        if self.step == steps:
+            self.bar.close()
         elif is_scored:
-            record.bar.clear()  # train.py is about to print
+            self.bar.clear()  # train.py is about to print
 
     @property
     def is_plain(self) -> bool:
         """Is this run scored just as `score` in train.py does it? Then the report has those scores."""
-        source, clips = self.record.val_source, self.record.scored
+        source, clips = self.val_source, self.scored
         is_paper = self.settings["module"] in ("motok", "dinosaur")
-        steps = after_training.Steps(**vars(self.record.model)["after_training"])
         is_npy = source.data in ("npy", *toy.KINDS, *movi.NAMES) and source.protocol == "own"
         are_short = bool(clips) and all(len(clip.frames) <= 48 and "truth" in clip.files for clip in clips)
-        return is_paper and steps == after_training.Steps() and is_npy and are_short
+        return is_paper and after_training.of(self.model) == after_training.Steps() and is_npy and are_short
 
     def report(self, plain: Report, is_last: bool) -> Report:
-        return self.record.report(plain, is_last)
+        """The full report, around any `plain` scores of train.py. It goes into the log's last row, and is drawn."""
+        if self.scored:
+            scores = discovery.report(self.model, self.scored, self.val_source, compare=is_last)
+        else:
+            few = [replace(clip, frames=clip.frames[:48]) for clip in self.shown[:8]]
+            scores = {"note": samples.why_no_score(self.val_source)} | drawings.report(self.model, few)
+        if "mbo" in plain and "fg_ari_with_objects" not in scores:  # else the protocol counts empty samples too
+            scores |= {name: plain[name] for name in ("fg_ari", "mbo")}
+            scores["block_pattern"] |= plain["block_pattern"]
+
+        pictures.masks(self.model, self.shown, self.out, with_png=not plain)
+        row = {name: x for name, x in scores.items() if isinstance(x, float)}
+        row |= {f"drawing_{name}": x for name, x in scores.get("drawing", {}).items()}
+        row |= {f"blocks_{name}": x for name, x in scores.get("block_pattern", {}).items() if name in ("fg_ari", "mbo")}
+        self.log.extend_row(row)
+        visualize.curves(self.log.rows, self.out)
+        if is_last:
+            self.save()  # its log now has the scores
+            self.log.write()
+            for line in discovery.remarks(scores, self.settings):
+                print(line)
+        return scores
+
+    def save(self) -> None:
+        self.log.read()
+        if RANK > 0:
+            return
+        if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
+            raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
+        # All randomness is drawn from the seed and the step, so those two are the random state.
+        content = self.checkpoint_of(self.step) | self.facts | {"log": self.log.rows}
+        if isinstance(self.model, own_model.Adapter):  # a user's module is kept whole, under its own names
+            content["weights"] = dict(self.model.own_module.state_dict())
+        content["optimizers"] = [*(part.state_dict() for part in self.optimizers), self.scaler.state_dict()]
+        checkpoint.save(self.out / "checkpoint.pt", content)
+        self.saved_step = self.step
+
+    def stopped(self) -> signals.Stopped:
+        if RANK > 0:
+            return signals.Stopped()
+        folder = subprocess.list2cmdline([self.out]) if os.name == "nt" else shlex.quote(str(self.out))
+        return signals.Stopped(f"stopped and saved at step {self.step}; go on with --resume {folder}")
+
+    def after_error(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # A cluster's signal also ends the loader processes, which raises an error here, in mid-step.
+        if isinstance(error, RuntimeError) and "DataLoader worker" in str(error) and self.stop_signals:
+            self.save()
+            raise self.stopped() from None
+        if error and self.saved_step == 0 and not self.saved:  # nothing was learned, so leave nothing in the way
+            for file in {self.out / name for name in ["checkpoint.pt", *run_folder.FILES]} - self.there_before:
+                file.unlink(missing_ok=True)

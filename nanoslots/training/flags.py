@@ -1,26 +1,26 @@
 """The flags that the package adds to train.py's, and from them each run's settings: new, resumed, or one of --seeds."""
 
 import argparse
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from nanoslots import checkpoint, cli, prepare, toy
+from nanoslots import after_training, checkpoint, cli, models, own_model, prepare
+from nanoslots.checkpoint import INCIDENTAL
 from nanoslots.cli import Settings
+from nanoslots.datasets.own_samples import Samples
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError
-from nanoslots.prediction import after_training
+from nanoslots.interface import Recipe
 
-# These say where and how a run is carried out, and not what it is.
-INCIDENTAL = set("out device workers compile overwrite tensorboard film save_every eval_every".split())
-INCIDENTAL |= {"cache_dir", "data_url"}
 # On --resume these may be given anew too, as files move. Any other change would make it a different run.
 MAY_CHANGE = INCIDENTAL | {"steps", "precision", "grad_accum", "data_dir", "val_dir", "encoder", "photos"}
-MAY_CHANGE |= {"mask_dir", "mask_background", "mask_ignore", "mask_exact"}
-Run = tuple[Settings, checkpoint.Saved | None]  # with the checkpoint to resume, if there is one
+MAY_CHANGE |= {"val_samples", "mask_dir", "mask_background", "mask_ignore", "mask_exact"}
+Run = tuple[Settings, checkpoint.Saved, Any]  # with the checkpoint to resume, or {}; and the model's file
 
 
 @dataclass
@@ -50,48 +50,72 @@ def typed(parser: Any, argv: list[str] | None) -> tuple[Settings, list[str]]:
     return {name: x for name, x in vars(args).items() if x is not None}, rest
 
 
-def module_for(settings: Settings, models: dict[str, Any]) -> Any:
-    """A resumed run's model need not be in the table."""
-    module = models.get(settings["model"])
-    if module and module.__name__.removeprefix("nanoslots.") == settings["module"]:
-        return module
-    return checkpoint.module_of(settings)
+def without_objects(keywords: Settings) -> tuple[Settings, dict[str, Any]]:
+    """The keywords of train.fit that are flags; and apart from them, the user's own "model", "data" and "val"."""
+    flags = {name: x for name, x in keywords.items() if x is not None}
+    own: dict[str, Any] = {}
+    if flags.get("resume") is False:
+        del flags["resume"]
+    if "seeds" in flags:
+        if not isinstance(flags["seeds"], Iterable):
+            raise InputError(f"seeds is a list, such as [0, 1, 2], and not {flags['seeds']}")
+        flags["seeds"] = list(flags["seeds"])
+
+    model = flags.get("model", "motok")
+    motion = None if isinstance(flags.get("motion", ""), str) else flags.pop("motion")
+    if not isinstance(flags.get("data", ""), str):
+        own["data"], flags["data"] = Samples(flags["data"], motion), "npy"  # the presets and rules of arrays
+        takes_motion = not isinstance(model, str) or model in ("motok", "motok_plus", "common_fate")
+        if motion is not None or ("motion" in own["data"][0] and takes_motion):
+            flags.setdefault("motion", "files")
+    elif motion is not None:
+        raise InputError("motion masks of your own go with data of your own, as a tensor, an array or a Dataset")
+    if "val" in flags:
+        own["val"] = Samples(flags.pop("val"))
+        if "data" not in own:  # a preset's slice is of the data's own samples
+            flags.setdefault("val_samples", own["val"].count)
+
+    if not isinstance(model, str):
+        own["model"] = own_model.as_entry(model, own["data"].shape if "data" in own else None, flags)
+        flags["model"] = own["model"].name
+        flags.setdefault("precision", "float32")  # not all code is safe in 16 bits
+    return flags, own
 
 
-def read(make_parser: Callable, read_flags: Callable, models: dict[str, Any], argv: list[str] | None) -> list[Run]:
-    """One run, or one for each of --seeds. With --resume, those that have begun go on. train.py gives the functions."""
-    parser = with_more_flags(make_parser())
-    first, rest = typed(parser, argv)  # the rest are the model's flags
-    chosen = vars(parser.parse_args([])) | first
+def read(train: Any, table: dict[str, Any], argv: list[str] | None, exits: bool) -> list[Run]:
+    """One run, or one for each of --seeds. With --resume, those that have begun go on. `table` has the models."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = with_more_flags(train.make_parser(table, exits))
+    first = typed(parser, argv)[0]  # the model's own flags are not known yet
+    if "init_from" in first and not first.keys() & {"model", "resume"}:
+        model = checkpoint.load(first["init_from"])["settings"]["model"]
+        argv = [f"--model={model}", *argv] if model in table else argv
+    chosen = vars(parser.parse_known_args(argv)[0])
     out = cli.path(first.get("resume") or first.get("out") or f"runs/{chosen['model']}_{chosen['data']}")
-    resumes, seeds = "resume" in first, first.get("seeds")
-    if (
-        resumes
-        and "out" in first
-        and cli.path(first["out"]).resolve() != (out.parent if out.is_file() else out).resolve()
-    ):
-        raise InputError(f"--resume goes on in {out}; leave out --out, or use --init_from")
+    if first.get("resume") and "out" in first:
+        if cli.path(first["out"]).resolve() != (out.parent if out.is_file() else out).resolve():
+            raise InputError(f"--resume goes on in {out}; leave out --out, or use --init_from")
 
     def run(folder: Path, resume: bool, **more: Any) -> Run:
-        saved = checkpoint.load(folder) if resume else None
-        if saved and ("optimizers" not in saved or folder.is_file() and folder.name != "checkpoint.pt"):
-            raise InputError(f"{folder} is not a run's own whole checkpoint; use --init_from")
+        saved = checkpoint.load(folder) if resume else {}
+        module = entry = table[chosen["model"]]
         if saved:
-            folder = folder.parent if folder.is_file() else folder
-            module = module_for(saved["settings"], models)
-            config = cli.fill(module.Config, saved["settings"])  # it stands in for the preset
-            entry: Any = SimpleNamespace(__name__=module.__name__, preset=lambda *_: config)
-            earlier = saved["settings"] | {"overwrite": False}
+            if "optimizers" not in saved or (folder.is_file() and folder.name != "checkpoint.pt"):
+                raise InputError(f"{folder} is not a run's own whole checkpoint; use --init_from")
+            folder, earlier = folder.parent if folder.is_file() else folder, saved["settings"] | {"overwrite": False}
+            module = table.get(earlier["model"])
+            if not module or module.__name__.removeprefix("nanoslots.") != earlier["module"]:
+                module = models.module_of(earlier)  # it need not be in the table
+            entry = SimpleNamespace(__name__=module.__name__, preset=lambda *_: cli.fill(module.Config, earlier))
         else:
-            entry = module = models[chosen["model"]]
             earlier = before_flags(module, chosen)
 
-        parser = with_more_flags(make_parser())
+        parser = with_more_flags(train.make_parser(table, exits))
         steps = after_training.offered(module.Config)
         if steps:
             parser.add_settings("after training, for the scores and pictures", after_training.Steps(), steps)
-        check_model_flags(parser, rest, module, earlier.get("model", chosen["model"]), models)
-        settings = asdict(More()) | asdict(Source()) | steps | read_flags(parser, {chosen["model"]: entry}, argv)
+        check_model_flags(parser, argv, module, table.get(f"{earlier.get('model', chosen['model'])}_plus"))
+        settings = asdict(More()) | asdict(Source()) | steps | train.read_flags(parser, {chosen["model"]: entry}, argv)
         given = typed(parser, argv)[0] | more
         for name in "resume", "seeds", "out":
             settings.pop(name, None)
@@ -99,63 +123,67 @@ def read(make_parser: Callable, read_flags: Callable, models: dict[str, Any], ar
         if saved and saved["format"] < 3 and earlier["model"] == f"{given.get('model')}_plus":
             del given["model"]  # the command that began this run still goes on with it
         settings = with_flags(settings | earlier | {"out": str(folder)}, given, saved)
-        checkpoint.check(settings, module)
-        return settings, saved
+        models.check(settings, module)
+        return settings, saved, module
 
-    if not seeds:
-        return [run(out, resumes)]
-    if "seed" in first or len(set(seeds)) < len(seeds) or min(seeds) < 0:
+    if "seeds" not in first:
+        return [run(out, "resume" in first)]
+    folders = {seed: out / f"seed{seed}" for seed in first["seeds"]}
+    if "seed" in first or len(folders) < len(first["seeds"]) or min(folders) < 0:
         raise InputError("--seeds takes each seed once, none below 0, and stands in place of --seed")
-    runs = []
-    for seed in seeds:
-        folder = out / f"seed{seed}"
-        runs.append(run(folder, resumes and (folder / "checkpoint.pt").exists(), seed=seed))
-    # Else `--resume OUT --seeds 0 1` would train the default model beside the first.
-    for (new, is_resumed), (begun, saved) in product(runs, runs):
-        if (
-            saved
-            and not is_resumed
-            and any(new[name] != begun.get(name) for name in new.keys() - INCIDENTAL - {"seed"})
-        ):
-            raise InputError(f"{new['out']} has not begun; to start it, give --resume with all the flags of the others")
+    begun = {file.parent for file in out.glob("seed*/checkpoint.pt")}
+    left = sorted(begun - set(folders.values()))
+    if left and first.get("overwrite"):
+        raise InputError(f"{left[0]} would stay, and be averaged with the new runs; delete it, or change --out")
+    runs = [run(folder, "resume" in first and folder in begun, seed=seed) for seed, folder in folders.items()]
+    check_same_recipe(runs)
     return runs
+
+
+def check_same_recipe(runs: list[Run]) -> None:
+    """Else `--resume OUT --seeds 0 1` would train the default model beside the first."""
+    resumed = [settings for settings, saved, _ in runs if saved]
+    fresh = [settings for settings, saved, _ in runs if not saved]
+    for begun, new in product(resumed, fresh):
+        if any(new[name] != begun.get(name) for name in new.keys() - INCIDENTAL - {"seed"}):
+            raise InputError(f"{new['out']} has not begun; to start it, give --resume with all the flags of the others")
 
 
 def before_flags(module: Any, chosen: Settings) -> Settings:
     """What a new run has besides its model's preset: a slice of the data, and what --init_from brings along."""
     settings = asdict(prepare.preset(chosen["preset"], chosen["data"]))
-    if chosen.get("init_from") and checkpoint.locate(chosen["init_from"]).exists():
-        # Some settings follow the weights: what they have seen, and what the model's file says they depend on.
-        earlier = checkpoint.load(chosen["init_from"])["settings"]
-        settings["skip_seen"] = earlier.get("skip_seen", False)
-        if earlier["model"] == chosen["model"]:
-            config = cli.fill(module.Config, earlier)
-            settings |= {name: getattr(config, name) for name in getattr(module, "INHERITED", [])}
+    if "init_from" not in chosen:
+        return settings
+    earlier = checkpoint.load(chosen["init_from"])["settings"]
+    settings["skip_seen"] = earlier.get("skip_seen", False)
+    is_alike = earlier["model"].removesuffix("_plus") == chosen["model"].removesuffix("_plus")
+    if is_alike and earlier["module"] != "own_model":
+        # The weights depend on that run's network. Sizes, schedule, motion masks and later steps are this run's own.
+        anew = {"motion", *vars(Recipe()), *after_training.CHANGES[after_training.Steps]}
+        settings |= {name: x for name, x in vars(cli.fill(module.Config, earlier)).items() if name not in anew}
     return settings
 
 
-def check_model_flags(parser: Any, words: list[str], module: Any, model: str, models: dict[str, Any]) -> None:
+def check_model_flags(parser: Any, words: list[str], module: Any, plus: Any) -> None:
     """A flag of motok_plus under --model motok, or the like, gets a line that says whose it is."""
-    plus = models.get(f"{model}_plus")
     if plus is None:
         return
-    only_plus = {field.name for field in fields(plus.Config)} - {field.name for field in fields(module.Config)}
+    only_plus = vars(plus.Config()).keys() - vars(module.Config()) - after_training.offered(module.Config).keys()
     for word in words:
         flag = word.partition("=")[0]
         if flag.startswith("--") and flag.removeprefix("--").removeprefix("no-") in only_plus:
-            if flag.removeprefix("--") not in after_training.offered(module.Config):
-                parser.error(f"{flag} is not in the paper's model; add --model {model}_plus")
+            parser.error(f"{flag} is not in the paper's model; add --model {plus.__name__.rpartition('.')[2]}")
 
 
 def with_flags(settings: Settings, given: Settings, saved: Any) -> Settings:
-    check_data_dir(given, settings)
+    prepare.check_data_dir(given, settings)
     if "photos" in given and not (settings | given).get("paste"):
         raise InputError("--photos goes with --model common_fate and a --paste above 0")
     if given.get("partial") and not (given.get("init_from") or saved):
         raise InputError("--partial goes with --init_from")
     for name in given.keys() & {"data_dir", "val_dir", "cache_dir", "init_from", "encoder", "mask_dir", "photos"}:
         place = checkpoint.locate(given[name]) if name == "init_from" else cli.path(given[name])
-        is_path = {"encoder": place.is_file(), "mask_dir": len(place.parts) > 1}.get(name, True)  # or else a name
+        is_path = {"encoder": place.exists(), "mask_dir": len(place.parts) > 1}.get(name, True)  # or else a name
         if is_path:  # so that the run opens from anywhere
             given[name] = str(place.absolute())
     if saved:
@@ -168,12 +196,6 @@ def with_flags(settings: Settings, given: Settings, saved: Any) -> Settings:
     if given.get("subset") == "coco":
         settings["skip_seen"] = given.get("skip_seen", True)
     return settings
-
-
-def check_data_dir(given: Settings, settings: Settings) -> None:
-    """The built-in clips need no folder. Whoever names one means other data."""
-    if "data_dir" in given and "data" not in given and settings["data"] in toy.KINDS:
-        raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 
 def check_resume(given: Settings, settings: Settings, step: int) -> None:

@@ -1,0 +1,102 @@
+"""Steps that improve a trained model's masks. They change no weight, so any run can be given them afterwards."""
+
+from dataclasses import dataclass, fields, replace
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import dinosaur
+from additions import common_fate, motok_plus
+from nanoslots import cli
+from nanoslots.cli import Settings
+from nanoslots.interface import Output
+
+
+@dataclass
+class Steps:
+    """By default all are off."""
+
+    refine: int = 0  # any model: fit the masks to the picture's edges, at a short side of so many pixels; 0 is off
+    zoom: float = 1.0  # DINOSAUR: enlarge photos by this much, for finer masks
+    extra_iterations: int = 0  # DINOSAUR: let the slots compete for this many more rounds
+    smooth: int = 0  # DINOSAUR: spread the masks over similar patches this many times
+    vit_every: int = 1  # common_fate: the ViT sees every nth frame; the masks between are blended
+    regroup: bool = False  # common_fate: slots come and go, and tracks.py gives their objects lasting ids
+
+
+CHANGES = {  # the settings that a trained model may be given anew
+    Steps: ["refine", "zoom", "extra_iterations", "smooth"],
+    dinosaur.Config: ["slots", "masks", "encoder"],
+    motok_plus.Config: ["tidy"],
+    common_fate.Config: ["vit_every", "photo_bias"],
+}
+
+
+def add_flags(parser: Any) -> None:
+    """Give a train.Parser the flags that change a trained model."""
+    for config, names in CHANGES.items():
+        title = f"changes to the trained model, for each model that has them, as {config.__module__.split('.')[-1]}.py"
+        parser.add_settings(title, config(), names, defaults=False)
+
+
+def changes(settings: Settings) -> Settings:
+    """Those of these settings that may change after training."""
+    return {name: x for name, x in settings.items() if name in chain(*CHANGES.values())}
+
+
+def offered(config: Any) -> Settings:
+    """The steps that suit a model with this kind of Config, each with its default. Those in the Config are left out."""
+    names = CHANGES[Steps] if issubclass(config, dinosaur.Config) else ["refine"]
+    own = {field.name for field in fields(config)}
+    return {name: getattr(Steps, name) for name in names if name not in own}
+
+
+def give(model: Any, settings: Settings) -> None:
+    """The papers' Configs know nothing of these steps, so they are added to the model's copy."""
+    for name, default in offered(type(model.config)).items():
+        vars(model.config)[name] = settings.get(name, default)
+
+
+def of(model: Any) -> Steps:
+    steps: Steps = cli.fill(Steps, vars(model.config))
+    return steps
+
+
+def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
+    """Smooth masks (B, K, N) by a random walk on the features (B, h, w, E).
+
+    Spare slots cut large objects into parts. So each patch takes, again and again, the mean mask of
+    the patches that are like it and near it. Cuts inside an object fade; its outline is not crossed.
+    """
+    h, w = features.shape[1:3]
+    x = F.normalize(features.flatten(1, 2), dim=-1)  # (B, N, E)
+    likeness = x @ x.mT  # (B, N, N)
+    grid = torch.cartesian_prod(torch.arange(h), torch.arange(w)).to(x.device) / min(h, w)  # (N, 2)
+    distance = torch.cdist(grid, grid).square()
+    walk = (10 * (likeness - distance)).softmax(dim=-1)
+    for _ in range(steps):
+        masks = masks @ walk.mT
+    return masks
+
+
+def forward(model: Any, batch: dict[str, Tensor]) -> Output:
+    """An image model's output for one photo, with the extra rounds and the smoothing that it was given."""
+    steps = of(model)
+    if steps.smooth and "features" not in batch:
+        batch["features"] = model.encode(batch["video"])
+    network = getattr(model, "own_module", model)  # see own_model.py
+    config = vars(network).get("config")
+    try:
+        if steps.extra_iterations:
+            network.config = replace(network.config, iterations=network.config.iterations + steps.extra_iterations)
+        out: Output = model(batch)
+    finally:
+        if steps.extra_iterations:
+            network.config = config
+    if steps.smooth and out["masks"].shape[3:] == batch["features"].shape[2:4]:  # masks of another size stay
+        masks = smoothed(out["masks"][0].flatten(2), batch["features"][0].float(), steps.smooth)
+        out["masks"] = masks.view_as(out["masks"])
+    return out

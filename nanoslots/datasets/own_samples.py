@@ -1,0 +1,190 @@
+"""A user's own tensors, arrays or Dataset. They stay where they are, and a Dataset is read anew at every step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from data import Clip
+from nanoslots import cache, cli
+from nanoslots.datasets import ground_truth, npy
+from nanoslots.datasets.source import DataRequest, Source
+from nanoslots.errors import InputError
+from nanoslots.media import imaging
+
+CHANNELS = {"video": 3, "flow": 2, "depth": 1, "motion": 0, "truth": 0, "classes": 0}  # ids have no such axis
+FIXED = np.ndarray, torch.Tensor, list, tuple, torch.utils.data.TensorDataset  # these give the same at every reading
+REMEMBERED: dict[str, np.ndarray] = {}  # what was last found in a Dataset's frames, which may well come again
+
+# ---- One sample --------------------------------------------------------------------------------
+
+
+def as_array(x: Any, name: str) -> np.ndarray:
+    if isinstance(x, torch.Tensor):
+        x = x.detach().cpu()
+        x = x.float() if x.is_floating_point() else x  # NumPy has no bfloat16
+    array = np.asarray(x)
+    if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
+        raise InputError(f"a sample's {name} must be finite numbers, but is empty or holds NaN, inf or other things")
+    return array
+
+
+def channels_last(x: np.ndarray, name: str) -> np.ndarray:
+    """(T, C, H, W), (T, H, W, C), or either without T, as (T, H, W, C)."""
+    channels = CHANNELS[name]
+    frames = x[None] if x.ndim == 3 else x
+    if frames.ndim == 4 and (frames.shape[1] == channels) != (frames.shape[3] == channels):
+        return frames if frames.shape[3] == channels else np.moveaxis(frames, 1, 3)
+    expected = f"(T, {channels}, H, W), or ({channels}, H, W) for a photo"
+    raise InputError(f"each sample's {name} must be {expected}, but one is {x.shape}")
+
+
+def as_bytes(video: np.ndarray) -> np.ndarray:
+    if video.dtype == np.uint8:
+        return video
+    white = 255 if video.dtype.kind in "ui" else 1
+    low, high = float(video.min()), float(video.max())
+    if low < -1e-3 or high > white + 1e-3:
+        raise InputError(f"frames must be floats in 0..1 or bytes, but these {video.dtype} go from {low:g} to {high:g}")
+    return (video * (255 / white)).round().astype(np.uint8)
+
+
+def id_maps(x: np.ndarray, name: str, length: int) -> np.ndarray:
+    """(T, H, W), or (H, W) for a photo, or either with an axis of 1 for channels, as (T, H, W)."""
+    sides = [side for side in x.shape if side != 1]
+    if len(sides) < 2 or x.size != length * sides[-2] * sides[-1] or (length > 1 and len(x) != length):
+        cure = "if they are one-hot, take the argmax over the objects"
+        raise InputError(f"a sample's {name} masks must be ids (T, H, W) with T = {length}, not {x.shape}; {cure}")
+    if x.min() < 0 or (x != x.astype(np.int32)).any():
+        raise InputError(f"the {name} masks must be whole numbers, with 0 for the background and 255 for void")
+    return x.astype(np.int32).reshape(length, *sides[-2:])
+
+
+def checked(sample: Mapping[str, Any], names: list[str]) -> dict[str, np.ndarray]:
+    """The sample's video, and those of these entries that it has."""
+    unknown = [name for name, x in sample.items() if name not in CHANNELS and getattr(x, "ndim", 0) > 1]
+    if "video" not in sample or (unknown and "truth" in names and "truth" not in sample):
+        raise InputError(f"a sample must have 'video', and any labels as 'truth', but its keys are {list(sample)}")
+    video = as_bytes(channels_last(as_array(sample["video"], "video"), "video"))
+    arrays = {"video": video}
+    for name in sorted(sample.keys() & names):
+        x = as_array(sample[name], name)
+        x = channels_last(x, name).astype(np.float32) if CHANNELS[name] else id_maps(x, name, len(video))
+        if len(x) != len(video) or not ground_truth.same_proportions(x.shape[1:], video.shape[1:]):
+            raise InputError(f"a sample's {name} must fit its video's (T, H, W) = {video.shape[:3]}, not {x.shape[:3]}")
+        arrays[name] = x
+    return arrays
+
+
+class Samples:
+    """Videos, a pair (videos, masks) or a Dataset, as a row of dicts."""
+
+    def __init__(self, given: Any, motion: Any = None) -> None:
+        self.videos, masks = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        is_indexed = hasattr(self.videos, "__len__") and hasattr(self.videos, "__getitem__")
+        if not is_indexed or isinstance(self.videos, str | Mapping) or not len(self.videos):
+            raise InputError("data and val must be N > 0 videos (N, T, 3, H, W), a pair (videos, masks), or a Dataset")
+        self.count = len(self.videos)
+        self.beside = {name: x for name, x in {"truth": masks, "motion": motion}.items() if x is not None}
+        for name, x in self.beside.items():
+            if len(x) != self.count:
+                raise InputError(f"there must be {name} masks for each of the {self.count} samples, not for {len(x)}")
+        self.shape = checked(self[0], [])["video"].shape[:3]  # frames, height and width
+        if not any(checked(self[n], [])["video"].max() > 1 for n in range(self.count)):
+            raise InputError("frames must be floats in 0..1 or bytes in 0..255, but these are black all over")
+
+    def __getitem__(self, n: int) -> dict[str, Any]:
+        sample = self.videos[n]
+        if isinstance(sample, tuple | list):  # as from a TensorDataset. A class's number is no mask
+            has_masks = len(sample) > 1 and np.ndim(sample[1]) > 1
+            sample = {"video": sample[0], "truth": sample[1]} if has_masks else {"video": sample[0]}
+        elif not isinstance(sample, Mapping):
+            sample = {"video": sample}
+        return {**sample, **{name: x[n] for name, x in self.beside.items()}}
+
+
+# ---- As clips ----------------------------------------------------------------------------------
+
+
+@dataclass
+class OwnSource(Source):
+    """Its samples follow the rules of --data npy."""
+
+    samples: Any = None
+    split: str = "val"  # what they are for
+
+
+@dataclass
+class FoundLater:
+    """In place of an array of flow or motion masks. Of a Dataset's clip, only the frames in use are worked on."""
+
+    finder: partial
+    size: tuple[int, int]
+
+    def __getitem__(self, frames: list[int]) -> np.ndarray:
+        rows = []
+        for find in map(self.finder, frames):
+            key = cache.key(find.func.__name__, self.size, *find.args)
+            if key not in REMEMBERED:
+                REMEMBERED[key] = imaging.resized(find(), self.size)
+            rows.append(REMEMBERED[key])
+        while len(REMEMBERED) * rows[0].nbytes > 2e8:
+            del REMEMBERED[next(iter(REMEMBERED))]
+        return np.stack(rows)
+
+
+class Clips:
+    """To ask for a clip is to read its sample."""
+
+    def __init__(self, source: OwnSource, wanted: DataRequest) -> None:
+        self.source, self.wanted, self.rule = source, wanted, source.rule
+        self.names = wanted.names if wanted.split == "train" else [*wanted.names, "truth", "classes"]
+        self.is_live = not isinstance(source.samples.videos, FIXED) and wanted.split == "train"
+        if "truth" in self.names:
+            masks = (checked(source.samples[n], ["truth"]).get("truth", 0) for n in range(len(self)))
+            self.rule = ground_truth.for_arrays(self.rule, masks)
+
+    def __len__(self) -> int:
+        return len(range(self.source.samples.count)[: self.wanted.limit])
+
+    def __iter__(self) -> Iterator[Clip]:  # the usual one would take an IndexError in the user's code for the end
+        return (self[n] for n in range(len(self)))
+
+    def __getitem__(self, n: int) -> Clip:
+        n, kind = int(n), self.wanted.motion
+        given = {"files": "motion", "all": "truth"}.get(kind, "flow") if "motion" in self.names else "video"
+        arrays = checked(self.source.samples[n], [name for name in [*self.names, given] if name != "video"])
+        video, name = arrays["video"], f"sample {n}"
+        clip = Clip({name: x for name, x in arrays.items() if name in ("video", *self.names)}, range(len(video)), name)
+
+        if "truth" in clip.files:
+            clip.files["truth"] = np.stack(list(ground_truth.array_ids(arrays["truth"], name, self.rule)))
+            clip.stored_ids = partial(ground_truth.frame_of, arrays["truth"])
+        if "motion" in self.names and kind in npy.FROM_FLOW:
+            clip.files["motion"] = self.found("motion", video, arrays.get("flow"))
+        elif "motion" in self.names and given in arrays.keys() - {"flow"}:
+            rule = npy.taught(self.source.rule, arrays[given])
+            clip.files["motion"] = np.stack(list(ground_truth.array_ids(arrays[given], name, rule)))
+        if "flow" in self.names and "flow" not in arrays and self.wanted.split == "train":
+            clip.files["flow"] = self.found("flow", video, None)
+        lacking = set(self.wanted.names) - {"truth", *clip.files}
+        if lacking and self.wanted.split == "train":
+            raise InputError(f"{name} has no {lacking.pop()}, which this model trains on")
+        return clip
+
+    def found(self, name: str, video: np.ndarray, flow: np.ndarray | None) -> Any:
+        if self.is_live:
+            return FoundLater(partial(npy.finder, name, self.wanted.motion, video, flow), video.shape[1:3])
+        return npy.found(name, self.wanted.motion, video, flow, self.source.cache)
+
+
+def read(source: OwnSource, wanted: DataRequest) -> Any:
+    """A list of clips; but for training on a Dataset, the `Clips` themselves, so that its augmentation stays alive."""
+    if wanted.split != source.split:
+        return []
+    source.part = "the samples given as val"
+    clips = Clips(source, wanted)
+    return clips if clips.is_live else list(cli.progress(clips, "reading samples"))
