@@ -1,3 +1,6 @@
+"""The fixtures that several test files use. Plain functions are in helpers/."""
+
+import importlib
 import json
 import os
 import signal
@@ -11,19 +14,20 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import LocalEntryNotFoundError
 from hypothesis import settings
-from PIL import Image
 from safetensors.torch import save_file
 
 import train
 from baselines import dinosaur_resnet
-from nanoslots import prepare, visualize
+from nanoslots import toy, visualize
 from nanoslots.datasets import download
+from nanoslots.lab import experiments, explain
+from tests.helpers.commands import TINY
+from tests.helpers.models import vit_weights
+from tests.helpers.movi_shards import TREE, record
+from tests.helpers.pictures import CROWD, SQUARE, TWO, WIDE, id_map, picture, write_clip
+from tests.helpers.project import ROOT
 
-ROOT = Path(__file__).parent.parent
-TINY = "--steps 2 --batch_size 2 --device cpu".split()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 # The tests run side by side, and their models are too small to gain from a second thread.
@@ -80,75 +84,6 @@ def run(tmp_path):
         return tmp_path / name
 
     return start
-
-
-def fails(function, *arguments):
-    """The one line with which a command gives up."""
-    with pytest.raises(SystemExit) as stop:
-        function(*arguments)
-    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
-    return stop.value.code
-
-
-def from_hub(repository, file="model.safetensors"):
-    """A file of the hub. The test is skipped if there is no way to the hub, and fails on any other error."""
-    try:
-        return hf_hub_download(repository, file)
-    except LocalEntryNotFoundError:
-        pytest.skip(f"needs a network, to download {repository}")
-
-
-def loaded(name, split, root, cache_dir, limit=None, size=(32, 32), names=(), motion="none", url=None, left_out=None):
-    """A data set's clips. The list `left_out` gets the causes."""
-    source = prepare.Source(name, str(root), url or "http://127.0.0.1:9", str(cache_dir))
-    clips = prepare.load(source, prepare.Wanted(split, limit, list(names), size, motion))
-    if left_out is not None:
-        left_out += source.left_out
-    return clips
-
-
-def as_eq_2(decoder, slots, positions):
-    """DINOSAUR's MLP decoder, written as its paper has it."""
-    x = slots[:, :, None] + positions
-    for layer in [decoder.first, *decoder.middle]:
-        x = layer(x).relu()
-    masks = decoder.alpha(x).softmax(dim=1)
-    return (decoder.feature(x) * masks).sum(dim=1), masks[..., 0]
-
-
-def scores(folder):
-    return json.loads((folder / "metrics.json").read_text())
-
-
-def picture(path, height=40, width=60, seed=0):
-    """Save a smooth random RGB image, and return it."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
-    return image
-
-
-def id_map(path, ids, palette=False):
-    image = Image.fromarray(ids)
-    if palette:
-        image.putpalette(bytes(range(256)) * 3)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
-
-
-def vit_weights(dim=64, patch=16, depth=2):
-    """A random ViT under the key names of timm and of the original DINO files."""
-    layers = {"patch_embed.proj": (dim, 3, patch, patch), "norm": (dim,)}
-    for i in range(depth):
-        block = {"norm1": (dim,), "norm2": (dim,), "attn.qkv": (3 * dim, dim), "attn.proj": (dim, dim)}
-        block |= {"mlp.fc1": (4 * dim, dim), "mlp.fc2": (dim, 4 * dim)}
-        layers |= {f"blocks.{i}.{name}": shape for name, shape in block.items()}
-    weights = {"cls_token": torch.randn(1, 1, dim), "pos_embed": torch.randn(1, 1 + (224 // patch) ** 2, dim) * 0.1}
-    for name, shape in layers.items():
-        weights[f"{name}.weight"] = torch.randn(shape) * 0.05 + (len(shape) == 1)
-        weights[f"{name}.bias"] = torch.randn(shape[0]) * 0.05
-    return weights
 
 
 @pytest.fixture(scope="session")
@@ -208,3 +143,120 @@ def server(tmp_path):
         state.url = f"http://127.0.0.1:{http.server_port}"
         yield state
         http.shutdown()
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """A figure's panels, in place of the figure."""
+    monkeypatch.setattr(explain, "sheet", lambda rows: list(rows.values()))
+    monkeypatch.setattr(experiments, "sheet", explain.sheet)
+
+
+@pytest.fixture
+def npy_labels(tmp_path):
+    def write(change=lambda ids: ids, name="segment", frames=4, clips=1):
+        for n, split in np.ndindex(clips, 2):
+            (folder := tmp_path / "npy" / ["train", "val"][split] / str(n)).mkdir(parents=True, exist_ok=True)
+            arrays = {key: array[np.arange(frames) % 12] for key, array in toy.make_clip(0).items()}
+            for key, array in (arrays | ({name: change(arrays[name])} if n == 0 else {})).items():
+                np.save(folder / key, array)
+        return "--data", "npy", "--data_dir", tmp_path / "npy"
+
+    return write
+
+
+@pytest.fixture
+def davis_root(tmp_path):
+    root = tmp_path / "davis/DAVIS"
+    (root / "ImageSets/2017").mkdir(parents=True)
+    for seed, (name, split) in enumerate({"bear": "train", "cow": "val"}.items()):
+        write_clip(root / "JPEGImages/480p" / name, root / "Annotations_unsupervised/480p" / name, seed)
+        (root / f"ImageSets/2017/{split}.txt").write_text(f"{name}\n")
+    return root
+
+
+@pytest.fixture
+def student(tmp_path, monkeypatch):
+    """Copy lesson zero with these replacements, and register it as --model mine."""
+
+    def make(*edits, file="slot_attention.py"):
+        source = (ROOT / file).read_text("utf-8")
+        for old, new in edits:
+            assert old in source
+            source = source.replace(old, new, 1)
+        (tmp_path / "mine.py").write_text(source, "utf-8")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, "mine", raising=False)
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        monkeypatch.setitem(train.MODELS, "mine", importlib.import_module("mine"))
+
+    return make
+
+
+@pytest.fixture
+def mask_folders(tmp_path):
+    """Write masks of three frames under these folders. Gives the flags that score perfect predictions."""
+
+    def write(**masks):
+        for stem in ("00100", "00105", "00110"):
+            picture(tmp_path / f"d/images/c/{stem}.jpg")
+            id_map(tmp_path / f"p/c/{stem}.png", TWO)
+            for name, ids in masks.items():
+                id_map(tmp_path / f"d/{name}/c/{stem}.png", ids)
+        return "--data", "folder", "--data_dir", tmp_path / "d", "--predictions", tmp_path / "p"
+
+    return write
+
+
+@pytest.fixture
+def movi_tree(server):
+    folder, splits = server.root / TREE, []
+    folder.mkdir(parents=True)
+    for split, shards in {"train": [[0, 1], [2]], "validation": [[3]], "test": [[4]]}.items():
+        for i, seeds in enumerate(shards):
+            (folder / f"movi_e-{split}.tfrecord-{i:05d}-of-{len(shards):05d}").write_bytes(b"".join(map(record, seeds)))
+        splits.append({"name": split, "numBytes": "300000", "shardLengths": [str(len(seeds)) for seeds in shards]})
+    (folder / "dataset_info.json").write_text(json.dumps({"splits": splits}))
+    return folder
+
+
+@pytest.fixture
+def coco(tmp_path):
+    root, images = tmp_path / "coco", [{"id": i, "file_name": f"{i}.jpg", "height": 40, "width": 60} for i in range(3)]
+    for i in range(3):
+        picture(root / f"train2017/{i}.jpg", seed=i).convert("L").save(root / f"train2017/{i}.jpg")
+        picture(root / f"val2017/{i}.jpg", seed=i)
+    things = [SQUARE | {"image_id": 0}, WIDE | {"image_id": 0}, CROWD | {"image_id": 0}, WIDE | {"image_id": 1}]
+    (root / "annotations").mkdir()
+    (root / "annotations/instances_val2017.json").write_text(json.dumps({"images": images, "annotations": things}))
+    return root
+
+
+@pytest.fixture
+def voc(tmp_path):
+    root, ids = tmp_path / "voc/VOCdevkit/VOC2012", np.zeros((40, 60), np.uint8)
+    ids[4:26, 9:31], ids[5:25, 10:30] = 255, 1
+    for name in "ab":
+        picture(root / f"JPEGImages/{name}.jpg")
+    id_map(root / "SegmentationObject/b.png", ids, palette=True)
+    id_map(root / "SegmentationClass/b.png", ids | 6 * (ids > 0).astype(np.uint8), palette=True)
+    box = "<bndbox><xmin>11</xmin><ymin>6</ymin><xmax>30</xmax><ymax>25</ymax></bndbox>"
+    xml = f"<annotation><object><difficult>1</difficult>{box}<part>{box}</part></object></annotation>"
+    for name, text in {
+        "ImageSets/Segmentation/train.txt": "a\r\nb\r\n",
+        "ImageSets/Segmentation/val.txt": "b",
+        "Annotations/b.xml": xml,
+    }.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return tmp_path / "voc"
+
+
+@pytest.fixture
+def npy_clips(tmp_path):
+    for seed, split in enumerate(["train", "train", "val"]):
+        (folder := tmp_path / "npy" / split / f"video-{seed}").mkdir(parents=True)
+        for name, array in toy.make_clip(seed).items():
+            np.save(folder / name, array[:4, :48].astype(float if array.dtype.kind == "f" else np.uint8))
+    (tmp_path / "npy/train/.DS_Store").touch()
+    return tmp_path / "npy"

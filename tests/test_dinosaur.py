@@ -1,25 +1,19 @@
+"""DINOSAUR's equations against plain loops, and its ViT against other implementations."""
+
 import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from conftest import as_eq_2, fails, from_hub, picture, scores, vit_weights
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-import data
 import dinosaur
 from additions import dinosaur_plus
-from nanoslots import cache, checkpoint
-from nanoslots.datasets import features
-
-
-def small(encoder, **changes):
-    return dinosaur_plus.Model(
-        replace(dinosaur_plus.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes)
-    )
+from tests.helpers.commands import fails
+from tests.helpers.models import as_eq_2, small_dinosaur, vit_weights
+from tests.helpers.project import from_hub
 
 
 @pytest.mark.parametrize("name", ["dinov2_small", "supervised_vitb16"])
@@ -59,7 +53,7 @@ def test_a_missing_tensor_is_an_error(tmp_path, run, key):
 
 @pytest.mark.parametrize("changes", [{}, {"top_k": 2, "sample": 5}, {"decoder": "transformer", "input_mlp": True}])
 def test_all_learns_but_the_encoder(encoder, changes):
-    model = small(encoder, **changes).train()
+    model = small_dinosaur(encoder, **changes).train()
     before = {name: p.clone() for name, p in model.named_parameters()}
     model({"video": torch.rand(2, 1, 3, 64, 64)})["loss"].backward()
     torch.optim.Adam(model.parameters()).step()
@@ -112,49 +106,8 @@ def test_a_transformers_mask_is_its_last_attention_to_that_slot():
     assert_close(masks[0], (keys @ (asked[0][0] @ wq.T + bq).T / 4).softmax(0))
 
 
-@pytest.mark.parametrize("training, rounds", [(True, 2), (False, 7)])
-def test_extra_iterations_act_outside_training_only(encoder, training, rounds):
-    model, calls = small(encoder, iterations=2, extra_iterations=5).train(training), []
-    model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
-    model({"features": torch.randn(1, 1, 4, 4, 64)})
-    assert len(calls) == rounds
-
-
-@pytest.mark.parametrize("supervised", [False, True])
-def test_only_a_supervised_vit_is_cut_short_and_its_cache_knows(tmp_path, supervised):
-    head = {"head.weight": torch.zeros(10, 64)} if supervised else {}
-    save_file(vit_weights(depth=3) | head, file := tmp_path / "vit.safetensors")
-    picture(tmp_path / "a.png", 64, 64)
-    found = []
-    for block in (0, 2):
-        model, clip = small(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
-        features.attach(model, [clip], ["features"], (64, 64), tmp_path)
-        found.append(data.read(clip, "features").float())
-    second = F.layer_norm(model.frozen(data.read(clip, "video"), depth=2), [64])
-    assert_close(found[1], second if supervised else found[0], atol=5e-3, rtol=0)
-
-
-def test_table_12s_smaller_target_is_for_training_only(encoder):
-    model, h = small(encoder, decoder="transformer", masks="decoder", target_scale=0.5), torch.randn(1, 1, 4, 6, 64)
-    out = model({"features": h})
-    target = F.interpolate(h[0].movedim(3, 1), scale_factor=0.5, mode="bicubic").flatten(2).mT
-    assert_close(out["loss"], (model.decoder(out["slots"][0], target)[0] - target).square().mean())
-    model.config.smooth = 0
-    out = model.eval()({"features": h})
-    assert_close(out["masks"][0].flatten(2), model.decoder(out["slots"][0], h.flatten(1, 3))[1])
-
-
-def test_hiding_takes_whole_patches_in_training_and_leaves_their_places():
-    hide, x = dinosaur_plus.Hide(8, 0.75), torch.ones(50, 60, 8)
-    places = hide(0 * x, (6, 10))
-    shown = hide(x, (6, 10)) - places
-    assert_close(shown, shown[..., :1].round().expand_as(x))
-    assert shown.mean().item() == pytest.approx(0.25, abs=0.03) and len(places[0].unique(dim=0)) == 60
-    assert_close(hide.eval()(x, (6, 10)), x + places)
-
-
 def test_eq_1(encoder):
-    model, h = small(encoder).eval(), torch.randn(2, 1, 4, 4, 64)
+    model, h = small_dinosaur(encoder).eval(), torch.randn(2, 1, 4, 4, 64)
     out = model({"features": h})
     y, _ = as_eq_2(model.decoder, out["slots"][:, 0], dinosaur.BroadcastMLP.positions(model.decoder, 4, 4))
     assert_close(out["loss"], (y - h.flatten(1, 3)).square().mean())
@@ -172,18 +125,9 @@ def test_no_position_sees_itself_or_its_future(training):
         assert moved.tolist() == [False] * (n + 1) + [True] * (5 - n)
 
 
-def test_spread_mends_a_speck_and_keeps_the_outline():
-    truth = (torch.arange(8) >= 3).long().expand(8, 8)
-    speckled = truth.clone()
-    speckled[4, 6] = 0
-    masks = dinosaur_plus.spread(F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8)
-    assert torch.equal(masks[0].argmax(0), truth.flatten())
-    assert_close(masks.sum(1), torch.ones(1, 64))
-
-
 @torch.no_grad()
 def test_evaluation_is_independent_of_the_batch(encoder):
-    model, video = small(encoder, slots=11).eval(), torch.rand(3, 1, 3, 48, 96)
+    model, video = small_dinosaur(encoder, slots=11).eval(), torch.rand(3, 1, 3, 48, 96)
     masks = model({"video": video})["masks"]
     assert masks.shape == (3, 1, 11, 3, 6)
     assert_close(masks[2:], model({"video": video[2:]})["masks"], atol=1e-4, rtol=0)
@@ -202,55 +146,17 @@ def test_a_step_of_each_paper_architecture(name, slots, patches, tmp_path):
     assert out["masks"].shape == (1, 1, slots, patches, patches) and model.slot_attention.mean.grad.isfinite().all()
 
 
-def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
-    save_file(vit_weights(depth=1), other := tmp_path / "other.safetensors")
-    picture(tmp_path / "a.png")
-    for changes in [{}, {"final_norm": False}, {"size": (32, 48)}, {"encoder": str(other)}, {"photo": 1}]:
-        if changes.pop("photo", None):
-            picture(tmp_path / "a.png", seed=1)
-        size, clips = changes.pop("size", (64, 64)), [data.Clip({"video": tmp_path / "a.png"})]
-        model = small(**{"encoder": encoder} | changes)
-        assert features.attach(model, clips, ["features", "features_mirrored"], size, tmp_path)
-        cached, live = (data.Batches(clips, [name], size, 6, flip=True)[0][name] for name in ("features", "video"))
-        assert len(live.unique(dim=0)) == 2  # mirrored and not
-        assert_close(cached.float(), model.encode(live), atol=1e-3, rtol=1e-3)
-
-
-def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(cache, "free_space", lambda _: 0)
-    out = run("--model", "dinosaur", "--encoder", encoder, "--cache_dir", tmp_path)
-    assert "computed live" in capsys.readouterr().out and not (tmp_path / "features").exists()
-    assert "k_means" in scores(out) and not any("frozen" in name for name in checkpoint.load(out)["weights"])
-
-
-def test_among_like_patches_spread_reaches_the_near_ones_most():
-    masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
-    spread = dinosaur_plus.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
-    assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()
-
-
-@pytest.mark.parametrize("decoder", ["mlp", "transformer"])
-def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(encoder, decoder):
-    sizes = dict(encoder=encoder, dim=16, decoder=decoder, layers=2, hidden=16, height=32, width=48)
-    video, found = torch.rand(2, 1, 3, 32, 48), []
-    for make in (lambda: dinosaur.Dinosaur(**sizes), lambda: dinosaur_plus.Model(dinosaur_plus.Config(**sizes))):
-        torch.manual_seed(0)
-        out = (model := make())({"video": video})
-        out["loss"].backward()
-        found.append((out, {name: p.grad for name, p in model.named_parameters()}))
-    assert_close(*found, rtol=0, atol=0)
-
-
 def test_a_sample_of_patches_is_held_against_its_own_features(encoder, monkeypatch):
-    model, h, order = small(encoder, sample=3), torch.randn(2, 1, 4, 4, 64), torch.randperm(16)
+    model, h, order = small_dinosaur(encoder, sample=3), torch.randn(2, 1, 4, 4, 64), torch.randperm(16)
     monkeypatch.setattr(torch, "randperm", lambda *_, **__: order)
     out = model({"features": h})
     y, _ = as_eq_2(model.decoder, out["slots"][:, 0], dinosaur.BroadcastMLP.positions(model.decoder, 4, 4))
     assert_close(out["loss"], (y - h.flatten(1, 3))[:, order[:3]].square().mean())
 
 
-def test_top_k_lets_the_most_attentive_slots_draw(encoder):
-    model, h = small(encoder, top_k=1, smooth=0).eval(), torch.randn(1, 1, 4, 4, 64)
-    attention = model({"features": h})["masks"]
-    model.config.masks = "decoder"
-    assert torch.equal(model({"features": h})["masks"].argmax(2), attention.argmax(2))
+@pytest.mark.parametrize("file", ["motok.py", "dinosaur.py"])
+def test_a_new_decoder_name_builds_nothing_in_silence(student, run, encoder, file):
+    student(("decoder: Literal[", 'decoder: Literal["new", '), file=file)
+    assert "--decoder new" in fails(
+        run, "--model", "mine", "--decoder", "new", *["--encoder", encoder] * ("dino" in file)
+    )

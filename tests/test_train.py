@@ -1,47 +1,147 @@
-import csv
+"""The loop, its optimisers and flags, and what a student meets on extending it."""
+
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, fails, scores
 from pytest import approx
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
-import data
 import evaluate
 import motok
 import train
-from nanoslots import checkpoint, prepare, toy, visualize
-from nanoslots.scoring import drawings
-
-FEW = ["--train_samples", "6", "--val_samples", "1"]
-
-
-def log(folder):
-    with (folder / "log.csv").open() as file:
-        return list(csv.DictReader(file))
+from nanoslots import checkpoint, cli, prepare
+from nanoslots.scoring import discovery
+from nanoslots.training import extras, flags
+from tests.helpers.commands import FEW, LESSON, fails, log, scores, weights
 
 
-def weights(folder):
-    return checkpoint.load(folder)["weights"]
+@pytest.mark.parametrize("optimizer, precision", [("adam", "float32"), ("muon", "float32"), ("adam", "float16")])
+def test_the_rate_and_the_clipped_gradient_reach_the_optimiser(tmp_path, optimizer, precision):
+    rates, norms = [], []
+
+    def watch(optimizer, args, kwargs):
+        (group,) = optimizer.param_groups
+        rates.append(group["lr"])
+        norms.append(sum(p.grad.square().sum().item() for p in group["params"]))
+
+    flags = dict(steps=4, lr=0.004, warmup=2, schedule="exponential", half_life=1, clip=0.001, precision=precision)
+    with register_optimizer_step_pre_hook(watch):
+        train.fit(**LESSON, **flags, optimizer=optimizer, out=tmp_path)
+    expected = [0.002, 0.002, 0.001, 0.0005]
+    assert rates == approx(expected if optimizer == "adam" else [r * k for r in expected for k in (1, 10)])
+    assert np.reshape(norms, (4, -1)).sum(1) ** 0.5 == approx(0.001, rel=1e-3)
 
 
-@pytest.fixture
-def npy(tmp_path):
-    for seed, split in enumerate(["train", "train", "val"]):
-        (folder := tmp_path / "npy" / split / f"video-{seed}").mkdir(parents=True)
-        for name, array in toy.make_clip(seed).items():
-            np.save(folder / name, array[:4, :48].astype(float if array.dtype.kind == "f" else np.uint8))
-    (tmp_path / "npy/train/.DS_Store").touch()
-    return tmp_path / "npy"
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_loop_equals_a_plain_one(tmp_path, parts):
+    flags = dict(steps=3, optimizer="adam", warmup=0, schedule="cosine", clip=1e9, grad_accum=parts, seed=3)
+    train.fit(**LESSON, **flags, out=tmp_path)
+    saved = checkpoint.load(tmp_path)
+    model = train.make_model(saved["settings"])
+    clips = prepare.clips(cli.fill(prepare.Source, saved["settings"]), "train", model)
+    batches = train.make_batches(model, clips, 2 // parts, 3, None)
+    adam, losses = torch.optim.Adam(model.parameters()), []
+    for step in range(3):
+        torch.manual_seed(3 * 10**7 + step)
+        loss = sum(model(batches[step * parts + part])["loss"] for part in range(parts)) / parts
+        adam.zero_grad()
+        loss.backward()
+        adam.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * step / 3)) / 2
+        adam.step()
+        losses.append(loss.item())
+    assert [row["loss"] for row in saved["log"]] == approx(losses, rel=1e-4)
+    name = "slot_attention.log_std"
+    # Adam's steps ignore the gradient's scale, but its averages show it.
+    states = [optimizer["state"].values() for optimizer in (saved["optimizers"][0], adam.state_dict())]
+    ours, plain = (torch.cat([state["exp_avg"].flatten() for state in each]) for each in states)
+    assert (ours - plain).norm() < 0.05 * plain.norm()
+    assert_close(saved["weights"][name], model.state_dict()[name], atol=2e-4, rtol=0)
+
+
+def test_each_process_has_noise_of_its_own(monkeypatch, tmp_path):
+    draws, sizes, forward = [], set(), train.MODELS["slot_attention"].Model.forward
+
+    def spied(model, batch):
+        if model.training:
+            draws.append(torch.rand(()).item())
+            sizes.add(len(batch["video"]))
+        return forward(model, batch)
+
+    monkeypatch.setattr(train.MODELS["slot_attention"].Model, "forward", spied)
+    monkeypatch.setattr(extras, "PROCESSES", 2)
+    for rank in 0, 1:
+        monkeypatch.setattr(extras, "RANK", rank)
+        train.fit(**LESSON, steps=2, out=tmp_path / str(rank))
+    assert len(set(draws)) == 4 and sizes == {1}
+
+
+def test_muon_takes_nesterov_steps_and_decays():
+    weight = torch.nn.Parameter(torch.randn(8, 12))
+    muon, expected, momentum = train.Muon([weight], {"lr": 0.1, "decay": 0.5}), weight.detach().clone(), 0
+    for _ in range(2):
+        weight.grad = torch.randn(8, 12)
+        momentum = 0.9 * momentum + 0.1 * weight.grad
+        expected = 0.95 * expected - 0.1 * train.orthogonal(0.9 * momentum + 0.1 * weight.grad)
+        muon.step()
+    assert_close(weight.detach(), expected, atol=1e-4, rtol=0)
+
+
+def test_scoring_leaves_training_as_it_was(tmp_path):
+    for every in (1, 99):
+        train.fit(**FEW | dict(eval_every=every), steps=2, height=16, width=16, out=tmp_path / str(every))
+    assert_close(*(checkpoint.load(tmp_path / name)["weights"] for name in ("1", "99")), rtol=0, atol=0)
+
+
+def test_the_slow_parts_get_a_lower_rate_and_no_decay():
+    model = motok.MoTok(motok.preset("quick", "toy"), lr=0.001, slow_lr=0.25, weight_decay=0.5)
+    fast, slow = train.make_optimizers(model)[1].param_groups
+    assert [(group["peak"], group["decay"]) for group in (fast, slow)] == [(0.01, 0.5), (0.0025, 0)]
+    assert any(weight is model.slot_attention.gru.weight_hh for weight in slow["params"])
+    assert any(weight is model.resnet[0][0].weight for weight in fast["params"])
+
+
+def test_fit_returns_the_scores_and_raises(tmp_path):
+    with ThreadPoolExecutor(1) as other_thread:
+        found = other_thread.submit(train.fit, **LESSON, steps=1, flip=False, out=tmp_path / "a").result()
+    assert found == scores(tmp_path / "a") and checkpoint.load(tmp_path / "a")["settings"]["flip"] is False
+    for wrong in [{"steps": 0}, {"stpes": 1}, {"model": "x"}, {"height": 30}, {"data_dir": tmp_path}]:
+        with pytest.raises(ValueError, match=f"--{next(iter(wrong))}"):
+            train.fit(**wrong, out=tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_students_additions_work(student, tmp_path):
+    student(
+        ("from dataclasses", "from __future__ import annotations\nfrom dataclasses"),
+        ("    clip: float", "    aux_weight: float = 1.0  # of my term\n    clip: float"),
+        ("self.needs =", "self.frozen, self.unused = nn.Linear(2, 2), nn.Linear(9, 9)\n        self.needs ="),
+        ('{"pixels": loss}', '{"pixels": loss, "aux": c.aux_weight + 0 * loss}'),
+    )  # fmt: skip
+    train.fit(**LESSON | {"model": "mine"}, steps=1, aux_weight=0, optimizer="muon", out=tmp_path / "run")
+    saved = checkpoint.load(tmp_path / "run")
+    assert saved["log"][0]["loss_aux"] == 0 and "frozen.weight" in saved["weights"]
+
+
+def test_a_students_error_keeps_its_traceback_and_leaves_the_folder_free(student, run):
+    student(("        B, T, _, H, W =", "        int('mine')\n        B, T, _, H, W ="))
+    with pytest.raises(ValueError, match="mine"):
+        run("--model", "mine")
+    assert checkpoint.load(run("--model", "slot_attention"))["step"] == 2
+
+
+def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "report", lambda *_, **__: bytearray(2**60))
+    with pytest.raises(MemoryError):
+        train.fit(**LESSON | dict(eval_every=2), steps=9, save_every=9, out=tmp_path)
+    assert checkpoint.load(tmp_path)["step"] == 2
 
 
 @pytest.mark.curves
@@ -69,20 +169,8 @@ def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
 @pytest.mark.parametrize(
     "flags", ["--space flow_depth --motion gt", "--space vq_flow --motion all", "--model slot_attention"]
 )
-def test_other_spaces_sources_and_models_on_npy(run, npy, flags):
-    assert scores(run("--data", "npy", "--data_dir", npy, *flags.split()))["protocol"]["mask_size"] == "48x64"
-
-
-def test_lesson_zero_blends_its_slots_paintings():
-    lesson = train.MODELS["slot_attention"]
-    model, video, painted = lesson.Model(lesson.preset("quick", "toy")), torch.rand(1, 1, 3, 32, 32), []
-    model.decoder.register_forward_hook(lambda *x: painted.append(x[2]))
-    out = model({"video": video})
-    rgb, alpha = painted[0][:, :3], painted[0][:, 3:].exp()
-    blend = (rgb * alpha).sum(0) / alpha.sum(0)
-    assert_close(
-        (out["loss"], out["masks"][0, 0]), ((blend - (2 * video - 1)).square().mean(), alpha[:, 0] / alpha.sum(0))
-    )
+def test_other_spaces_sources_and_models_on_npy(run, npy_clips, flags):
+    assert scores(run("--data", "npy", "--data_dir", npy_clips, *flags.split()))["protocol"]["mask_size"] == "48x64"
 
 
 def test_the_baseline_at_the_papers_size():
@@ -99,60 +187,6 @@ def test_the_baseline_at_the_papers_size():
     assert all(p.grad.any() for p in model.parameters())
 
 
-@pytest.mark.parametrize("source", ["flow", "none"])
-def test_labels_do_not_leak(run, npy, source):
-    flags = "--data", "npy", "--data_dir", npy, "--motion", source, "--mask_exact"
-    before = weights(run(*flags))
-    for path in [*npy.rglob("segment.npy"), *npy.rglob("moving.npy")]:
-        np.save(path, np.random.default_rng(0).integers(5, size=np.load(path).shape))
-    assert_close(weights(run(*flags, name="scrambled")), before, rtol=0, atol=0)
-
-
-def test_flow_follows_resizing_and_mirroring(tmp_path):
-    np.save(tmp_path / "flow.npy", np.broadcast_to([1.0, 4.0], (2, 16, 16, 2)))
-    clip = data.Clip({"video": tmp_path / "flow.npy", "flow": tmp_path / "flow.npy"}, range(2))
-    flow = data.Batches([clip], ["flow"], (32, 8), 8, frames=3, flip=True)[0]["flow"]
-    assert flow.shape == (8, 3, 2, 32, 8) and flow[:, 0, :, 0, 0].unique(dim=0).tolist() == [[2, -2], [2, 2]]
-
-
-@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_saves_and_resume_ends_with_the_same_weights(run, tmp_path, monkeypatch, how):
-    if not hasattr(signal, how):
-        pytest.skip(f"this system has no {how}")
-    if signal.getsignal(getattr(signal, how)) == signal.SIG_IGN and how != "SIGINT":
-        pytest.skip(f"this process ignores {how}, as under nohup, and so would the run")
-    flags = "--steps", 5, "--eval_every", 99, "--save_every", 99, "--height", 16, "--width", 16
-    whole, steps, real = run(*flags, name="whole"), iter(range(99)), motok.segments
-
-    def signalled(*arguments):
-        if next(steps) == 2:
-            signal.raise_signal(getattr(signal, how))
-        return real(*arguments)
-
-    monkeypatch.setattr(motok, "segments", signalled)
-    with pytest.raises(SystemExit, match="saved at step 3"):
-        run(*flags, name="cut")
-    assert len(log(tmp_path / "cut")) == 3
-    train.main(["--resume", "--out", str(tmp_path / "cut")])
-    assert_close(weights(tmp_path / "cut"), weights(whole), rtol=0, atol=0)
-
-
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    flags = [*TINY, *FEW, *"--model slot_attention --steps 30 --eval_every 99 --save_every 3".split()]
-    train.main([*flags, "--out", str(tmp_path / "whole")])
-    threads = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    with subprocess.Popen(
-        [sys.executable, ROOT / "train.py", *flags, "--out", tmp_path / "cut"], env=threads
-    ) as process:
-        while process.poll() is None and not ((tmp_path / "cut/log.csv").exists() and len(log(tmp_path / "cut")) > 4):
-            time.sleep(0.01)
-        process.kill()
-    assert 0 < checkpoint.load(tmp_path / "cut")["step"] < 30
-    train.main(["--resume", str(tmp_path / "cut")])
-    assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
-    assert [row["step"] for row in log(tmp_path / "cut")] == [row["step"] for row in log(tmp_path / "whole")]
-
-
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeypatch):
     factors, real = iter([1, 1, float("nan")]), motok.Quantizer.contrast
     monkeypatch.setattr(motok.Quantizer, "contrast", lambda *x: real(*x) * next(factors))
@@ -160,31 +194,6 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeyp
     assert checkpoint.load(tmp_path / "run")["step"] == 2 and all(
         x.isfinite().all() for x in weights(tmp_path / "run").values()
     )
-
-
-def test_a_run_is_not_overwritten_or_changed_by_accident(run):
-    out = run()
-    before = (out / "checkpoint.pt").read_bytes()
-    assert "--resume" in fails(run)
-    assert "--slots 8" in fails(run, "--resume", "--slots", 3)
-    assert (out / "checkpoint.pt").read_bytes() == before
-    train.main(["--resume", str(out), "--steps", "3"])
-    assert checkpoint.load(out)["step"] == 3
-    (out / "checkpoint.pt").write_bytes(before[:1000])
-    assert "damaged" in fails(run, "--resume")
-
-
-def test_init_from_takes_the_widths_along_and_may_drop_the_ramp(run):
-    second = run("--init_from", run("--channels", 8), "--ramp", 0, name="second")
-    assert checkpoint.load(second)["settings"]["channels"] == 8 and "clips_seen" not in weights(second)
-
-
-def test_init_from_another_frame_size(run):
-    first = run()
-    second = run("--init_from", first, "--height", 32, "--width", 96, "--slots", 10, "--lr", 1e-9, name="second")
-    assert_close(weights(second)["conv_gru.gates.weight"], weights(first)["conv_gru.gates.weight"])
-    assert weights(second)["decoder.queries.table"].shape[2:] == (8, 24)
-    assert "does not fit" in fails(run, "--init_from", first, "--dim", 16, "--out", first.parent / "third")
 
 
 @pytest.mark.parametrize(
@@ -211,14 +220,6 @@ def test_bad_flags_get_one_line(flags, capsys):
 )
 def test_impossible_settings_get_one_line(run, flags, cause):
     assert cause in fails(run, *flags.split())
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda p: p.write_bytes(p.read_bytes()[:500]), lambda p: np.save(p, np.zeros((4, 2, 48, 64)))]
-)
-def test_a_bad_array_is_named(run, npy, damage):
-    damage(path := npy / "train/video-1/forward_flow.npy")
-    assert str(path) in fails(run, "--data", "npy", "--data_dir", npy)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -271,27 +272,37 @@ def test_muon_agrees_with_the_svd(shape):
     assert_close(u.T @ update @ vh.T, torch.eye(8), atol=0.35, rtol=0)
 
 
-def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
-    model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
-    monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
-    monkeypatch.setattr(visualize, "titled", dict)
-    (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)
-    panels = visualize.panels(model, clip)[0]
-    assert [title for title, picture in panels.items() if (picture == 255).all()] == ["what the slots draw"]
-    assert "those tokens, decoded" in panels
+@pytest.mark.parametrize("batch_size, told, threads", [(8, False, 2), (64, False, 3), (8, True, 3)])
+def test_a_small_step_leaves_a_core_free_and_gives_it_back(batch_size, told, threads, monkeypatch):
+    if not told:
+        monkeypatch.delenv("OMP_NUM_THREADS")
+    counts = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    ((settings, _),) = flags.read(
+        train.make_parser, train.read_flags, train.MODELS, [f"--batch_size={batch_size}", "--device=cpu"]
+    )
+    with train.at_full_speed(train.make_model(settings), torch.device("cpu")):
+        assert [3, *counts][-1] == threads
+    assert counts[-1] == 3
 
 
-def test_removal_leaves_out_the_slot_of_the_largest_object(tmp_path):
-    ids = np.uint8([0, 0, 1, 2, 2, 2, 0, 0]).repeat(4).reshape(1, 8, 4)
-    np.save(tmp_path / "ids.npy", ids)
-    np.save(tmp_path / "rgb.npy", (np.uint8([0, 102, 255])[ids])[..., None].repeat(3, 3))
-    masks = torch.from_numpy(ids == np.array([2, 0, 1])[:, None, None]).float()
-    out = {"slots": torch.tensor([[0.8], [0.0], [0.4]]), "masks": masks, "coarse": masks}
+@pytest.mark.parametrize("version", ["2.6.0", "2.7.1"])
+def test_float16_on_an_older_apple_torch_gets_one_line(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    with pytest.raises(ValueError, match="torch 2.8"):
+        train.autocast_type("float16", torch.device("mps"))
 
-    def draw(slots, masks):  # each slot paints its number on its mask, and a twentieth of it everywhere
-        return torch.einsum("bkd,bkhw->bdhw", slots, masks + 0.05).expand(-1, 3, -1, -1)
 
-    scorer = drawings.Drawings(SimpleNamespace(draws_frames=True, draw=draw))
-    scorer.add(data.Clip({"video": tmp_path / "rgb.npy", "truth": tmp_path / "ids.npy"}), 0, out)
-    error = (5 * 0.06**2 + 3 * 0.14**2) / 8 / np.var([0, 0, 0.4, 1, 1, 1, 0, 0])
-    assert scorer.report()["drawing"] == approx({"error": error, "worst_frame": error, "removal": 21}, abs=1e-3)
+@pytest.mark.parametrize("model", train.MODELS)
+def test_help_explains_every_flag(model, capsys):
+    with pytest.raises(SystemExit):
+        train.main(["--model", model, "--help"])
+    entries = re.split(r"\n  (?=--)", capsys.readouterr().out)[1:]
+    assert len(entries) > 30 and all(len(entry.split("\n\n")[0].split()) > 3 for entry in entries[1:])
+
+
+def test_a_term_that_is_nan_from_the_start_is_named(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(motok.Quantizer, "contrast", lambda _: torch.zeros(0).mean())
+    message = fails(run)
+    assert "term contrast" in message and "--lr" not in message and not (tmp_path / "run").exists()

@@ -1,0 +1,93 @@
+"""DINOSAUR's Table 5."""
+
+from dataclasses import asdict, replace
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from torch.testing import assert_close
+
+import predict
+import train
+from additions import dinosaur_plus
+from baselines import dinosaur_ablation
+from nanoslots import checkpoint, cli
+from tests.helpers.commands import fails
+from tests.helpers.models import as_eq_2
+
+
+def small(encoder, **changes):
+    config = replace(dinosaur_ablation.preset("quick", "coco"), encoder=encoder, height=32, width=32, dim=16)
+    return dinosaur_ablation.Model(replace(config, **changes))
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"masks": "decoder", "final_norm": False}, {"smooth": 2, "extra_iterations": 1}]
+)
+def test_frozen_features_are_dinosaur(encoder, changes):
+    model, batch = small(encoder, **changes).eval(), {"video": torch.rand(2, 1, 3, 48, 32)}
+    plain = dinosaur_plus.Model(cli.fill(dinosaur_plus.Config, asdict(model.config))).eval()
+    plain.load_state_dict(model.state_dict())
+    for name in ("loss", "masks", "slots"):
+        assert_close(model(batch)[name], plain(batch)[name])
+
+
+@pytest.mark.parametrize("vit, target", list(product(["frozen", "tuned", "new"], ["features", "pixels"])))
+def test_what_each_reads_redraws_and_learns(encoder, vit, target):
+    model, video = small(encoder, vit=vit, target=target).eval(), torch.rand(1, 1, 3, 32, 32)
+    pretrained = model.encode(video)[0]
+    if vit != "frozen":
+        assert torch.allclose(model.learner.norm(model.learner(video[0])), pretrained) == (vit == "tuned")
+        model.learner.norm.bias.data += 1  # as after some training
+    read = []
+    model.project.register_forward_hook(lambda _, inputs, output: read.append(inputs[0]))
+    out = model({"video": video})
+    assert torch.allclose(read[0], pretrained.flatten(1, 2)) == (vit == "frozen")
+    if target == "pixels":
+        drawn, wanted = model.decoder(out["slots"][0], 8, 8)[0], video[0] * 2 - 1
+    else:
+        drawn, _ = as_eq_2(model.decoder, out["slots"][0], model.decoder.positions(2, 2))
+        wanted = pretrained.flatten(1, 2) + (vit == "tuned")
+    assert_close(out["loss"], F.mse_loss(drawn, wanted))
+    out["loss"].backward()
+    assert all((p.grad is None) == name.startswith("frozen.") for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize("optimizer, vit", list(product(["adam", "muon"], ["tuned", "new"])))
+def test_the_encoder_has_adam_and_a_rate_of_its_own(encoder, optimizer, vit):
+    model = small(encoder, vit=vit, optimizer=optimizer, lr=4e-4)
+    found = train.make_optimizers(model)
+    group = found[0].param_groups[1]
+    assert group["peak"] == approx(4e-5 if vit == "tuned" else 4e-4)  # Appendix C.1
+    assert set(group["params"]) == set(model.learner.parameters())
+    everything = [p for one in found for each in one.param_groups for p in each["params"]]
+    assert len(everything) == sum(p.requires_grad for p in model.parameters())
+
+
+def test_a_tuned_encoder_collapses_and_a_frozen_one_cannot(encoder):
+    def flat(vit):
+        model = small(encoder, vit=vit, tuning=10.0, optimizer="adam", lr=1e-3)
+        batches = iter([{"video": torch.rand(4, 1, 3, 2, 2).repeat_interleave(16, 3).repeat_interleave(16, 4)}] * 40)
+        steps = train.descend(model, batches, train.make_optimizers(model), [1.0] * 40)
+        first, *_, last = (out["losses"]["flat"].item() for (out,) in steps)
+        return last / first
+
+    assert flat("tuned") < 0.1 and flat("frozen") == 1
+
+
+@pytest.mark.parametrize("flags", ["--model dinosaur_ablation --vit tuned --target pixels", "--backbone vit"])
+def test_a_vit_that_learns_is_saved_and_resumes_exactly(run, encoder, flags):
+    flags = [*flags.split(), *"--height 32 --width 32 --schedule exponential".split()]
+    flags += ["--encoder", encoder] if "--vit" in flags else []
+    whole, parts = run(*flags, name="whole"), run(*flags, "--steps", 1, name="parts")
+    name = next(name for name in checkpoint.load(parts)["weights"] if name.endswith("patchify.weight"))
+    assert not checkpoint.load(parts)["weights"][name].equal(checkpoint.load(whole)["weights"][name])
+    run("--resume", parts, name="parts")
+    assert_close(checkpoint.load(parts)["weights"], checkpoint.load(whole)["weights"], rtol=0, atol=0)
+    assert predict.find(torch.randint(256, (40, 60, 3)).byte().numpy(), whole).explain().width > 60
+
+
+def test_what_table_5_lacks_gets_one_line(run):
+    assert "--model dinosaur" in fails(run, "--model", "dinosaur_ablation", "--decoder", "transformer")

@@ -1,0 +1,76 @@
+"""A user's folders of frames and masks."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import data
+from nanoslots import checkpoint, toy
+from nanoslots.datasets import folders
+from nanoslots.media import footage
+from tests.helpers.commands import fails, report, scores
+from tests.helpers.pictures import DISC, TWO, Y, loaded, write_clip
+from tests.helpers.videos import encode
+
+
+@pytest.mark.parametrize(
+    "masks", [dict(SegmentationClass=DISC, SegmentationObject=TWO), dict(gt_masks=TWO), dict(x=TWO)]
+)
+def test_a_doubtful_folder_of_masks_is_asked_for_and_is_never_footage(mask_folders, tmp_path, run, masks):
+    flags, right = mask_folders(**masks), list(masks)[-1]
+    assert f"{' or '.join(masks)}; name their folder with --mask_dir" in fails(report, tmp_path, *flags)
+    assert "--mask_dir" in fails(run, *flags[:4])
+    for place in (right, tmp_path / "d" / right):
+        assert report(tmp_path, *flags, "--mask_dir", place)["mbo"] == 100
+    assert "no mask with the name" in fails(report, tmp_path, *flags, "--mask_dir", "absent")
+    out = run(*flags[:4], "--mask_dir", right, "--motion", "none", "--height", 16, "--width", 16)
+    assert checkpoint.load(out)["frames"] == 3 and scores(out)["protocol"]["objects"] == 2
+
+
+def test_masks_elsewhere_and_other_folders_beside(mask_folders, tmp_path):
+    flags = mask_folders(masks=TWO, depth=DISC)
+    (tmp_path / "d/labels/c").mkdir(parents=True)
+    (tmp_path / "d/labels/c/00100.txt").touch()
+    found = report(tmp_path, *flags)
+    assert found["mbo"] == 100 and not found["protocol"]["left_out"] and "frame 0" in found["protocol"]["j_and_f"]
+    assert report(tmp_path, *flags, "--mask_dir", (tmp_path / "d/masks").rename(tmp_path / "far"))["mbo"] == 100
+
+
+def test_one_line_and_a_picture_say_what_was_read(mask_folders, tmp_path, capsys):
+    flags = mask_folders(masks=np.where(Y < 4, 9, np.choose(TWO, [7, 1, 2])).astype(np.uint8))
+    report(tmp_path, *flags, "--mask_background", 7, "--mask_ignore", 9, "--show_labels", tmp_path / "labels.png")
+    assert capsys.readouterr().out.startswith("labels: 1 clips, 2 objects, background 7, 10% ignored\n")
+    assert (np.array(Image.open(tmp_path / "labels.png"))[16:28, -100] == 255).all()
+
+
+def test_train_and_val_folders_with_masks_inside(tmp_path, run):
+    for seed, name in enumerate(["train/{}/a", "Val/{}/b", "Val/{}/c"]):
+        write_clip(tmp_path / "in" / name.format("images"), tmp_path / "in" / name.format("masks"), seed)
+    flags = "--data", "folder", "--data_dir", tmp_path / "in"
+    out = run(*flags, "--height", 32, "--width", 32)
+    facts = scores(out)["protocol"]
+    assert (checkpoint.load(out)["frames"], facts["samples"], facts["split"]) == (3, 2, "held out")
+
+    (tmp_path / "in/Val/images/c/00001.png").write_bytes(b"")
+    facts = report(tmp_path, out)["protocol"]
+    assert facts["samples"] == 1 and "00001.png" in facts["left_out"][0]
+
+
+def test_a_linked_clip_keeps_its_masks(tmp_path):
+    write_clip(tmp_path / "elsewhere", tmp_path / "in/Annotations_unsupervised/c")
+    (tmp_path / "in/JPEGImages").mkdir()
+    try:
+        (tmp_path / "in/JPEGImages/c").symlink_to(tmp_path / "elsewhere")
+    except OSError:
+        pytest.skip("this user may not make links")
+    (clip,) = loaded("folder", "val", tmp_path / "in", tmp_path / "cache")
+    assert np.array_equal(data.read(clip, "truth"), toy.make_clip(0)["segment"][:3, ..., 0])
+
+
+def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):
+    path = encode(tmp_path / "x.mp4", [0, 4, 8])
+    with monkeypatch.context() as old:
+        old.setattr(footage, "VERSION", 0)
+        old.setattr(footage, "frames", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
+        assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 1
+    assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 3

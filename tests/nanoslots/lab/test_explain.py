@@ -1,0 +1,48 @@
+"""The figure of --explain."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import predict
+from nanoslots import toy, visualize
+from tests.helpers.project import SHAPES
+
+SHAPES_RGB = toy.make_shapes(10**6)["rgb"]
+
+
+def test_motoks_panels_come_from_the_parts_that_they_name(rows):
+    found = predict.find(SHAPES_RGB[:3], SHAPES, "cpu")
+    first, soft, each = found.explain(2)
+    model, slots = found.origin[0], torch.from_numpy(found.slots[2:])
+    blank = torch.zeros(1, 8, 16, 16)  # this decoder sees only the slots
+    assert np.abs(first["all slots draw"] - visualize.pixels(model.draw(slots, blank)[0]).astype(int)).max() <= 1
+    _, tokens = model.vqvae.quantizer(model.decoder(slots, blank))
+    assert np.array_equal(first["the slots' tokens"], visualize.PALETTE[tokens[0]])
+    assert not np.array_equal(first["the slots' tokens"], first["the true tokens"])
+
+    ground, largest, *_ = soft
+    inside = found.ids[2] == int(largest.split()[1])
+    for a, b in (first["all slots draw"], first[f"all but {largest}"]), (each[largest], each[ground]):
+        change = np.abs(a - b.astype(int)).mean(2)
+        assert change[inside].mean() > 8 * change[~inside].mean()
+
+
+def test_dinosaurs_last_round_is_its_masks(rows, run, encoder):
+    folder = run("--model", "dinosaur", "--encoder", encoder, "--height", 64, "--width", 64, "--extra_iterations", 4)
+    first, _, _, rounds = predict.find(SHAPES_RGB[0], folder, "cpu").explain()
+    assert np.array_equal(rounds["round 7"], first["the slots' masks"])
+    assert not np.array_equal(rounds["round 1"], rounds["round 7"])
+    assert not np.array_equal(first["all slots reconstruct"], first["the ViT's features"])
+
+
+@pytest.mark.parametrize(
+    "flags", ["slot_attention", "motok --space flow", "savi", "common_fate --regroup", "dinosaur --decoder transformer"]
+)
+def test_explain_takes_any_model(flags, run, encoder, tmp_path):
+    vit = ["--encoder", encoder, "--height", 64, "--width", 64] if flags.startswith(("common", "dino")) else []
+    folder = run("--model", *flags.split(), *vit, *["--heads", 2] * ("dino" in flags))
+    Image.fromarray(SHAPES_RGB[0, :40]).save(tmp_path / "x.png")
+    predict.main([str(x) for x in (folder, tmp_path / "x.png", "--explain", "--out", tmp_path / "out")])
+    assert np.std(Image.open(tmp_path / "out/x_explained.png")) > 20

@@ -1,0 +1,57 @@
+"""A file is written whole or not at all, and a failure is named."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from nanoslots import cache
+from tests.helpers.commands import contents, fails, segment
+from tests.helpers.pictures import picture
+
+
+def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatch):
+    folder, replace = tmp_path / "clip", Path.replace
+
+    def overtaken(draft, path):
+        folder.mkdir()
+        (folder / "rgb").write_text("theirs")
+        return replace(draft, path)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    with cache.atomic(folder) as draft:
+        draft.mkdir()
+        (draft / "rgb").write_text("ours")
+    assert (folder / "rgb").read_text() == "theirs"
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_file_that_cannot_take_its_place_is_an_error(tmp_path):
+    (tmp_path / "checkpoint.pt").mkdir()
+    with pytest.raises(OSError), cache.atomic(tmp_path / "checkpoint.pt") as draft:
+        draft.write_text("weights")
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
+
+
+def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
+    with pytest.raises(FileExistsError), cache.atomic(tmp_path / "x", overwrite=False) as draft:
+        draft.write_text("ours")
+        (tmp_path / "x").write_text("mine")
+    assert contents(tmp_path) == {tmp_path / "x": b"mine"}
+
+
+def test_a_folder_that_cannot_be_written_is_named_and_no_draft_is(tmp_path, monkeypatch):
+    def refuse(path, *_, **__):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    picture(tmp_path / "x.png")
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    assert (
+        fails(segment, tmp_path / "x.png", "--out", tmp_path)
+        == f"error: cannot write {tmp_path / 'x'}: Permission denied"
+    )
+
+
+def test_a_full_disk_is_named(tmp_path):
+    with pytest.raises(OSError, match="the disk is full: cannot write .*x.npy"), cache.atomic(tmp_path / "x.npy"):
+        raise OSError(28, os.strerror(28))

@@ -1,0 +1,127 @@
+"""A student's own module in train.fit."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import evaluate
+import metrics
+import motok
+import train
+from dinosaur import Dinosaur
+from nanoslots import checkpoint, records
+from nanoslots.errors import InputError
+from tests.helpers.commands import fails
+from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette
+
+
+def test_a_module_is_trained_in_place_scored_by_its_masks_and_loaded_again(tmp_path):
+    model, before = Palette(), Palette().colours
+    scores = train.fit(model=model, data=(CLIPS, MASKS), val=VAL, out=tmp_path, **BRIEF | dict(steps=4, lr=0.1))
+    assert not torch.equal(model.colours, before) and not model.training
+    assert {name for batch in model.seen for name in batch} == {"video"}  # no label
+    pred = model({"video": VAL[0].contiguous()})["masks"].argmax(2)
+    assert scores["mbo"] == pytest.approx(100 * np.mean(list(map(metrics.mbo, pred, VAL[1]))), abs=0.01)
+    assert scores["mbo"] > 95 > 50 > scores["block_pattern"]["mbo"] and scores["protocol"]["slots"] == 3
+    assert {"log.csv", "masks.png", "masks.gif", "metrics.json"} <= {file.name for file in tmp_path.iterdir()}
+
+    again = Palette()
+    again.load_state_dict(torch.load(tmp_path / "checkpoint.pt", weights_only=True)["weights"])
+    assert_close(again.state_dict(), model.state_dict())
+    assert "load_state_dict" in fails(evaluate.main, [str(tmp_path)])
+
+
+def test_a_resumed_module_ends_like_an_unbroken_one(tmp_path):
+    flags = dict(data=CLIPS, batch_size=2, lr=0.1, schedule="exponential", device="cpu")
+    whole, resumed = Palette(), Palette()
+    train.fit(model=whole, steps=6, out=tmp_path / "a", **flags)
+    train.fit(model=Palette(), steps=3, out=tmp_path / "b", **flags)
+    train.fit(model=resumed, data=CLIPS, steps=6, out=tmp_path / "b", resume=True)
+    assert torch.equal(resumed.colours, whole.colours)
+    with pytest.raises(InputError, match="not the frames"):
+        train.fit(model=Palette(), data=1 - CLIPS, steps=9, out=tmp_path / "b", resume=True)
+
+
+def test_seeds_of_two_modules_and_of_motok_are_three_rows(tmp_path):
+    flags = BRIEF | dict(data=CLIPS, motion=MASKS, val=VAL, seeds=[0, 1])
+    for name, model in {"a": Palette, "b": lambda: Palette(), "c": "motok"}.items():
+        train.fit(model=model, out=tmp_path / name, **flags)
+    rows = csv.DictReader(io.StringIO(records.compare([tmp_path / name for name in "abc"], form="csv")))
+    assert [(row["model"], row["seeds"]) for row in rows] == [("Palette", "2"), ("Palette", "2"), ("motok", "2")]
+    a, b = (checkpoint.load(tmp_path / f"a/seed{n}")["weights"]["unused.bias"] for n in (0, 1))
+    assert not torch.equal(a, b)
+    evaluate.main([str(tmp_path / "c/seed0")])  # on its `val`
+
+
+WRONG = {
+    "floats in 0..1": dict(data=CLIPS * 255),
+    "from -1": dict(data=CLIPS * 2 - 1),
+    "black all over": dict(data=CLIPS.round().long()),
+    r"\(T, 3, H, W\)": dict(data=CLIPS[:, :, :2]),
+    "finite": dict(data=CLIPS / 0),
+    "N > 0": dict(data=CLIPS[:0]),
+    "its keys are": dict(data=[{"image": CLIPS[0]}]),
+    "labels as 'truth'": dict(val=[{"video": CLIPS[0], "masks": MASKS[0]}]),
+    "each of the 8 samples": dict(val=(CLIPS, MASKS[:3])),
+    "T = 3": dict(val=(CLIPS, F.one_hot(MASKS).movedim(4, 2))),
+    "must fit": dict(val=(CLIPS, MASKS.mT)),
+    "whole numbers": dict(val=(CLIPS, MASKS / 2)),
+    "data of your own": dict(data="toy", motion=MASKS),
+    "gave a tuple": dict(model=Palette(lambda out: (out["loss"], out["masks"]))),
+    "gave the keys": dict(model=Palette(lambda out: {"masks": out["masks"]})),
+    "one number": dict(model=Palette(lambda out: out | {"loss": out["masks"]})),
+    "has a gradient": dict(model=Palette(lambda out: out | {"loss": out["loss"].detach()})),
+    "sum to 1": dict(model=Palette(lambda out: {"loss": out["loss"], "masks": out["masks"].movedim(2, 4)})),
+    "B = 2 and T = 3": dict(model=Palette(lambda out: out | {"masks": out["masks"].argmax(2)})),
+    "looks for 'image'": dict(model=Palette(lambda out: out["image"])),
+    "a function that makes": dict(seeds=[0, 1]),
+    "built with": dict(slots=4),
+    "must be a name": dict(model=3),
+}
+
+
+@pytest.mark.parametrize("said", WRONG)
+def test_a_mistake_gets_one_sentence(said, tmp_path):
+    with pytest.raises(InputError, match=said):
+        train.fit(**BRIEF | dict(model=Palette(), data=CLIPS, out=tmp_path / "run") | WRONG[said])
+    assert not (tmp_path / "run/checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize("how", ["passed", "in the samples", "found"])
+def test_motion_masks_reach_the_module(how, tmp_path):
+    noisy = (CLIPS + 0.05 * torch.rand(24, 32)).clamp(max=1)
+    flags = {
+        "passed": dict(data=noisy, motion=MASKS),
+        "in the samples": dict(data=[{"video": x, "motion": y} for x, y in zip(noisy, MASKS, strict=True)]),
+        "found": dict(data=noisy, motion="flow"),
+    }
+    model = Palette()
+    train.fit(model=model, val=VAL, out=tmp_path, **BRIEF | flags[how])
+    batch = model.seen[1]
+    moving, squares = batch["motion"][:, 0] > 0, batch["video"][:, 0].amax(1) > 0.9
+    assert (moving & squares).sum() / (moving | squares).sum() > (0.85 if how == "found" else 0.999)
+
+
+@pytest.mark.parametrize("given", [dict(data=CLIPS, motion=MASKS), dict(data=CLIPS[:, 0]), dict(data="shapes")])
+@pytest.mark.parametrize("name", ["MoTok", "Dinosaur", "dinosaur"])
+def test_the_papers_classes_take_any_data(name, given, encoder, tmp_path):
+    make = {
+        "MoTok": lambda: motok.MoTok(slots=3, channels=8, blocks=1, memory=8, dim=16, height=32, width=32, lr=0.01),
+        "Dinosaur": lambda: Dinosaur(encoder=encoder, slots=3, dim=16, layers=1, height=32, width=32, lr=0.01),
+    }
+    flags = dict(model=name, encoder=encoder, height=32, width=32)
+    if name in make:
+        flags = dict(model=make[name]())
+    else:
+        given = {"data": given["data"]}
+    scores = train.fit(**BRIEF | flags | given, train_samples=2, val=VAL, out=tmp_path)
+    assert scores["protocol"]["split"] == "held out" and scores["protocol"]["objects"] >= 8
+    if name in make:
+        saved = checkpoint.load(tmp_path)
+        make[name]().load_state_dict(saved["weights"])
+        assert (saved["settings"]["lr"], saved["settings"]["warmup"]) == (0.01, 40)  # not the paper's thousands

@@ -1,0 +1,44 @@
+"""Overlays, panels and GIFs."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pytest import approx
+
+from nanoslots import checkpoint, prepare, visualize
+from nanoslots.media import footage
+from nanoslots.prediction import writer
+from tests.helpers.project import ROOT
+from tests.helpers.videos import RGB
+
+
+@pytest.mark.parametrize("rate", [24, 29.97, 120])
+def test_a_gif_lasts_as_long_as_its_clip(tmp_path, rate):
+    visualize.write_gif(tmp_path / "x.gif", RGB[np.arange(60) % 12, :8, :8], rate)
+    assert Image.open(tmp_path / "x.gif").n_frames / footage.frame_rate(tmp_path / "x.gif") == approx(
+        60 / rate, abs=0.02
+    )
+
+
+def test_the_background_is_drawn_plain_and_objects_are_boxed():
+    ids = np.zeros((30, 30), np.uint8)
+    ids[5:20, 5:8], ids[17:20, 5:20] = 2, 2
+    drawn = writer.draw(np.full((30, 30, 3), 100, np.uint8), ids, 640, background=True)
+    assert drawn[25, 25].tolist() == [50] * 3 and drawn[5, 19].tolist() == visualize.PALETTE[2].tolist()
+
+
+def test_streamed_gif_reads_back(tmp_path):
+    frames = [np.full((8, 9, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 255, 0), (0, 0, 255)]]
+    visualize.write_gif(tmp_path / "x.gif", iter(frames))
+    assert np.array_equal(list(footage.frames(tmp_path / "x.gif")), frames)
+
+
+def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
+    model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
+    monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
+    monkeypatch.setattr(visualize, "titled", dict)
+    (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)
+    panels = visualize.panels(model, clip)[0]
+    assert [title for title, picture in panels.items() if (picture == 255).all()] == ["what the slots draw"]
+    assert "those tokens, decoded" in panels

@@ -1,0 +1,69 @@
+"""From flags and presets to each run's settings."""
+
+import csv
+import io
+import shutil
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+
+import train
+from nanoslots import prepare, records
+from nanoslots.training import flags
+from nanoslots.training.flags import read
+from tests.helpers.commands import fails, scores
+
+SHORT_LESSON = dict(model="slot_attention", steps=2, batch_size=2, train_samples=2, val_samples=1, device="cpu")
+
+
+def test_seeds_train_apart_go_on_and_are_averaged(tmp_path, capsys):
+    found = train.fit(**SHORT_LESSON, seeds=[0, 3], out=tmp_path / "a")
+    assert found["seed3"] == train.fit(**SHORT_LESSON, seed=3, out=tmp_path / "b", lr=1e-3) != found["seed0"]
+    assert "would count twice" in fails(records.main, [str(tmp_path / "a"), str(tmp_path / "b")])
+    train.fit(**SHORT_LESSON, lr=0.01, out=tmp_path / "c")
+    capsys.readouterr()
+    records.main([str(tmp_path / "a"), str(tmp_path / "c"), "--format", "csv", "--out", str(tmp_path / "p.png")])
+    both, one = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    values = [x["mbo"] for x in found.values()]
+    assert (both["lr"], both["seeds"], one["lr"], one["seeds"], one["mbo_std"]) == ("0.001", "2", "0.01", "1", "")
+    assert [float(both["mbo_mean"]), float(both["mbo_std"])] == pytest.approx(
+        [np.mean(values), np.std(values, ddof=1)], abs=0.006
+    )
+    assert (tmp_path / "p.png").exists()
+
+    shutil.rmtree(tmp_path / "a/seed3")
+    assert "has not begun" in fails(train.main, ["--resume", str(tmp_path / "a"), "--seeds", "0", "3"])
+    train.fit(**SHORT_LESSON, seeds=[0, 3], out=tmp_path / "a", resume=True)
+    assert scores(tmp_path / "a/seed3") == found["seed3"]
+    assert "each seed once" in fails(train.main, ["--seeds", "1", "1"])
+
+
+@pytest.mark.parametrize(
+    "flags, model", [("--centroids", "motok"), ("--no-guide", "motok"), ("--model dinosaur --top_k=3", "dinosaur")]
+)
+def test_a_plus_flag_under_a_papers_name_gets_a_line_that_names_its_model(flags, model, capsys):
+    with pytest.raises(SystemExit):
+        train.main(flags.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"--model {model}_plus" in line
+
+
+@pytest.mark.parametrize("model", train.MODELS)
+def test_every_preset_of_every_data_set_passes_its_own_flags(model):
+    for name in prepare.DATASETS:
+        steps = []
+        for preset in ("quick", "gpu"):
+            config = train.MODELS[model].preset(preset, name)
+            argv = train.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
+            ((settings, _),) = read(train.make_parser, train.read_flags, train.MODELS, argv)
+            steps.append(settings["steps"])
+        assert steps[1] > 5 * steps[0]
+    assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features
+
+
+def test_quick_is_the_default_on_a_gpu_too(monkeypatch):
+    monkeypatch.setattr(train, "pick_device", lambda _: torch.device("cuda"))
+    ((settings, _),) = flags.read(train.make_parser, train.read_flags, train.MODELS, ["--data", "movi_e"])
+    assert (settings["preset"], settings["train_samples"]) == ("quick", 190)

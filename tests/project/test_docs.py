@@ -1,0 +1,115 @@
+"""The docs' snippets, commands and links, the notebooks and the projects."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import evaluate
+import predict
+import train
+from nanoslots import checkpoint, prepare, toy
+from nanoslots.training import flags as flags_module
+from tests.helpers.pictures import picture
+from tests.helpers.project import IN_CLONE, ROOT, copy_project, needs_dinov2
+from tests.helpers.videos import write_video
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
+SCRIPTS = {"train": train, "evaluate": evaluate, "predict": predict}
+
+
+@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=lambda code: code[-30:])
+def test_snippets_run(code, monkeypatch, tmp_path):
+    """They run in a folder with a photo and a clip, and any training is cut to a step."""
+    if "predict.find" in code or "ViT(" in code:
+        needs_dinov2()
+    picture(tmp_path / "photo.jpg", 28, 28)
+    write_video(tmp_path / "clip.mp4", toy.make_clip(0)["rgb"][:2])
+    brief, fit = dict(steps=1, train_samples=2, val_samples=1), train.fit
+    monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief | dict(batch_size=2)))
+    monkeypatch.setitem(prepare.DATASETS, "mine", None)  # a snippet fills it in, and the test's end removes it
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+
+
+@pytest.mark.parametrize("script, flags", sorted(set(re.findall(r"\b(train|evaluate|predict)\.py( [^`\n#]*)", "\n".join(
+    re.findall(r"(?:python|torchrun) [^`\n#]*", TEXT))))))  # fmt: skip
+def test_commands_parse(script, flags, monkeypatch, tmp_path):
+    class Parsed(Exception):
+        pass
+
+    def stop(*_, **__):
+        raise Parsed
+
+    saved = checkpoint.load(ROOT / "checkpoints/motok.pt") | {"optimizers": []}
+    monkeypatch.setattr(train, "train", stop)
+    monkeypatch.setattr(flags_module, "check_resume", stop)
+    for name in "score_run", "score_predictions":
+        monkeypatch.setattr(evaluate, name, stop)
+    monkeypatch.setattr(checkpoint, "load_model", stop)
+    monkeypatch.setattr(checkpoint, "load", lambda _: saved)
+    with pytest.raises(Parsed):
+        SCRIPTS[script].main([word for word in shlex.split(flags) if word != "--help"])
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
+
+
+LABS = {"tutorial": (3, "motok.matched_loss is over_frames"), "dinosaur": (2, "decodes and measures")}
+
+
+@pytest.mark.parametrize("lab", LABS)
+def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
+    if lab == "dinosaur":
+        needs_dinov2()
+    exercises, in_use = LABS[lab]
+    cells = json.loads((ROOT / f"docs/{lab}.ipynb").read_text("utf-8"))["cells"]
+    script = []  # each solution stands after its exercise's check, which is then run again
+    for cell in cells:
+        text = "".join(cell["source"])
+        if cell["cell_type"] == "code":
+            script.append(text)
+        elif "<summary>Solution" in text:
+            script += [text.split("```")[1].removeprefix("python"), script[-1]]
+    script.append(f"assert 'site' in Path(train.__file__).parts and {in_use}")
+    copy_project(tmp_path / "nanoslots")  # as after `git clone` on Colab
+    (tmp_path / "notebook.py").write_text("\n".join(script), "utf-8")
+    pip = {"PIP_TARGET": str(tmp_path / "site"), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    settings = os.environ | pip | {"PYTHONPATH": str(tmp_path / "site"), "NANOSLOTS_STEPS": "2"}
+    said = subprocess.check_output([sys.executable, "notebook.py"], cwd=tmp_path, env=settings, text=True)
+    assert re.findall("not yet|right!", said) == ["not yet", "right!"] * exercises
+
+
+@pytest.mark.parametrize(
+    "name, row, figure", [("tie_slots", "Tied", "compare"), ("future_slots", "predicted", "future")]
+)
+def test_a_project_ends_in_a_table_and_a_figure(name, row, figure, tmp_path, monkeypatch, capsys):
+    script = ROOT / f"docs/projects/{name}.py"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, "--steps", "2"])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(rf"^\| {row}.*\| \d+\.\d", capsys.readouterr().out, re.MULTILINE)
+    assert list(tmp_path.glob(f"runs/*/{figure}.png")) and len(script.read_text("utf-8").splitlines()) < 100
+
+
+def test_the_docs_example_runs_as_a_bare_script_under_spawn(tmp_path):
+    code = re.search(r"```python\n(import train.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.DOTALL)[1]
+    code = code.replace("steps=600", "steps=1, workers=1, train_samples=2, val_samples=1")
+    (tmp_path / "mine.py").write_text(
+        f"import multiprocessing\nmultiprocessing.set_start_method('spawn', True)\n{code}"
+    )
+    said = subprocess.check_output([sys.executable, "mine.py"], cwd=tmp_path, env=os.environ | IN_CLONE, text=True)
+    assert said.count("motok on toy") == 1 and "FG-ARI" in said

@@ -1,0 +1,54 @@
+"""What an earlier release wrote still opens. The files in format1 and format2 are such: never write them anew."""
+
+import shutil
+
+import pytest
+import torch
+
+import train
+from nanoslots import cache, checkpoint
+from nanoslots.datasets import movi
+from tests.helpers.project import ROOT
+
+
+def test_a_run_of_format_1_goes_on_as_it_did_there(tmp_path):
+    shutil.copy(ROOT / "tests/format1/run.pt", tmp_path / "checkpoint.pt")
+    assert checkpoint.load(tmp_path)["format"] == 1
+    train.fit(resume=tmp_path, steps=4)
+    losses = [row["loss"] for row in checkpoint.load(tmp_path)["log"]]
+    assert losses == pytest.approx([25.2524, 25.3452, 25.3646, 24.361], abs=0.02)
+
+
+def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it(tmp_path):
+    shutil.copy(ROOT / "tests/format2/run.pt", tmp_path / "checkpoint.pt")
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["settings"]["model"] == "motok"
+    train.fit(model="motok", data="shapes", out=tmp_path, resume=True, steps=4)
+    saved = checkpoint.load(tmp_path)
+    assert [row["loss"] for row in saved["log"]] == pytest.approx([5.69011, 5.66791, 5.45405, 5.42455], abs=0.002)
+    assert (saved["settings"]["model"], saved["format"]) == ("motok_plus", 3)
+    with pytest.raises(ValueError, match="started with --model motok_plus"):
+        train.fit(model="motok", out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    "name, model", [("motok", "motok_plus"), ("dinosaur", "dinosaur_plus"), ("video", "common_fate")]
+)
+def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
+    assert checkpoint.load(ROOT / f"checkpoints/{name}.pt")["settings"]["model"] == model
+
+
+def test_common_fate_from_before_pasting_keeps_its_network():
+    settings = checkpoint.upgraded({"model": "common_fate", "wholes": True, "slots": 6}, version=1)
+    config = checkpoint.cli.fill(checkpoint.module_of(settings).Config, settings)
+    assert (config.regroup, config.paste, config.early_block, config.slots) == (False, 0, 0, 6)
+
+
+def test_converted_movi_keeps_its_name_in_the_cache(tmp_path):
+    """Its shards may have been deleted, so under a new name all would be downloaded again."""
+    assert cache.key("/data/movi_e/128x128/1.0.0", [2, 1], 1234.5) == "df2ee830e06d24d8f2e622a4"
+    tree = tmp_path / "movi_e/128x128/1.0.0"
+    tree.mkdir(parents=True)
+    (tree / "dataset_info.json").write_text('{"splits": [{"name": "train", "shardLengths": ["2"], "numBytes": "7"}]}')
+    shard = tmp_path / "movi_e" / cache.key(str(tree.resolve()), [2], 3.5) / "movi_e-train.tfrecord-00000-of-00001"
+    shard.mkdir(parents=True)
+    assert movi.folders("movi_e", "train", tmp_path, "http://127.0.0.1:9", tmp_path, 1) == [shard / "0001"]
