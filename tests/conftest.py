@@ -53,6 +53,13 @@ def isolated(monkeypatch, home):
 
 
 @pytest.fixture(autouse=True)
+def no_accelerator(monkeypatch):
+    """GitHub's Macs report MPS but cannot allocate on it. This is for code that names no device, as the docs'."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
+@pytest.fixture(autouse=True)
 def no_curves(request, monkeypatch):
     """Plotting takes longer than a test's training, so only the tests marked `curves` do it."""
     if not request.node.get_closest_marker("curves"):

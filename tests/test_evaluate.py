@@ -22,7 +22,19 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
         evaluate.main(
             [
                 str(x)
-                for x in (out, "--vit", encoder, "--overwrite", "--json", tmp_path / "r.json", "--slots", 9, *flags)
+                for x in (
+                    out,
+                    "--vit",
+                    encoder,
+                    "--overwrite",
+                    "--json",
+                    tmp_path / "r.json",
+                    "--slots",
+                    9,
+                    *flags,
+                    "--device",
+                    "cpu",
+                )
             ]
         )
         return json.loads((tmp_path / "r.json").read_text())
@@ -49,14 +61,16 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
 def test_a_resnet_borrows_a_vit_for_segmentation(voc, run, resnet50, encoder, tmp_path):
     flags = "--data", "voc", "--data_dir", voc, "--height", 32, "--width", 32
     out = run("--model", "dinosaur_resnet", "--encoder", resnet50, *flags)
-    evaluate.main([str(out), "--task", "segmentation", "--vit", encoder, "--json", str(tmp_path / "r.json")])
+    evaluate.main(
+        [str(out), "--task", "segmentation", "--vit", encoder, "--json", str(tmp_path / "r.json"), "--device", "cpu"]
+    )
     assert json.loads((tmp_path / "r.json").read_text())["objects"]["pixel_accuracy"] > 50
 
 
 def test_a_score_of_the_training_samples_says_so(tmp_path, run, capsys):
     labelled_clip(tmp_path / "in/images", tmp_path / "in/masks", TWO_BOXES)
     folder = run("--model", "slot_attention", "--data", "folder", "--data_dir", tmp_path / "in")
-    evaluate.main([str(folder)])
+    evaluate.main([str(folder), "--device", "cpu"])
     records.main([str(folder), "--out", str(tmp_path / "p.png")])
     lines = [line for line in capsys.readouterr().out.splitlines() if "training samples" in line]
     assert all(any(line.startswith(start) for line in lines) for start in ("discovery", "1 "))
@@ -78,7 +92,7 @@ def test_motoks_own_protocol_scores_the_test_split_on_the_attentions_grid(movi_t
 def test_reports_and_plots_replace_nothing_unless_told_to(tmp_path, run):
     out = run()
     for flag in "--json", "--show_labels":
-        command = [str(out), flag, str(file := tmp_path / flag[2:])]
+        command = [str(out), "--device", "cpu", flag, str(file := tmp_path / flag[2:])]
         evaluate.main(command)
         file.write_bytes(edited := file.read_bytes() + b" ")
         assert "--overwrite" in fails(evaluate.main, command) and file.read_bytes() == edited

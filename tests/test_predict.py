@@ -83,7 +83,7 @@ def test_an_mp4_goes_through_training_and_prediction(tmp_path, run):
     picture(tmp_path / "in/still/1.png")  # a clip of one frame
     out = run("--data", "folder", "--data_dir", tmp_path / "in", "--height", 32, "--width", 32)
     assert "no score" in scores(out)["note"] and (out / "motion.png").exists()
-    predict.main([str(out), str(tmp_path / "in"), "--out", str(tmp_path / "out")])
+    predict.main([str(out), str(tmp_path / "in"), "--out", str(tmp_path / "out"), "--device", "cpu"])
     assert [len(list((tmp_path / "out" / name).iterdir())) for name in ("My clip", "still")] == [12, 1]
 
 
@@ -94,7 +94,9 @@ def test_dinosaur_takes_a_folder_as_photos(tmp_path, run, encoder, capsys):
     out = run("--model", "dinosaur", "--encoder", encoder, "--data", "folder", "--data_dir", tmp_path / "in")
     printed = capsys.readouterr().out
     assert "2 samples to train on" in printed and printed.count("left out") == 1 and "bad.jpg" in printed
-    assert "bad.jpg" in fails(predict.main, [str(out), str(tmp_path / "in"), "--out", str(tmp_path / "out")])
+    assert "bad.jpg" in fails(
+        predict.main, [str(out), str(tmp_path / "in"), "--out", str(tmp_path / "out"), "--device", "cpu"]
+    )
     assert [Image.open(tmp_path / "out" / name).size for name in ("wide.png", "tall.png")] == [(200, 30), (20, 90)]
 
 
@@ -109,13 +111,13 @@ def test_find_takes_files_images_and_arrays(tmp_path):
         assert np.array_equal(predict.find(source, SHIPPED, "cpu", slots=5).ids, found.ids[:1])
     for wrong in [RGB[0].transpose(2, 0, 1), RGB[0] * 1.0]:
         with pytest.raises(ValueError, match="an array"):
-            predict.find(wrong, SHIPPED)
+            predict.find(wrong, SHIPPED, device="cpu")
 
 
 def test_find_picks_the_checkpoint_that_suits(monkeypatch):
     asked, real = [], checkpoint.load_model
     monkeypatch.setattr(checkpoint, "load_model", lambda run, device: asked.append(run.name) or real(SHIPPED))
-    predict.find(RGB[0]), predict.find(RGB[:2])
+    predict.find(RGB[0], device="cpu"), predict.find(RGB[:2], device="cpu")
     assert asked == ["dinosaur.pt", "video.pt"]
 
 
@@ -136,7 +138,18 @@ def test_clips_makes_an_image_model_track_each_folder(tmp_path, run):
     for name in ("a/1", "a/2", "b/1"):
         picture(tmp_path / f"in/{name}.png")
     predict.main(
-        [str(x) for x in (run("--model", "slot_attention"), tmp_path / "in", "--clips", "--out", tmp_path / "o")]
+        [
+            str(x)
+            for x in (
+                run("--model", "slot_attention"),
+                tmp_path / "in",
+                "--clips",
+                "--out",
+                tmp_path / "o",
+                "--device",
+                "cpu",
+            )
+        ]
     )
     assert [len(list((tmp_path / "o" / name).iterdir())) for name in "ab"] == [2, 1]
 
@@ -188,7 +201,7 @@ def found(tmp_path, capsys):
     write_video(tmp_path / "c.mp4", toy.make_shapes(10**6)["rgb"])  # 10 frames a second
 
     def call(*flags, run=tmp_path / "model.pt"):
-        predict.main([str(x) for x in (run, tmp_path / "c.mp4", "--out", tmp_path / "out", *flags)])
+        predict.main([str(x) for x in (run, tmp_path / "c.mp4", "--out", tmp_path / "out", *flags, "--device", "cpu")])
         return capsys.readouterr().out.splitlines()[-1]
 
     return call
@@ -209,5 +222,5 @@ def test_tracks_and_cutouts_agree_with_the_masks(found, tmp_path):
     assert ",".join(head) == "frame,time,id,x,y,area,x0,y0,x1,y1,score"
     assert np.float64(rows)[:, :-1] == pytest.approx(np.float64(expected), abs=0.006)
     assert last == f"{len(np.unique(masks[masks > 0]))} objects in 3 frames"
-    same = predict.find(tmp_path / "c.mp4", tmp_path / "model.pt", start=0.2, stride=2).tracks
+    same = predict.find(tmp_path / "c.mp4", tmp_path / "model.pt", start=0.2, stride=2, device="cpu").tracks
     assert [[str(x) for x in row.values()] for row in same] == rows and all(0 < row["score"] <= 1 for row in same)

@@ -114,7 +114,7 @@ def test_fit_returns_the_scores_and_raises(tmp_path):
     assert found == scores(tmp_path / "a") and checkpoint.load(tmp_path / "a")["settings"]["flip"] is False
     for wrong in [{"steps": 0}, {"stpes": 1}, {"model": "x"}, {"height": 30}, {"data_dir": tmp_path}]:
         with pytest.raises(ValueError, match=f"--{next(iter(wrong))}"):
-            train.fit(**wrong, out=tmp_path / "b")
+            train.fit(**wrong, device="cpu", out=tmp_path / "b")
     assert not (tmp_path / "b").exists()
 
 

@@ -86,7 +86,7 @@ def test_a_vit_that_learns_is_saved_and_resumes_exactly(run, encoder, flags):
     assert not checkpoint.load(parts)["weights"][name].equal(checkpoint.load(whole)["weights"][name])
     run("--resume", parts, name="parts")
     assert_close(checkpoint.load(parts)["weights"], checkpoint.load(whole)["weights"], rtol=0, atol=0)
-    assert predict.find(torch.randint(256, (40, 60, 3)).byte().numpy(), whole).explain().width > 60
+    assert predict.find(torch.randint(256, (40, 60, 3)).byte().numpy(), whole, device="cpu").explain().width > 60
 
 
 def test_what_table_5_lacks_gets_one_line(run):

@@ -78,7 +78,7 @@ def test_it_trains_resumes_exactly_and_predicts(run, encoder, flags):
     run("--resume", parts, name="parts")
     assert_close(checkpoint.load(parts)["weights"], checkpoint.load(whole)["weights"], rtol=0, atol=0)
     assert scores(whole)["protocol"]["mask_source"] == ("decoder" if "savi" in flags else "attention")
-    assert predict.find(torch.randint(256, (40, 60, 3)).byte().numpy(), whole).ids.shape == (1, 40, 60)
+    assert predict.find(torch.randint(256, (40, 60, 3)).byte().numpy(), whole, device="cpu").ids.shape == (1, 40, 60)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,9 @@ def test_boxes_take_the_first_frames_labels_and_say_so(run, capsys, tmp_path):
     out = run("--model", "savi", "--boxes")
     assert "uses labels" in capsys.readouterr().out and "uses_labels" in scores(out)["protocol"]
     picture(tmp_path / "a.png")
-    assert "--boxes" in fails(predict.main, [str(x) for x in (out, tmp_path / "a.png", "--out", tmp_path / "found")])
+    assert "--boxes" in fails(
+        predict.main, [str(x) for x in (out, tmp_path / "a.png", "--out", tmp_path / "found", "--device", "cpu")]
+    )
     picture(tmp_path / "photos/b.png")
     unlabelled = ["--data", "folder", "--data_dir", tmp_path / "photos", "--space", "rgb", "--out", tmp_path / "b"]
     assert "--boxes" in fails(run, "--model", "savi", "--boxes", *unlabelled)

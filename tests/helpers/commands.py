@@ -27,7 +27,7 @@ def scores(folder):
 
 def score_folder(tmp_path, *flags):
     flags = [*flags, "--data", "folder", "--data_dir", tmp_path / "in", "--json", tmp_path / "r", "--overwrite"]
-    evaluate.main([str(x) for x in flags])
+    evaluate.main([str(x) for x in (*flags, "--device", "cpu")])
     return json.loads((tmp_path / "r").read_text())["discovery"]
 
 

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     assert metrics.MINE and data.MINE
     multiprocessing.set_start_method("spawn")  # as on macOS and Windows: a loader imports everything anew
     train.fit(steps=1, batch_size=2, train_samples=2, val_samples=1, workers=1, device="cpu", out="fitted")
-    assert predict.find("fitted/masks.png", "checkpoints/motok.pt").ids.any()
+    assert predict.find("fitted/masks.png", "checkpoints/motok.pt", device="cpu").ids.any()
 """
 
 

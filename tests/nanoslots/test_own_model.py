@@ -33,7 +33,7 @@ def test_a_module_is_trained_in_place_scored_by_its_masks_and_loaded_again(tmp_p
     again = Palette()
     again.load_state_dict(torch.load(tmp_path / "checkpoint.pt", weights_only=True)["weights"])
     assert_close(again.state_dict(), model.state_dict())
-    assert "load_state_dict" in fails(evaluate.main, [str(tmp_path)])
+    assert "load_state_dict" in fails(evaluate.main, [str(tmp_path), "--device", "cpu"])
 
 
 def test_a_resumed_module_ends_like_an_unbroken_one(tmp_path):
@@ -55,7 +55,7 @@ def test_seeds_of_two_modules_and_of_motok_are_three_rows(tmp_path):
     assert [(row["model"], row["seeds"]) for row in rows] == [("Palette", "2"), ("Palette", "2"), ("motok", "2")]
     a, b = (checkpoint.load(tmp_path / f"a/seed{n}")["weights"]["unused.bias"] for n in (0, 1))
     assert not torch.equal(a, b)
-    evaluate.main([str(tmp_path / "c/seed0")])  # on its `val`
+    evaluate.main([str(tmp_path / "c/seed0"), "--device", "cpu"])  # on its `val`
 
 
 WRONG = {

@@ -31,7 +31,7 @@ def test_snippets_run(code, monkeypatch, tmp_path):
         needs_dinov2()
     picture(tmp_path / "photo.jpg", 28, 28)
     write_video(tmp_path / "clip.mp4", toy.make_clip(0)["rgb"][:2])
-    brief, fit = dict(steps=1, train_samples=2, val_samples=1), train.fit
+    brief, fit = dict(steps=1, train_samples=2, val_samples=1, device="cpu"), train.fit
     monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief | dict(batch_size=2)))
     monkeypatch.setitem(prepare.DATASETS, "mine", None)  # a snippet fills it in, and the test's end removes it
     monkeypatch.chdir(tmp_path)
@@ -55,7 +55,7 @@ def test_commands_parse(script, flags, monkeypatch, tmp_path):
     monkeypatch.setattr(checkpoint, "load_model", stop)
     monkeypatch.setattr(checkpoint, "load", lambda _: saved)
     with pytest.raises(Parsed):
-        SCRIPTS[script].main([word for word in shlex.split(flags) if word != "--help"])
+        SCRIPTS[script].main([word for word in shlex.split(flags) if word != "--help"] + ["--device", "cpu"])
 
 
 def test_links_lead_somewhere():
@@ -68,6 +68,7 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
 
 
+NO_ACCELERATOR = "import torch; torch.cuda.is_available = torch.backends.mps.is_available = lambda: False"
 LABS = {"tutorial": (3, "motok.matched_loss is over_frames"), "dinosaur": (2, "decodes and measures")}
 
 
@@ -77,7 +78,7 @@ def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
         needs_dinov2()
     exercises, in_use = LABS[lab]
     cells = json.loads((ROOT / f"docs/{lab}.ipynb").read_text("utf-8"))["cells"]
-    script = []  # each solution stands after its exercise's check, which is then run again
+    script = [NO_ACCELERATOR]  # each solution stands after its exercise's check, which is then run again
     for cell in cells:
         text = "".join(cell["source"])
         if cell["cell_type"] == "code":
@@ -107,7 +108,7 @@ def test_a_project_ends_in_a_table_and_a_figure(name, row, figure, tmp_path, mon
 
 def test_the_docs_example_runs_as_a_bare_script_under_spawn(tmp_path):
     code = re.search(r"```python\n(import train.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.DOTALL)[1]
-    code = code.replace("steps=600", "steps=1, workers=1, train_samples=2, val_samples=1")
+    code = code.replace("steps=600", "steps=1, workers=1, train_samples=2, val_samples=1, device='cpu'")
     (tmp_path / "mine.py").write_text(
         f"import multiprocessing\nmultiprocessing.set_start_method('spawn', True)\n{code}"
     )

@@ -24,13 +24,15 @@ def test_the_shipped_checkpoints_open_and_beat_the_block_pattern(name, margin, t
         (tmp_path / f"val/{seed}").mkdir(parents=True)
         for key, array in clip.items():
             np.save(tmp_path / f"val/{seed}" / key, array)
-    evaluate.main([str(x) for x in (file, *flags)])
+    evaluate.main([str(x) for x in (file, *flags, "--device", "cpu")])
     report = json.loads((tmp_path / "r").read_text())["discovery"]
     assert report["mbo"] > report["block_pattern"]["mbo"] + margin and file.stat().st_size < 2.1e6
 
 
 def test_the_shipped_shapes_model_finds_and_draws_its_objects(tmp_path):
-    evaluate.main([str(ROOT / "checkpoints/shapes.pt"), "--val_samples", "6", "--json", str(tmp_path / "r")])
+    evaluate.main(
+        [str(ROOT / "checkpoints/shapes.pt"), "--val_samples", "6", "--json", str(tmp_path / "r"), "--device", "cpu"]
+    )
     report = json.loads((tmp_path / "r").read_text())["discovery"]
     assert report["mbo"] > 85 and report["drawing"]["error"] < 0.35 and report["drawing"]["removal"] > 10
 
@@ -38,12 +40,12 @@ def test_the_shipped_shapes_model_finds_and_draws_its_objects(tmp_path):
 def test_the_shipped_model_sees_nothing_in_an_empty_scene():
     from_hub("facebook/dinov2-small")
     sky = np.linspace([90, 140, 220], [200, 220, 240], 120).astype(np.uint8)[:, None].repeat(160, 1)
-    assert predict.find(np.stack([sky] * 4)).tracks == []
+    assert predict.find(np.stack([sky] * 4), device="cpu").tracks == []
 
 
 def test_the_shipped_model_waits_for_one_who_leaves(samples):
     from_hub("facebook/dinov2-small")
-    ids = predict.find(samples.parent / "faults/leave_return.mp4").ids
+    ids = predict.find(samples.parent / "faults/leave_return.mp4", device="cpu").ids
     assert [np.unique(ids[t]).tolist() for t in (0, 10, 15, -1)] == [[0, 1], [0], [0, 2], [0, 1, 2]]
 
 

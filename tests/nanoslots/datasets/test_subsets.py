@@ -90,7 +90,19 @@ def test_a_model_is_not_scored_on_what_it_trained_on(coco_zips, short_lists, run
         evaluate.main(
             [
                 str(x)
-                for x in (folder, "--task", task, "--vit", encoder, "--overwrite", "--json", tmp_path / "r", *flags)
+                for x in (
+                    folder,
+                    "--task",
+                    task,
+                    "--vit",
+                    encoder,
+                    "--overwrite",
+                    "--json",
+                    tmp_path / "r",
+                    *flags,
+                    "--device",
+                    "cpu",
+                )
             ]
         )
         (report,) = json.loads((tmp_path / "r").read_text()).values()

@@ -44,5 +44,7 @@ def test_explain_takes_any_model(flags, run, encoder, tmp_path):
     vit = ["--encoder", encoder, "--height", 64, "--width", 64] if flags.startswith(("common", "dino")) else []
     folder = run("--model", *flags.split(), *vit, *["--heads", 2] * ("dino" in flags))
     Image.fromarray(SHAPES_RGB[0, :40]).save(tmp_path / "x.png")
-    predict.main([str(x) for x in (folder, tmp_path / "x.png", "--explain", "--out", tmp_path / "out")])
+    predict.main(
+        [str(x) for x in (folder, tmp_path / "x.png", "--explain", "--out", tmp_path / "out", "--device", "cpu")]
+    )
     assert np.std(Image.open(tmp_path / "out/x_explained.png")) > 20

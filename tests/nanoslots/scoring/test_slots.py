@@ -33,7 +33,7 @@ def test_an_object_that_is_missed_does_not_take_the_grounds_slot():
 
 def test_the_flag_saves_what_the_call_gives(tmp_path):
     run = str(ROOT / "checkpoints/shapes.pt")
-    flags = [run, "--val_samples", "2", "--save_slots", str(tmp_path / "slots.npz")]
+    flags = [run, "--device", "cpu", "--val_samples", "2", "--save_slots", str(tmp_path / "slots.npz")]
     evaluate.main(flags)
     assert_close(dict(np.load(tmp_path / "slots.npz")), vars(evaluate.slots(run, val_samples=2)))
     assert "exists already" in fails(evaluate.main, flags)
