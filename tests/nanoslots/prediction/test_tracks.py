@@ -77,6 +77,27 @@ def test_speed_is_for_one_frame_however_long_the_absence():
     assert thing.speed.tolist() == [0, 0.5]
 
 
+def test_speed_goes_halfway_to_each_new_move():
+    thing, speeds = tracks.Thing(), []
+    for time, column in enumerate([0.0, 4.0, 4.0, 4.0, 2.0]):  # it moves, stops, and turns back
+        thing.remember(torch.ones(1, 1), torch.tensor([[0, column]]), time)
+        speeds.append(thing.speed[1].item())
+    assert speeds == [0, 4, 2, 1, -0.5]
+
+
+@pytest.mark.parametrize("shots", [[1], [3], [2, 1, 2], [1, 2, 1]], ids=str)
+def test_only_a_shot_of_one_frame_is_a_photo(shots, encoder):
+    """The last frame of a longer shot is followed by a cut too."""
+    model = common_fate.Model(common_fate.Config(encoder, height=64, width=64)).eval()
+    photos = []
+    model.register_forward_pre_hook(lambda _, given: photos.append("photo" in given[0]))
+    looks = torch.eye(128)[:, None, None, None].expand(-1, 1, 4, 4, -1)  # no two shots have anything in common
+    samples = [{"features": looks[shot]} for shot, length in enumerate(shots) for _ in range(length)]
+    cuts = [bool(out["cut"]) for out in tracks.in_shots(model, samples)]
+    assert cuts == [t == length - 1 for length in shots for t in range(length)]
+    assert photos == [length == 1 for length in shots for _ in range(length)]
+
+
 def test_a_new_thing_takes_its_whole_piece_and_a_speck_is_no_thing():
     things, later = [], frame((6, 2, 1), (7, 20, 2))
     tracks.carry(things, frame((5, 2, 1)), 0)
