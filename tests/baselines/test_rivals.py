@@ -97,11 +97,29 @@ def test_impossible_settings_get_one_line(run, flags, cause):
     assert cause in fails(run, "--model", *flags.split())
 
 
-@pytest.mark.parametrize("module", [savi, steve, slate, dinosaur_resnet])
-def test_paper_has_no_addition_and_an_older_checkpoint_gets_none(module):
-    names = "head_start centre measure guide forget boxes colour palette hide waves spotlight".split()
-    for config in (module.Config(), *(module.preset("paper", data) for data in ("shapes", "movi_e", "coco"))):
-        assert not any(getattr(config, name, False) for name in names)
+ADDITIONS = {
+    savi: ["head_start", "centre", "measure", "guide", "forget", "boxes"],
+    steve: ["head_start", "centre", "colour", "palette", "hide"],
+    slate: ["head_start", "centre", "colour", "palette", "hide"],
+    dinosaur_resnet: ["head_start", "final_norm", "sample", "waves", "spotlight"],
+}
+
+
+@pytest.mark.parametrize("module", ADDITIONS)
+def test_paper_has_no_addition_and_an_older_checkpoint_gets_none(module, run, resnet50, tmp_path):
+    def in_use(config):
+        return [name for name in ADDITIONS[module] if getattr(config, name)]
+
+    assert not any(in_use(module.preset("paper", data)) for data in ("shapes", "movi_e", "coco"))
+    assert in_use(module.preset("quick", "toy"))  # so a setting that a checkpoint lacks must not come from its preset
+
+    off = [f"--{name}=0" if name in ("hide", "sample") else f"--no-{name}" for name in ADDITIONS[module]]
+    encoder = ["--encoder", resnet50] if module is dinosaur_resnet else []
+    folder = run("--model", module.__name__.removeprefix("baselines."), "--height", 32, "--width", 32, *encoder, *off)
+    saved = checkpoint.load(folder)
+    older = {name: x for name, x in saved["settings"].items() if name not in [*ADDITIONS[module], "module"]}
+    torch.save(saved | {"format": 1, "settings": older}, tmp_path / "older.pt")
+    assert not in_use(checkpoint.load_model(tmp_path / "older.pt")[0].config)
 
 
 @pytest.mark.parametrize(

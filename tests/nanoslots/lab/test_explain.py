@@ -7,6 +7,7 @@ from PIL import Image
 
 import predict
 from nanoslots import toy, visualize
+from nanoslots.lab import explain
 from tests.helpers.project import SHAPES
 
 SHAPES_RGB = toy.make_shapes(10**6)["rgb"]
@@ -37,14 +38,30 @@ def test_dinosaurs_last_round_is_its_masks(rows, run, encoder):
     assert not np.array_equal(first["all slots reconstruct"], first["the ViT's features"])
 
 
-@pytest.mark.parametrize(
-    "flags", ["slot_attention", "motok --space flow", "savi", "common_fate --regroup", "dinosaur --decoder transformer"]
-)
-def test_explain_takes_any_model(flags, run, encoder, tmp_path):
+OWN_PANEL = {
+    "slot_attention": "all slots draw",
+    "motok --space flow": "the slots' masks",  # it paints no picture
+    "savi": "the slots' masks",
+    "common_fate --regroup": "the embedding",
+    "dinosaur --decoder transformer": "all slots reconstruct",
+}
+
+
+@pytest.mark.parametrize("flags", OWN_PANEL)
+def test_explain_takes_any_model(flags, run, encoder, tmp_path, monkeypatch):
     vit = ["--encoder", encoder, "--height", 64, "--width", 64] if flags.startswith(("common", "dino")) else []
     folder = run("--model", *flags.split(), *vit, *["--heads", 2] * ("dino" in flags))
     Image.fromarray(SHAPES_RGB[0, :40]).save(tmp_path / "x.png")
-    predict.main(
-        [str(x) for x in (folder, tmp_path / "x.png", "--explain", "--out", tmp_path / "out", "--device", "cpu")]
-    )
-    assert np.std(Image.open(tmp_path / "out/x_explained.png")) > 20
+    drawn, sheet = [], explain.sheet
+    monkeypatch.setattr(explain, "sheet", lambda rows: drawn.append(rows) or sheet(rows))
+    predict.main([str(x) for x in (folder, tmp_path / "x.png", "--explain", "--out", tmp_path / "out", "--device=cpu")])
+
+    (rows,) = drawn
+    first, soft, *_ = rows.values()
+    shrunk = Image.fromarray(first["input"]).resize(SHAPES_RGB[0, :40].shape[1::-1])
+    assert np.abs(np.array(shrunk, int) - SHAPES_RGB[0, :40]).mean() < 3
+    assert not np.array_equal(first["the slots' masks"], first["input"]) and OWN_PANEL[flags] in first
+    assert soft and all(panel.any() for panel in soft.values())
+    # Titles alone would make a figure that is not blank, but a grey one.
+    figure = np.array(Image.open(tmp_path / "out/x_explained.png"))
+    assert np.array_equal(figure, sheet(rows)) and (np.ptp(figure, axis=2) > 10).mean() > 0.03

@@ -104,8 +104,12 @@ def test_hdr_is_named(tmp_path, capsys, curve):
 
 @pytest.mark.parametrize("ending", ["3gp", "m2ts"])
 def test_more_kinds_of_video(tmp_path, ending):
-    write_video(tmp_path / "x.mp4", RGB)
-    assert len(list(footage.frames((tmp_path / "x.mp4").rename(tmp_path / f"x.{ending}")))) == 12
+    """Two frames make a video under any ending. With one frame, or with damage, only the ending says so."""
+    kind = {"3gp": "3gp", "m2ts": "mpegts"}[ending]
+    whole, single = (encode(tmp_path / f"{count}.{ending}", range(0, 4 * count, 4), kind) for count in (6, 1))
+    (damaged := tmp_path / f"x.{ending}").write_bytes(b"no video")
+    assert list(footage.find(tmp_path, as_clips=True)) == [single, whole, damaged]
+    assert numbers(footage.frames(whole)) == list(range(6)) and numbers(footage.frames(single)) == [0]
 
 
 def test_a_headers_frame_count_is_only_a_hint(tmp_path, capfd):

@@ -11,7 +11,6 @@ import torch
 
 import train
 from nanoslots import prepare, records
-from nanoslots.training import flags
 from nanoslots.training.flags import read
 from tests.helpers.commands import fails, scores
 
@@ -63,7 +62,19 @@ def test_every_preset_of_every_data_set_passes_its_own_flags(model):
     assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features
 
 
-def test_quick_is_the_default_on_a_gpu_too(monkeypatch):
+def test_quick_is_the_default_on_a_gpu_too(monkeypatch, tmp_path, capsys):
+    class Reached(Exception):
+        pass
+
+    def stop(settings, *_):
+        raise Reached(settings)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(train, "pick_device", lambda _: torch.device("cuda"))
-    ((settings, _),) = flags.read(train.make_parser, train.read_flags, train.MODELS, ["--data", "movi_e"])
+    monkeypatch.setattr(train, "make_model", stop)  # before anything is put on the card
+    with pytest.raises(Reached) as reached:
+        train.fit(data="movi_e", data_url="http://127.0.0.1:9", precision="float32", out=tmp_path)
+    (settings,) = reached.value.args
+    assert "device cuda" in capsys.readouterr().out
     assert (settings["preset"], settings["train_samples"]) == ("quick", 190)
+    assert settings["steps"] == train.MODELS["motok"].preset("quick", "movi_e").steps
