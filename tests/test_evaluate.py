@@ -19,24 +19,8 @@ def test_every_task_on_another_data_set(coco, voc, run, encoder, tmp_path, model
     out = run("--model", model, "--data", "coco", "--data_dir", coco, *["--encoder", encoder] * (model == "dinosaur"))
 
     def report(*flags):
-        evaluate.main(
-            [
-                str(x)
-                for x in (
-                    out,
-                    "--vit",
-                    encoder,
-                    "--overwrite",
-                    "--json",
-                    tmp_path / "r.json",
-                    "--slots",
-                    9,
-                    *flags,
-                    "--device",
-                    "cpu",
-                )
-            ]
-        )
+        given = [out, "--vit", encoder, "--slots", 9, "--device", "cpu", *flags]
+        evaluate.main([str(x) for x in (*given, "--overwrite", "--json", tmp_path / "r.json")])
         return json.loads((tmp_path / "r.json").read_text())
 
     found = report("--data", "voc", "--data_dir", voc)["discovery"]

@@ -137,20 +137,8 @@ def test_a_part_of_a_video_keeps_its_size_and_speed(tmp_path):
 def test_clips_makes_an_image_model_track_each_folder(tmp_path, run):
     for name in ("a/1", "a/2", "b/1"):
         picture(tmp_path / f"in/{name}.png")
-    predict.main(
-        [
-            str(x)
-            for x in (
-                run("--model", "slot_attention"),
-                tmp_path / "in",
-                "--clips",
-                "--out",
-                tmp_path / "o",
-                "--device",
-                "cpu",
-            )
-        ]
-    )
+    trained = run("--model", "slot_attention")
+    predict.main([str(x) for x in (trained, tmp_path / "in", "--clips", "--out", tmp_path / "o", "--device", "cpu")])
     assert [len(list((tmp_path / "o" / name).iterdir())) for name in "ab"] == [2, 1]
 
 

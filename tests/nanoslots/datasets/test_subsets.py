@@ -87,24 +87,8 @@ def test_a_users_own_folder_that_lacks_a_photo_is_left_as_it_is(coco_zips, serve
 @pytest.mark.parametrize("task", ["discovery", "localization", "segmentation"])
 def test_a_model_is_not_scored_on_what_it_trained_on(coco_zips, short_lists, run, encoder, tmp_path, task):
     def protocol(folder, *flags):
-        evaluate.main(
-            [
-                str(x)
-                for x in (
-                    folder,
-                    "--task",
-                    task,
-                    "--vit",
-                    encoder,
-                    "--overwrite",
-                    "--json",
-                    tmp_path / "r",
-                    *flags,
-                    "--device",
-                    "cpu",
-                )
-            ]
-        )
+        given = [folder, "--task", task, "--vit", encoder, "--device", "cpu", *flags]
+        evaluate.main([str(x) for x in (*given, "--overwrite", "--json", tmp_path / "r")])
         (report,) = json.loads((tmp_path / "r").read_text()).values()
         return report["protocol"]["samples"], [cause[:8] for cause in report["protocol"]["left_out"]]
 
