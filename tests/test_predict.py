@@ -16,7 +16,7 @@ from pytest import approx
 import predict
 from additions import motok_plus
 from nanoslots import checkpoint, toy
-from nanoslots.media import footage
+from nanoslots.media import frames
 from nanoslots.prediction import objects
 from tests.helpers.commands import fails, scores, segment
 from tests.helpers.pictures import picture
@@ -79,7 +79,7 @@ def test_an_mp4_goes_through_training_and_prediction(tmp_path, run):
     (tmp_path / "in").mkdir()
     rgb = toy.make_clip(0)["rgb"]
     write_video(tmp_path / "in/My clip.MP4", rgb)
-    assert abs(np.stack(list(footage.frames(tmp_path / "in/My clip.MP4"))) - rgb.astype(int)).mean() < 20  # lossy
+    assert abs(np.stack(list(frames.read(tmp_path / "in/My clip.MP4"))) - rgb.astype(int)).mean() < 20  # lossy
     picture(tmp_path / "in/still/1.png")  # a clip of one frame
     out = run("--data", "folder", "--data_dir", tmp_path / "in", "--height", 32, "--width", 32)
     assert "no score" in scores(out)["note"] and (out / "motion.png").exists()
@@ -124,13 +124,13 @@ def test_find_picks_the_checkpoint_that_suits(monkeypatch):
 def test_a_part_of_a_video_keeps_its_size_and_speed(tmp_path):
     write_video(tmp_path / "c.mp4", RGB[:, :40])  # 10 frames a second
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--stride", 2, "--start", 0.3, "--end", 1, "--save_slots")
-    frames = np.stack(list(footage.frames(tmp_path / "c.mp4")))
+    frames = np.stack(list(frames.read(tmp_path / "c.mp4")))
     expected, saved = predict.find(frames[3:10:2], SHIPPED, "cpu"), np.load(tmp_path / "out/c_slots.npz")
     assert np.array_equal([Image.open(p) for p in sorted((tmp_path / "out/c").iterdir())], expected.ids)
     assert np.array_equal(saved["slots"], expected.slots) and np.array_equal(saved["boxes"], expected.boxes)
     for name in ("c_overlay.mp4", "c_overlay.gif"):
-        assert np.shape(list(footage.frames(tmp_path / "out" / name))) == (4, 40, 64, 3)
-        assert footage.frame_rate(tmp_path / "out" / name) == approx(5)
+        assert np.shape(list(frames.read(tmp_path / "out" / name))) == (4, 40, 64, 3)
+        assert frames.frame_rate(tmp_path / "out" / name) == approx(5)
     assert "from --start to --end" in fails(segment, tmp_path / "c.mp4", "--out", tmp_path, "--start", 9)
 
 
@@ -157,7 +157,7 @@ def test_start_and_end_are_the_files_own_times(tmp_path, ending):
         first.save(path, save_all=True, append_images=rest, duration=[*(10 * np.diff(times)).tolist(), 100])
     else:
         encode(path, times, {"ts": "mpegts"}.get(ending, ending))
-    assert numbers(objects.Part(start=2, end=3).frames(path, [])) == [3, 4, 5]
+    assert numbers(objects.FrameRange(start=2, end=3).frames(path, [])) == [3, 4, 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid such names")

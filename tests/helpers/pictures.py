@@ -11,7 +11,7 @@ from nanoslots.datasets import folders
 def loaded(name, split, root, cache_dir, limit=None, size=(32, 32), names=(), motion="none", url=None, left_out=None):
     """A data set's clips. The list `left_out` gets the causes."""
     source = prepare.Source(name, str(root), url or "http://127.0.0.1:9", str(cache_dir))
-    clips = prepare.load(source, prepare.Wanted(split, limit, list(names), size, motion))
+    clips = prepare.load(source, prepare.DataRequest(split, limit, list(names), size, motion))
     if left_out is not None:
         left_out += source.left_out
     return clips

@@ -7,12 +7,12 @@ import cv2
 import numpy as np
 
 from nanoslots import toy
-from nanoslots.media import footage
+from nanoslots.media import frames
 
 
 def read_greys(path):
     """Each frame's number, its time in tenths, and which frame it really is."""
-    return [(n, round(10 * time), round(frame[24:].mean() / 8)) for n, time, frame in footage.timed_frames(path)]
+    return [(n, round(10 * time), round(frame[24:].mean() / 8)) for n, time, frame in frames.timed_frames(path)]
 
 
 WHOLE = [(t, t, t) for t in range(30)]

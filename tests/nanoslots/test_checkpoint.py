@@ -21,7 +21,7 @@ def test_another_number_of_slots_keeps_the_learned_ones(slots):
 
 def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
     model, settings = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
-    assert "background" not in settings and interface.options(model) == interface.Options(
+    assert "background" not in settings and after_training.of(model) == interface.Options(
         motion="flow", draws_frames=True
     )
     assert checkpoint.load_model(ROOT / "tests/format1/toy.pt", refine=64)[0].config.refine == 64

@@ -7,7 +7,7 @@ from PIL import Image
 from pytest import approx
 
 from nanoslots import checkpoint, prepare, visualize
-from nanoslots.media import footage
+from nanoslots.media import frames
 from nanoslots.prediction import writer
 from tests.helpers.project import ROOT
 from tests.helpers.videos import RGB
@@ -16,7 +16,7 @@ from tests.helpers.videos import RGB
 @pytest.mark.parametrize("rate", [24, 29.97, 120])
 def test_a_gif_lasts_as_long_as_its_clip(tmp_path, rate):
     visualize.write_gif(tmp_path / "x.gif", RGB[np.arange(60) % 12, :8, :8], rate)
-    assert Image.open(tmp_path / "x.gif").n_frames / footage.frame_rate(tmp_path / "x.gif") == approx(
+    assert Image.open(tmp_path / "x.gif").n_frames / frames.frame_rate(tmp_path / "x.gif") == approx(
         60 / rate, abs=0.02
     )
 
@@ -31,7 +31,7 @@ def test_the_background_is_drawn_plain_and_objects_are_boxed():
 def test_streamed_gif_reads_back(tmp_path):
     frames = [np.full((8, 9, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 255, 0), (0, 0, 255)]]
     visualize.write_gif(tmp_path / "x.gif", iter(frames))
-    assert np.array_equal(list(footage.frames(tmp_path / "x.gif")), frames)
+    assert np.array_equal(list(frames.read(tmp_path / "x.gif")), frames)
 
 
 def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):

@@ -30,7 +30,7 @@ def test_stuff_classes_keep_their_numbers_in_a_palette_too(coco, tmp_path, palet
     ids = np.tile(np.uint8([0, 96, 255]).repeat(20), (40, 1))
     for i in range(3):
         id_map(coco / f"stuffthingmaps/val2017/{i}.png", ids, palette)
-    clips = prepare.load(source("coco_stuff", coco, tmp_path), prepare.Wanted("val", None, [], (32, 32)))
+    clips = prepare.load(source("coco_stuff", coco, tmp_path), prepare.DataRequest("val", None, [], (32, 32)))
     assert data.read(clips[0], "classes")[0].tolist() == ids.tolist()
 
 

@@ -25,7 +25,7 @@ SAME = {
 def test_each_form_of_the_same_clips_is_the_same_data(form, tmp_path):
     stored = arrays.store(SAME[form](CLIPS), "train", tmp_path)
     assert stored == arrays.store(CLIPS, "train", tmp_path) != arrays.store(CLIPS.flip(0), "train", tmp_path)
-    clips = prepare.load(prepare.Source("npy", str(stored.folder)), prepare.Wanted("train", None, [], (24, 32)))
+    clips = prepare.load(prepare.Source("npy", str(stored.folder)), prepare.DataRequest("train", None, [], (24, 32)))
     assert_close(torch.stack([data.read(clip, "video") for clip in clips]), CLIPS)
 
 

@@ -48,7 +48,7 @@ def coco_zips(tmp_path, server):
 
 
 def whole_split(source, split):
-    return prepare.load(source, prepare.Wanted(split, None, [], (32, 32), any_shape=True))
+    return prepare.load(source, prepare.DataRequest(split, None, [], (32, 32), any_shape=True))
 
 
 def test_the_lists_are_the_samples_behind_our_figures(samples):

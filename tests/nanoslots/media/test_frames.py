@@ -8,7 +8,7 @@ from PIL import Image
 
 from nanoslots import toy, visualize
 from nanoslots.datasets import folders
-from nanoslots.media import footage
+from nanoslots.media import frames
 from tests.helpers.commands import fails, score_folder, segment
 from tests.helpers.pictures import TWO_BOXES, labelled_clip, picture
 from tests.helpers.videos import RGB, WHOLE, read_greys, write_video
@@ -18,7 +18,7 @@ def test_a_tiff_of_several_pages_is_a_clip_unless_one_is_a_thumbnail(tmp_path):
     first, *rest = (Image.new("L", (8, 32), 8 * t) for t in range(3))
     first.save(tmp_path / "stack.tif", save_all=True, append_images=rest)
     first.save(tmp_path / "photo.tif", save_all=True, append_images=[first.resize((2, 8))])
-    assert read_greys(tmp_path / "stack.tif") == WHOLE[:3] and footage.is_photo(tmp_path / "photo.tif")
+    assert read_greys(tmp_path / "stack.tif") == WHOLE[:3] and frames.is_photo(tmp_path / "photo.tif")
 
 
 def test_a_folder_that_mixes_series_is_no_clip(tmp_path, run):
@@ -35,7 +35,7 @@ def test_clips_whose_folders_have_one_name_go_by_their_parents(tmp_path):
     assert (tmp_path / "out/b/00001.png").exists()
     assert score_folder(tmp_path, "--predictions", tmp_path / "out")["protocol"]["samples"] == 2
     (tmp_path / "c/img1").mkdir(parents=True)
-    assert list(footage.clip_names([tmp_path / "c/img1"]).values()) == ["c"]
+    assert list(frames.clip_names([tmp_path / "c/img1"]).values()) == ["c"]
 
 
 def test_a_gif_cut_anywhere_is_read_or_named(tmp_path):
@@ -44,7 +44,7 @@ def test_a_gif_cut_anywhere_is_read_or_named(tmp_path):
     for size in range(0, len(content), 3):
         (tmp_path / "cut.gif").write_bytes(content[:size])
         try:
-            assert list(footage.frames(tmp_path / "cut.gif"))
+            assert list(frames.read(tmp_path / "cut.gif"))
         except ValueError as error:
             assert "cut.gif" in str(error)
 
@@ -61,12 +61,12 @@ def test_size_limits(tmp_path, run, monkeypatch):
 def test_frames_named_by_their_second_are_in_order(tmp_path, names):
     for name in names.split():
         (tmp_path / f"{name}.png").touch()
-    assert [path.stem for path in footage.listing(tmp_path)] == names.split()
+    assert [path.stem for path in frames.listing(tmp_path)] == names.split()
 
 
 @pytest.mark.parametrize("ending", ["webp", "png"])
 def test_animations_are_clips(tmp_path, ending):
     first, *rest = map(Image.fromarray, RGB[:3])
     first.save(path := tmp_path / f"x.{ending}", save_all=True, append_images=rest, lossless=True, duration=50)
-    assert list(footage.find(tmp_path, as_clips=True)) == [path] and footage.frame_rate(path) == 20
-    assert np.array_equal(list(footage.frames(path)), RGB[:3])
+    assert list(frames.find(tmp_path, as_clips=True)) == [path] and frames.frame_rate(path) == 20
+    assert np.array_equal(list(frames.read(path)), RGB[:3])

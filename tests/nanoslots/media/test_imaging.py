@@ -7,7 +7,7 @@ from PIL import Image
 
 import data
 from nanoslots import prepare
-from nanoslots.media import imaging, mask_rule
+from nanoslots.media import imaging, read_masks
 from tests.helpers.pictures import loaded, picture
 
 
@@ -36,7 +36,7 @@ def test_ten_bits_a_colour_in_sixteen(tmp_path, ending):
     cv2.imwrite(str(file := tmp_path / f"x.{ending}"), rgb[..., ::-1] * 257)
     assert np.array_equal(imaging.read_photo(file), rgb)
     cv2.imwrite(str(file), rgb * 4)
-    for read in (imaging.read_photo, mask_rule.read):
+    for read in (imaging.read_photo, read_masks.read):
         with pytest.raises(ValueError, match=f"x.{ending}: it has 16 bits"):
             read(file)
 

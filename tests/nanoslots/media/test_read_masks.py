@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 
 import metrics
-from nanoslots.media import mask_rule
-from nanoslots.media.mask_rule import Rule
+from nanoslots.media import read_masks
+from nanoslots.media.read_masks import Rule
 from tests.helpers.pictures import COLOURS, DISC, TWO, X, Y, grey, truth_of
 
 
-def ids_of(tmp_path, *images, rule=mask_rule.GUESS, ending="png"):
+def ids_of(tmp_path, *images, rule=read_masks.GUESS, ending="png"):
     files = [tmp_path / f"{t}.{ending}" for t in range(len(images))]
     for image, file in zip(images, files, strict=True):
         image.save(file)
-    return np.stack(list(mask_rule.ids(lambda: map(mask_rule.read, files), files[0], rule)))
+    return np.stack(list(read_masks.ids(lambda: map(read_masks.read, files), files[0], rule)))
 
 
 def same_objects(ids, truth):

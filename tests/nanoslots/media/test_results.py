@@ -4,10 +4,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import predict
 from nanoslots import toy, visualize
-from nanoslots.media import footage, results
+from nanoslots.media import frames, results
 from tests.helpers.commands import contents, fails, segment
 from tests.helpers.pictures import picture
 from tests.helpers.project import ROOT, SHIPPED
@@ -94,8 +96,7 @@ def test_a_long_name_and_a_wide_frame_lose_nothing(tmp_path):
     picture(tmp_path / "wide/0.png", 8, 9000)
     assert "y" * 300 in fails(segment, long, tmp_path / ("y" * 300), tmp_path / "wide", "--out", tmp_path / "out")
     assert (
-        len(contents(tmp_path / "out")) == 5
-        and next(footage.frames(tmp_path / "out/wide_overlay.mp4")).shape[1] == 4096
+        len(contents(tmp_path / "out")) == 5 and next(frames.read(tmp_path / "out/wide_overlay.mp4")).shape[1] == 4096
     )
 
 
@@ -108,7 +109,7 @@ def test_results_are_not_taken_for_inputs(tmp_path):
     write_video(tmp_path / "d/v.mp4", RGB[:2])
     for _ in range(2):
         segment(tmp_path / "d", "--out", tmp_path / "d", "--cutouts", "--tokens", "--explain")
-    inputs = [path.name for path in footage.find(tmp_path / "d", as_clips=False)]
+    inputs = [path.name for path in frames.find(tmp_path / "d", as_clips=False)]
     assert inputs == ["cat.jpg", "cat.png", "cat_overlay.jpg", "v.mp4"]
 
 
@@ -139,3 +140,34 @@ def test_a_folder_with_anything_of_the_users_in_it_is_kept(tmp_path, own, beside
     for _ in range(2):  # the second replaces the first's result
         segment(tmp_path / "a.gif", "--out", tmp_path / "out", "--overwrite")
     assert mine.exists() and (tmp_path / "out/a_2/00001.png").exists() and not (tmp_path / "out/a_3").exists()
+
+
+def overwriting(source, out):
+    predict.main(["checkpoints/shapes.pt", str(source), "--out", str(out), "--overwrite", "--device", "cpu"])
+
+
+@pytest.mark.parametrize("theirs", ["shot/render.png", "shot/00000.png", "shot_cutouts/cat.png", "shot_overlay.gif"])
+def test_overwrite_spares_a_users_pictures_under_a_results_name(tmp_path, theirs):
+    frames = [picture(tmp_path / "frame.png", seed=seed) for seed in range(2)]
+    frames[0].save(tmp_path / "shot.gif", save_all=True, append_images=frames[1:])
+    picture(tmp_path / "out" / theirs)
+    before = (tmp_path / "out" / theirs).read_bytes()
+    overwriting(tmp_path / "shot.gif", tmp_path / "out")
+    assert (tmp_path / "out" / theirs).read_bytes() == before
+    assert len(list(tmp_path.glob("out/shot_2/*.png"))) == 2
+
+
+def test_overwrite_replaces_our_id_map_and_not_a_photo_of_that_name(tmp_path):
+    picture(tmp_path / "x.jpg")
+    picture(tmp_path / "out" / "x.png")
+    for _ in range(2):
+        overwriting(tmp_path / "x.jpg", tmp_path / "out")
+    assert {file.name: results.is_id_map(file) for file in tmp_path.glob("out/*.png")} == {
+        "x.png": False,
+        "x_2.png": True,
+    }
+
+
+def test_an_id_map_of_16_bits_is_known_as_ours(tmp_path):
+    results.save_ids(np.array([[0, 300]]), tmp_path / "ids.png")
+    assert results.is_ours(tmp_path)

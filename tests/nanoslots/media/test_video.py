@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from nanoslots.media import footage, video
+from nanoslots.media import frames, video
 from nanoslots.prediction import objects
 from tests.helpers.commands import segment
 from tests.helpers.videos import RGB, WHOLE, encode, numbers, read_greys, write_video
@@ -45,10 +45,10 @@ def test_any_container_and_any_ending(tmp_path, capsys, name, kind):
     (tmp_path / "notes.txt").write_text("FFmpeg would play this.\n" * 999)
     assert (
         read_greys(path) == WHOLE
-        and list(footage.find(tmp_path, as_clips=True)) == [path]
+        and list(frames.find(tmp_path, as_clips=True)) == [path]
         and not capsys.readouterr().err
     )
-    list(objects.Part(start=1, end=2).frames(path, taken := []))
+    list(objects.FrameRange(start=1, end=2).frames(path, taken := []))
     assert [number for number, _ in taken] == list(range(10, 20))
 
 
@@ -64,14 +64,14 @@ def test_a_frame_that_is_shown_for_longer_is_no_loss(tmp_path, capsys):
 
 @pytest.mark.parametrize("turns, mirrored", list(product(range(4), [False, True])))
 def test_every_display_matrix(tmp_path, turns, mirrored):
-    stored = next(footage.frames(path := greys(tmp_path / "x.mp4", 2)))
+    stored = next(frames.read(path := greys(tmp_path / "x.mp4", 2)))
     shown = np.rot90(stored[:, ::-1] if mirrored else stored, -turns)
     # The file's matrix takes a row (x, y) to its place on the screen, where y points down.
     (a, b), (c, d) = np.diag([-1 if mirrored else 1, 1]) @ np.linalg.matrix_power([[0, 1], [-1, 0]], turns) << 16
     content, at = bytearray(path.read_bytes()), path.read_bytes().index(b"tkhd") + 44
     content[at : at + 20] = struct.pack(">5i", a, b, 0, c, d)
     path.write_bytes(content)
-    assert np.array_equal(next(footage.frames(path)), shown)
+    assert np.array_equal(next(frames.read(path)), shown)
 
 
 def test_lost_frames_are_named_and_the_others_keep_their_numbers(tmp_path, capsys):
@@ -108,8 +108,8 @@ def test_more_kinds_of_video(tmp_path, ending):
     kind = {"3gp": "3gp", "m2ts": "mpegts"}[ending]
     whole, single = (encode(tmp_path / f"{count}.{ending}", range(0, 4 * count, 4), kind) for count in (6, 1))
     (damaged := tmp_path / f"x.{ending}").write_bytes(b"no video")
-    assert list(footage.find(tmp_path, as_clips=True)) == [single, whole, damaged]
-    assert numbers(footage.frames(whole)) == list(range(6)) and numbers(footage.frames(single)) == [0]
+    assert list(frames.find(tmp_path, as_clips=True)) == [single, whole, damaged]
+    assert numbers(frames.read(whole)) == list(range(6)) and numbers(frames.read(single)) == [0]
 
 
 def test_a_headers_frame_count_is_only_a_hint(tmp_path, capfd):
@@ -119,20 +119,20 @@ def test_a_headers_frame_count_is_only_a_hint(tmp_path, capfd):
     content[at : at + 4] = (50_000).to_bytes(4, "little")
     path.write_bytes(content)
     assert cv2.VideoCapture(str(path)).get(cv2.CAP_PROP_FRAME_COUNT) == 50_000
-    assert len(list(footage.frames(path, limit=12))) == 12 and "damaged" not in capfd.readouterr().err
+    assert len(list(frames.read(path, limit=12))) == 12 and "damaged" not in capfd.readouterr().err
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):
     write_video(path := tmp_path / "x.mp4", RGB[:2, :40])
-    flat, content = next(footage.frames(path)), bytearray(path.read_bytes())
+    flat, content = next(frames.read(path)), bytearray(path.read_bytes())
     at = content.index(b"tkhd") + 44  # the track's matrix, here set to a quarter turn clockwise
     content[at : at + 20] = np.array([0, 65536, 0, -65536, 0], ">i4").tobytes()
     path.write_bytes(content)
-    assert np.array_equal(next(footage.frames(path)), np.rot90(flat, -1))
+    assert np.array_equal(next(frames.read(path)), np.rot90(flat, -1))
 
 
 def test_interlaced_and_anamorphic_video(tmp_path):
-    frames = list(footage.frames(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
+    frames = list(frames.read(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
     assert numbers(frames) == [0, 1, 2] and frames[0].shape == (32, 64, 3)
 
 
@@ -143,4 +143,4 @@ def test_a_written_video_is_read_even_with_a_latin_1_tag(tmp_path):
             append(np.full((32, 48, 3), 20 * (t + 1), np.uint8))
     assert b"VideoHandler" in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
-    assert numbers(footage.frames(path)) == [0, 1, 2]
+    assert numbers(frames.read(path)) == [0, 1, 2]

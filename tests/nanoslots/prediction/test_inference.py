@@ -26,7 +26,7 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
         streamed = np.stack([maps["masks"] for _, maps in objects.track(model, RGB[:8])])
     assert sum(calls) == 3 and len(np.unique(streamed)) > 1
     for _ in range(2):
-        ids = torch.stack([inference.harden(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
+        ids = torch.stack([inference.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         assert (ids.numpy() == streamed).mean() > 0.98
         assert features.attach(model, [clip], ["features"], None, tmp_path)
 
@@ -46,7 +46,7 @@ def test_refine_moves_an_outline_onto_the_edge():
     truth = torch.from_numpy((y > 19) & (y < 45) & (abs(x - 30) < y - 15) & (abs(x - 30) < 19)).long()
     coarse = F.avg_pool2d(F.one_hot(truth).movedim(2, 0).float(), 8)
     refined = inference.refine(coarse, 0.8 * truth.expand(3, -1, -1))
-    errors = [(inference.harden(masks, (64, 64)) != truth).sum() for masks in (coarse, refined)]
+    errors = [(inference.to_ids(masks, (64, 64)) != truth).sum() for masks in (coarse, refined)]
     assert errors[0] > 30 and errors[1] == 0
     assert_close(refined.sum(0), torch.ones(64, 64))
 
@@ -85,9 +85,9 @@ def test_slots_keep_their_numbers_from_frame_to_frame():
 def test_harden_in_strips_equals_one_resize():
     masks = torch.rand(4, 5, 7, dtype=torch.float64)
     whole = torch.nn.functional.interpolate(masks[None], (30, 1100), mode="bilinear")[0].argmax(0)
-    assert torch.equal(inference.harden(masks, (30, 1100)), whole)
+    assert torch.equal(inference.to_ids(masks, (30, 1100)), whole)
 
 
 def test_soft_masks_are_resized_before_the_argmax():
     masks = torch.tensor([[[1.0, 0.4]], [[0.0, 0.6]]])
-    assert inference.harden(masks, (1, 8)).tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]
+    assert inference.to_ids(masks, (1, 8)).tolist() == [[0, 0, 0, 0, 0, 1, 1, 1]]
