@@ -267,7 +267,8 @@ def open_array(path: Path, frames: int | None = None) -> np.ndarray:
     channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
     last_axis = array.shape[3:] or (1,)
     if array.ndim < 3 or not array.size or last_axis != (channels,) or frames not in (None, len(array)):
-        raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels})")
+        cure = "; of one-hot masks, take the argmax" if channels == 1 else ""
+        raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels}){cure}")
     if path.stem == "rgb" and array.dtype != np.uint8:
         raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
     return array

@@ -51,9 +51,10 @@ class FromClone(SourceFileLoader):
         return spec
 
     def get_code(self, name: str) -> CodeType:
-        plain = name.removeprefix("nanoslots.")
-        alias = f"import sys, {plain}; sys.modules[__name__] = {plain}"
-        return compile(alias if self.has_plain_names else packaged(self.get_source(name) or ""), self.path, "exec")
+        if self.has_plain_names:  # a module that puts the plain one in its own place
+            plain = name.removeprefix("nanoslots.")
+            return compile(f"import sys, {plain}; sys.modules[__name__] = {plain}", self.path, "exec")
+        return compile(packaged(self.get_source(name) or ""), self.path, "exec")
 
 
 if not IS_INSTALLED:

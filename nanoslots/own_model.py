@@ -1,10 +1,10 @@
 """A user's own nn.Module as one of the project's models. All that it must do is to give a "loss" and "masks"."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -31,14 +31,27 @@ class Config(Recipe):
     slow_lr: float = 1.0  # with muon: a factor on the learning rate of the module's `slow_parts`
 
 
+def fits(name: str, value: Any) -> bool:
+    """Can the setting of this name have this value? A user's `clip` may name an encoder, and `optimizer` be "sgd"."""
+    kind = get_type_hints(Config)[name]
+    if get_args(kind):
+        return value in get_args(kind)
+    return isinstance(value, (int, float) if kind is float else kind)
+
+
 def asked_by(module: nn.Module, keywords: Settings) -> Settings:
-    """The loop's settings in the module's own `config`. That is only read."""
+    """The loop's settings in the module's own `config`. That is only read, and `keywords` go before it."""
     own: Any = getattr(module, "config", None)
-    asked = {name: x for name, x in vars(own).items() if hasattr(Config, name)} if is_dataclass(own) else {}
+    if isinstance(own, Mapping):
+        own = SimpleNamespace(**own)
+    asked = {name: getattr(own, name) for name in vars(Config()) if getattr(own, name, None) is not None}
     if ("height" in asked) != ("width" in asked):  # alone, that is a size of the network
         asked = {name: x for name, x in asked.items() if name not in ("height", "width")}
-    if "steps" in asked.keys() - keywords.keys() and not asked.keys() & {"lr", "batch_size"}:
-        raise InputError("the module's config.steps may or may not be the length of the run; give fit its own steps=")
+
+    for name in sorted(asked.keys() - keywords.keys()):
+        is_alone = name == "steps" and not asked.keys() & {"lr", "batch_size"}  # it may count slot iterations
+        if is_alone or not fits(name, asked[name]):
+            raise InputError(f"the module's config.{name} may mean something else to fit; give fit its own {name}=")
 
     # A bare MoTok() would train for days. If any of its schedule was set, only the paper's two lengths are left out.
     for paper in PAPERS:
@@ -48,7 +61,7 @@ def asked_by(module: nn.Module, keywords: Settings) -> Settings:
             for name in untouched:
                 if untouched == schedule or name in ("steps", "warmup"):
                     del asked[name]
-    return asked
+    return {name: x for name, x in asked.items() if fits(name, x)}
 
 
 def config_for(module: nn.Module, shape: tuple[int, ...] | None, keywords: Settings) -> Config:
@@ -102,11 +115,11 @@ class Adapter(nn.Module):
         """One pass on random frames, so that a mistake shows before any data is read. Returns the number of slots."""
         c, device = self.config, next(self.parameters()).device
         B, T = 2, c.frames if self.temporal else 1
-        channels = {"video": [3], "flow": [2], "depth": [1]}
+        channels = {"video": 3, "flow": 2, "depth": 1}
         batch = {name: torch.zeros(B, T, c.height, c.width, dtype=torch.int32) for name in self.needs}
         noise = torch.Generator().manual_seed(0)
         for name in channels.keys() & batch.keys():
-            batch[name] = torch.rand(B, T, *channels[name], c.height, c.width, generator=noise)
+            batch[name] = torch.rand(B, T, channels[name], c.height, c.width, generator=noise)
         holds = "a batch is a dict of " + ", ".join(f"'{name}' {tuple(x.shape)}" for name, x in batch.items())
         try:
             with evaluating(self):
@@ -124,16 +137,15 @@ class Adapter(nn.Module):
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> Output:
         B, T, _, H, W = batch["video"].shape
         batch = {name: x.contiguous() for name, x in batch.items()}
-        if (
-            "motion" in self.needs and "motion" not in batch and not self.takes_state
-        ):  # in scoring, nothing is said to move
-            batch["motion"] = batch["video"].new_zeros(B, T, H, W, dtype=torch.int32)
+        if "motion" in self.needs and not self.takes_state:  # in scoring, nothing is said to move
+            batch.setdefault("motion", batch["video"].new_zeros(B, T, H, W, dtype=torch.int32))
         out = self.own_module(batch, state=state) if self.takes_state else self.own_module(batch)
 
         if not isinstance(out, dict) or "masks" not in out or (self.training and "loss" not in out):
             got = f"the keys {list(out)}" if isinstance(out, dict) else f"a {type(out).__name__}"
             raise InputError(f"the model must return a dict with 'loss' and 'masks', but gave {got}")
-        if self.training and not is_loss(out["loss"]):
+        loss = out.get("loss")
+        if self.training and not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise InputError("the model's 'loss' must be a tensor of one number that has a gradient, such as a mean()")
 
         masks = by_frame(out["masks"], "masks", "K, h, w", B, T)
@@ -157,10 +169,6 @@ class Adapter(nn.Module):
         return picture
 
 
-def is_loss(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.numel() == 1 and x.requires_grad
-
-
 def by_frame(x: Any, name: str, axes: str, B: int, T: int) -> Tensor:
     """With the axes B and T first. A model of images may have joined the two."""
     count = len(axes.split())
@@ -175,7 +183,8 @@ def as_model(module: Any, source: Any, **sizes: Any) -> Any:
     if all(hasattr(module, name) for name in ("config", "needs", "temporal")):
         return module
     shape = source.samples.shape if hasattr(source, "samples") else None
-    return Adapter(module, replace(config_for(module, shape, {"steps": 0}), **sizes))
+    config = config_for(module, shape, vars(Config()))  # it is not trained here, so no setting is in doubt
+    return Adapter(module, replace(config, **sizes))
 
 
 def as_entry(model: Any, shape: tuple[int, ...] | None, keywords: Settings) -> Any:
@@ -199,7 +208,8 @@ def as_entry(model: Any, shape: tuple[int, ...] | None, keywords: Settings) -> A
         return Adapter(made, config)
 
     entry = SimpleNamespace(__name__="own_model", Config=Config, preset=lambda *_: config, Model=build)
-    entry.name, entry.fingerprint = type(module).__name__, fingerprint(module) if is_function else ""
+    entry.name = type(module).__name__
+    entry.fingerprint = fingerprint(module) if is_function else ""
     return entry
 
 

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from data import Clip
 from nanoslots import cache, interface, toy
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, tri_pd_kitti
-from nanoslots.datasets.source import WHERE, DataRequest, Source
+from nanoslots.datasets.source import DataRequest, Source
 from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
-from nanoslots.media import frames, imaging
+from nanoslots.media import imaging
 
 Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
 
@@ -66,8 +63,9 @@ def check_data_dir(given: Settings, settings: Settings) -> None:
 
 def source_of(data: Any, split: str, **flags: Any) -> Source:
     """One of our names, or a user's own samples for this split, with the flags of a Source."""
-    for name in flags.keys() - vars(Source()).keys():
-        raise InputError(f"{name} is not a flag of the data, such as val_samples or cache_dir")
+    unknown = flags.keys() - vars(Source()).keys()
+    if unknown:
+        raise InputError(f"{min(unknown)} is not a flag of the data, such as val_samples or cache_dir")
     if not isinstance(data, str):
         flags = {"mask_exact": True} | flags
         return own_samples.OwnSource("npy", samples=own_samples.Samples(data), split=split, **flags)
@@ -89,27 +87,19 @@ def wanted_by(model: Model, source: Source, split: str) -> DataRequest:
     return replace(wanted, limit=source.val_samples, temporal=temporal, any_shape=any_shape)
 
 
-def plain_photo(path: Path, cache_dir: Path) -> Path:
-    """data.py takes 8 bits without transparency. Any other photo is converted, once."""
-    with imaging.opened(path) as image:
-        if image.format == "JPEG" or path.is_relative_to(cache_dir):
-            return path
-    copy = cache_dir / "footage" / f"{cache.key(path, frames.VERSION)}.png"
-    if not copy.exists():
-        with cache.atomic(copy) as draft:
-            Image.fromarray(imaging.read_photo(path)).save(draft, compress_level=1)
-    return copy
-
-
 def load(source: Source, wanted: DataRequest) -> Any:
-    cache.sweep(source.cache, depth=3)
+    cache_dir = source.cache
+    cache.sweep(cache_dir, depth=3)
     if isinstance(source, own_samples.OwnSource):
         return own_samples.read(source, wanted)
     read = coco_voc.coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
-    found, cache_dir = read(source, wanted), source.cache
+    found = read(source, wanted)
     for clip in found:
-        if clip.is_photo:
-            clip.files["video"] = plain_photo(clip.files["video"], cache_dir)
+        if clip.is_photo and not clip.files["video"].is_relative_to(cache_dir):
+            with imaging.opened(clip.files["video"]) as image:
+                is_plain = image.format == "JPEG"  # any other may have 16 bits, or transparency
+            if not is_plain:
+                clip.files["video"] = folders.convert_photo(clip.files["video"], None, cache_dir)
     return found
 
 
@@ -117,16 +107,15 @@ def clips(source: Source, split: str, model: Model) -> Any:
     """The clips of "train" or "val", for this model."""
     wanted = wanted_by(model, source, split)
     found = load(source, wanted)
-    if split == "train":
-        if source.subset != "none" and not found:
-            raise InputError(f"--subset {source.subset} is for scoring only")
-        if not found:
-            where = f"; get the files from {WHERE[source.data]}" if source.data in WHERE else ""
-            if source.data in ("npy", "folder"):
-                where = "; arrays in one file, such as .npz or .h5, are for you to load and pass to train.fit"
-            place = source.data_dir or f"--data {source.data}"
-            raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{where}")
-        for lacking in set(wanted.names) - set(found[0].files):
-            flag = {"motion": f"--motion {wanted.motion}", "truth": "--boxes"}.get(lacking, "this model's target")
-            raise InputError(f"--data {source.data} has no {lacking} for {flag}")
+    if split != "train":
+        return found
+    if source.subset != "none" and not found:
+        raise InputError(f"--subset {source.subset} is for scoring only")
+    if not found:
+        place = source.data_dir or f"--data {source.data}"
+        raise FileNotFoundError(f"found nothing to train on in {place}; docs/data.md has the layout{source.hint}")
+    lacking = min(set(wanted.names) - set(found[0].files), default=None)
+    if lacking:
+        flag = {"motion": f"--motion {wanted.motion}", "truth": "--boxes"}.get(lacking, "this model's target")
+        raise InputError(f"--data {source.data} has no {lacking} for {flag}")
     return found

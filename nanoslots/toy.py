@@ -405,12 +405,12 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if any(count is not None and count < 1 for count in (args.train, args.val)):
         parser.error("--train and --val must be above 0")
-    root = args.folder
     for split in ("train", "val"):  # clips that were there would pass for these
-        if (root / split).exists():
-            raise FileExistsError(f"{root / split} exists already; choose another folder")
+        if (args.folder / split).exists():
+            raise FileExistsError(f"{args.folder / split} exists already; choose another folder")
     for split, count in ("train", args.train), ("val", args.val):
-        print(f"{len(write(args.kind, split, root, count))} clips in {root / split}")
+        folders = write(args.kind, split, args.folder, count)
+        print(f"{len(folders)} clips in {args.folder / split}")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def stuff_labels(kind: str) -> np.ndarray:
     return table
 
 
-def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[Path]:
+def coco_folder(folder: Path, url: str, limit: int | None) -> list[Path]:
     """The first `limit` images of a folder, which is filled from its zip unless it came whole."""
     index = folder.with_suffix(".index")  # the zip's order: a slice stays the same when more photos arrive
     if folder.exists() and not index.exists():
@@ -57,7 +57,7 @@ def coco_folder(folder: Path, url: str, prefix: str, limit: int | None) -> list[
         return [folder / name for name in index.read_text("utf-8").splitlines()[:limit]]
 
     if not (index.exists() and all(path.exists() for path in listed())):
-        download.unzip(url, folder, prefix, limit, index)
+        download.unzip(url, folder, folder.name, limit, index)
     return listed()
 
 
@@ -70,7 +70,7 @@ def coco_place(root: Path, split: str) -> Path:
 def coco_images(source: Source, split: str, limit: int | None) -> list[Path]:
     if source.subset == "coco":
         return coco_subset(source, split.removesuffix("2017"), limit)
-    return coco_folder(coco_place(source.root, split), f"{source.data_url or COCO_URL}/zips/{split}.zip", split, limit)
+    return coco_folder(coco_place(source.root, split), f"{source.data_url or COCO_URL}/zips/{split}.zip", limit)
 
 
 def coco_subset(source: Source, split: str, limit: int | None) -> list[Path]:
@@ -90,16 +90,6 @@ def coco_subset(source: Source, split: str, limit: int | None) -> list[Path]:
     if missing():
         raise FileNotFoundError(f"{source.root} lacks {len(missing())} photos of --subset coco, such as {missing()[0]}")
     return [next(folder / name for folder in folders if (folder / name).exists()) for name in names]
-
-
-def unseen(paths: list[Path], source: Source) -> list[Path]:
-    """Under --skip_seen, those that --subset coco does not train on. A name ends in the id, in 2014 as in 2017."""
-    seen = {f"{number:012}" for number in subset("coco")["train"]}
-    kept = [path for path in paths if not (source.skip_seen and path.stem[-12:] in seen)]
-    if len(kept) < len(paths):
-        count = len(paths) - len(kept)
-        source.left_out.append(f"{count} photos that the model may have trained on; --no-skip_seen scores them")
-    return kept
 
 
 def coco_objects(source: Source, split: str) -> tuple[Path, dict[str, dict[str, Any]]]:
@@ -198,8 +188,12 @@ def listed_image(path: Path, images: dict[str, dict[str, Any]], file: Path) -> d
 
 def usable(paths: list[Path], read: Callable[[Path], Any], source: Source) -> list[Any]:
     """`read` for every photo. One whose labels are unusable is named in the report; if all are, that is an error."""
+    trained_on = {f"{number:012}" for number in subset("coco")["train"]}  # a name ends in the id, in 2014 as in 2017
+    seen = {path for path in paths if source.skip_seen and path.stem[-12:] in trained_on}
+    if seen:
+        source.left_out.append(f"{len(seen)} photos that the model may have trained on; --no-skip_seen scores them")
     found, causes = [], []
-    for path in progress(unseen(paths, source), "reading labels"):
+    for path in progress([path for path in paths if path not in seen], "reading labels"):
         try:
             found.append(read(path))
         except InputError as error:
@@ -221,13 +215,15 @@ def coco(source: Source, wanted: DataRequest) -> list[Clip]:
 
     def maps(path: Path, name: str) -> Iterator[np.ndarray]:
         ids = ground_truth.upright(drawn(path)[name], path, f"its entry in {file.name}")
-        yield from ground_truth.renumbered(lambda: [ids], path, void=True) if name == "truth" else [ids]
+        if name == "truth":
+            (ids,) = ground_truth.renumbered(lambda: [ids], path, void=True)
+        yield ids
 
     def read(path: Path) -> Clip:
-        files = {
-            n: ground_truth.photo_labels(source.cache, [file, path, n], maps(path, n)) for n in ("truth", "classes")
-        }
-        return Clip({"video": path} | files, name=path.stem)
+        files = {"video": path}
+        for name in ("truth", "classes"):
+            files[name] = ground_truth.photo_labels(source.cache, [file, path, name], maps(path, name))
+        return Clip(files, name=path.stem)
 
     return usable(coco_images(source, "val2017", wanted.limit), read, source)
 
@@ -235,7 +231,7 @@ def coco(source: Source, wanted: DataRequest) -> list[Clip]:
 def coco_stuff(source: Source, wanted: DataRequest) -> list[Clip]:
     """Validation photos whose "classes" are COCO-Stuff's pixel values."""
     photos, maps = coco_images(source, "val2017", wanted.limit), source.root / "stuffthingmaps" / "val2017"
-    coco_folder(maps, f"{source.data_url or STUFF_URL}/stuffthingmaps_trainval2017.zip", "val2017", None)
+    coco_folder(maps, f"{source.data_url or STUFF_URL}/stuffthingmaps_trainval2017.zip", None)
 
     def read(path: Path) -> Clip:
         classes = ground_truth.class_labels(maps / f"{path.stem}.png", path, source.cache)
@@ -331,9 +327,9 @@ def voc(source: Source, wanted: DataRequest) -> list[Clip]:
 def voc_boxes(source: Source) -> list[tuple[Path, np.ndarray]]:
     """Photos of trainval (without that list, all annotated ones) with their boxes, the difficult ones too."""
     root = voc_root(source)
-    names = voc_names(root, "Main/train", "Main/val") or {
-        p.stem for p in frames.files_in(root / "Annotations", {".xml"})
-    }
+    names = voc_names(root, "Main/train", "Main/val")
+    if not names:
+        names = {file.stem for file in frames.files_in(root / "Annotations", {".xml"})}
     found = []
     for name in sorted(names)[: source.val_samples]:
         file = root / "Annotations" / f"{name}.xml"

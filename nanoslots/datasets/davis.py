@@ -1,9 +1,7 @@
 """DAVIS 2016 and 2017 in their official layouts, and the two parts of them that --subset names."""
 
-import copy
 import shutil
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +24,9 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
     else:
         names = subset(source.subset)[wanted.split][: wanted.limit]
         paths = [cut_down(clip, source) for clip in cli.progress(names, "cutting")]
-    labels = source
     if paths and not source.mask_dir and "Annotations_unsupervised" in [p.name for p in folders.counterparts(paths[0])]:
-        labels = copy.copy(source)  # DAVIS 2017 may have both kinds
-        labels.mask_dir, labels.left_out = "Annotations_unsupervised", source.left_out
-    return folders.convert_all(paths, labels, replace(wanted, temporal=True))
+        source.mask_dir = "Annotations_unsupervised"  # DAVIS 2017 may have both kinds
+    return folders.convert_all(paths, source, replace(wanted, temporal=True))
 
 
 def listed(split: str, root: Path, url: str | None) -> list[Path]:
@@ -48,8 +44,8 @@ def listed(split: str, root: Path, url: str | None) -> list[Path]:
     if not words:
         raise InputError(f"{file} names no clip")
     clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
-    sizes = chain([root / "JPEGImages" / "480p"], frames.listing(root / "JPEGImages"))
-    folder = next(filter(Path.is_dir, sizes), root / "JPEGImages" / "480p")
+    sizes = [root / "JPEGImages" / "480p", *frames.listing(root / "JPEGImages")]
+    folder = next(filter(Path.is_dir, sizes), sizes[0])
     for clip in clips:
         if not (folder / clip).is_dir():
             raise FileNotFoundError(f"{file} names {clip}, but {folder / clip} is missing")

@@ -1,6 +1,8 @@
 """A user's own photos, videos and masks, in a folder, converted once for data.py."""
 
+import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from data import Clip, Size
+from data import Clip, Size, as_array
 from nanoslots import cache, cli, motion
 from nanoslots.datasets import ground_truth, npy
 from nanoslots.datasets.source import DataRequest, Source
@@ -18,8 +20,9 @@ from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
-SPLITS = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+SPLITS = {"train": "train|training", "val": "val|valid|validation|eval", "test": "test|testing"}
 LABELS = r"(depth|disparity|flow|mask|label|seg|segment|segmentation|semantic|instance|annotation)s?|albedo|normals|gt"
+CAMERA_FILES = ".jpg", ".jpeg", ".jfif", ".heic", ".heif"
 
 # ---- Frames ------------------------------------------------------------------------------------
 
@@ -47,23 +50,25 @@ def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, so
             yield imaging.resized(array, to)
 
     files = {}
-    for name in ["video", *(name for name in ("flow", "motion") if name in names)]:
+    for name in ["video", *{"flow", "motion"}.intersection(names)]:
         kind = source if name == "motion" and source != "flow" else name
         key = [kind, size, motion.VERSION, frames.VERSION, *sources(path)]
         files[name] = cache.stacked(cache_dir / "footage", key, converted(name))
-    length = len(np.load(files["video"], mmap_mode="r"))
-    stems = [photo.stem for photo in sources(path) if path.is_dir()]
-    return Clip(files, range(length), stems=tuple(stems))
+    stems = tuple(photo.stem for photo in sources(path)) if path.is_dir() else ()
+    return Clip(files, range(len(as_array(files["video"]))), stems=stems)
 
 
-def convert_photo(path: Path, size: Size, cache_dir: Path) -> Clip:
-    """An upright RGB copy just large enough to crop from, so that a phone's megapixels are decoded once."""
+def convert_photo(path: Path, size: Size | None, cache_dir: Path) -> Path:
+    """An upright RGB copy of 8 bits, as data.py takes it. With a `size` it is just large enough to crop that from,
+    so that a phone's megapixels are decoded once."""
     copy = cache_dir / "footage" / f"{cache.key(path, size, frames.VERSION)}.png"
     if not copy.exists():
+        photo = Image.fromarray(imaging.read_photo(path))
+        if size:
+            photo = ImageOps.cover(photo, (2 * size[1], 2 * size[0]))
         with cache.atomic(copy) as draft:
-            photo = ImageOps.cover(Image.fromarray(imaging.read_photo(path)), (2 * size[1], 2 * size[0]))
             photo.save(draft, compress_level=1)
-    return Clip({"video": copy})
+    return copy
 
 
 # ---- Finding the masks -------------------------------------------------------------------------
@@ -155,44 +160,49 @@ def split_of(path: Path, root: Path) -> str | None:
     """The split that a file or clip belongs to, by the first folder above it that is named for one."""
     for name in (path if path.is_dir() else path.parent).relative_to(root).parts:
         for split, pattern in SPLITS.items():
-            if re.fullmatch(rf"({pattern})([_ -]?(set|images|data|\d{{4}}|[ab]))?", name.casefold()):
+            if re.fullmatch(rf"(\w+[_ -])?({pattern})([_ -]?(set|images|data|\d{{4}}|[ab]))?", name.casefold()):
                 return split
     return None
 
 
-def check_no_labels(paths: list[Path]) -> None:
-    """A data set may keep masks and depth beside its photos: as x_flat.png, as depth_1.png, or as depth/x.png."""
-    cure = "labels must not be trained on, so give a folder with the photos alone"
-    photos = [photo for path in paths for photo in sources(path) if photo.suffix.lower() in frames.PHOTOS]
-    photos = [photo for photo in photos if not photo.suffix.lower().startswith(".hei")]  # a phone's own copies
-    owners: dict[tuple[Path, str], Path] = {}
-    companions = []
-    for photo in sorted(photos, key=lambda photo: len(photo.stem)):
-        cuts = [found.start() for found in re.finditer(r"[_.-][a-zA-Z]|$", photo.stem)]
-        named = [owners[key] for cut in cuts if (key := (photo.parent, photo.stem[:cut])) in owners]
-        companions += [(photo, owner) for owner in named[:1]]
-        owners.setdefault((photo.parent, photo.stem), photo)
-    if len(companions) > max(1, len(photos) / 3):  # a few are edited copies
-        photo, owner = companions[0]
-        raise InputError(f"{photo.parent} mixes photos such as {owner.name} with files such as {photo.name}; {cure}")
+def is_label(file: Path, top: Path, stems: Counter[Path]) -> bool:
+    """Is it named like depth_1.png or depth/1.png, below `top`? Or x.png or x_flat.png, beside a photo x?"""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)
+    words += [re.sub(r"[_ -]?(maps?|images?)$", "", folder) for folder in file.relative_to(top).parts[:-1]]
+    if any(re.fullmatch(LABELS, word.casefold()) for word in words):
+        return True
+    if file.suffix.lower() in CAMERA_FILES:  # x_edited.jpg is a photo too
+        return False
+    shorter = re.sub(r"[_.-][a-zA-Z][^_.-]*$", "", file.stem)
+    has_twin = stems[file.with_suffix("")] > 1 and file.suffix.lower() in (".png", ".bmp")
+    return has_twin or (shorter != file.stem and file.parent / shorter in stems)
 
-    # Here only a word tells labels from the photos of a second camera, which have the same numbers too.
-    plain, labels = {}, []
-    for photo in photos:
-        numbers = photo.parent.parent, tuple(re.findall(r"\d+", photo.stem)) or photo.stem
-        words = re.split(r"[\W\d_]+", photo.stem.casefold())
-        if any(re.fullmatch(LABELS, word) for word in [*words, photo.parent.name.casefold()]):
-            labels.append((photo, numbers))
-        else:
-            plain[numbers] = photo
-    pairs = [(photo, plain[numbers]) for photo, numbers in labels if numbers in plain]
-    if len(pairs) > max(1, len(plain) / 2):
-        raise InputError(f"the folder mixes photos such as {pairs[0][1]} with files such as {pairs[0][0]}; {cure}")
+
+def check_no_labels(paths: list[Path]) -> None:
+    """A data set may keep masks and depth beside its photos. Then most photos share their number with a label."""
+
+    def number(file: Path) -> object:
+        return tuple(re.findall(r"\d+(?![\da-z])", file.stem)) or re.split("[_.-]", file.stem)[0]
+
+    files = [file.absolute() for path in paths for file in sources(path) if file.suffix.lower() in frames.PHOTOS]
+    if not files:
+        return
+    top = Path(os.path.commonpath([file.parent for file in files]))
+    stems = Counter(file.with_suffix("") for file in files)
+    labels = {file for file in files if is_label(file, top, stems)}
+    photos = [file for file in files if file not in labels]
+    pairs = Counter(map(number, photos)) & Counter(map(number, labels))
+    if pairs.total() > max(1, len(photos) / 2):
+        photo, label = (min(file for file in kind if number(file) in pairs) for kind in (photos, labels))
+        cure = "labels must not be trained on, so give a folder with the photos alone"
+        raise InputError(f"the folder mixes photos such as {photo} with files such as {label}; {cure}")
 
 
 def read(source: Source, wanted: DataRequest) -> list[Clip]:
     """Everything in the folder; or if it has splits, at any depth, one of them. Only "val" has masks."""
     root = source.root
+    if root.is_file() and root.suffix in (".npy", ".npz", ".h5", ".hdf5", ".pt"):
+        raise InputError(f"{root} is no photo and no video{source.hint}")
     paths = list(frames.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
     splits = [split_of(path, root) for path in paths] if root.is_dir() else []
     held_out = [split for split in ("val", "test") if split in splits]
@@ -200,16 +210,18 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
     if "train" in splits and held_out:
         split = "train" if wanted.split == "train" else held_out[0]
         source.part = f"the folder's {split} split"
+        if None in splits:
+            cli.warn(f"{root} has splits, and what is in none of them is left out, such as {paths[splits.index(None)]}")
         paths = [path for path, own in zip(paths, splits, strict=True) if own == split]
 
     # Masks are never footage: neither those in use, nor their counterparts under another folder.
-    of_masks = {folder.resolve() for folder in filter(None, [mask_folder(path, source) for path in paths])}
+    in_use = {mask_folder(path, source) for path in paths}
+    of_masks = {folder.resolve() for folder in in_use if folder}
     if paths and not of_masks and wanted.split == "val" and source.mask_dir != "none":
         check_stray_masks(paths[0], source)
     if source.mask_dir or of_masks:
-        of_masks |= {
-            own.resolve() for path in paths for own in counterparts(path).values() if may_hold_masks(own, path)
-        }
+        for path in paths:
+            of_masks |= {own.resolve() for own in counterparts(path).values() if may_hold_masks(own, path)}
     paths = [path for path in paths if of_masks.isdisjoint([path.resolve(), path.resolve().parent])]
     if wanted.split == "train":
         check_no_labels(paths)
@@ -224,7 +236,7 @@ def convert_all(paths: list[Path], source: Source, wanted: DataRequest) -> list[
     for path in cli.progress(paths[: wanted.limit], "reading files"):
         try:
             if frames.is_photo(path) and not wanted.temporal:
-                clip = convert_photo(path, wanted.size, source.cache)
+                clip = Clip({"video": convert_photo(path, wanted.size, source.cache)})
             else:
                 clip = convert(path, names, None if wanted.any_shape else wanted.size, source.cache, wanted.motion)
             if wanted.split == "val":

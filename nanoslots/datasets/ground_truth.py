@@ -41,7 +41,7 @@ def same_proportions(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a[:2], *b[:2])  # up to a pixel's rounding
 
 
-def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: object, video: Path) -> None:
+def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: object, video: object) -> None:
     if not same_proportions(shape, frame):
         sizes = ["{1}x{0}".format(*size) for size in (shape, frame)]
         raise InputError(f"{name} is {sizes[0]}, which does not fit {video}, of {sizes[1]}")
@@ -100,9 +100,17 @@ def for_arrays(rule: Rule, arrays: Iterable[Any]) -> Rule:
     return rule
 
 
-def array_ids(array: np.ndarray, name: object, rule: Rule) -> Iterator[np.ndarray]:
-    """The ids of an array (T, H, W, 1), under a rule that has passed `for_arrays`."""
-    array = array.view(np.uint8) if array.dtype == bool else array
-    counts_on = array.max() > VOID and (array == VOID - 1).any() and (array == VOID + 1).any()  # then 255 is an id
-    rule = replace(rule, ignore=rule.ignore or ("none" if counts_on else str(VOID)))
-    yield from read_masks.ids(lambda: map(Mask, array.reshape(array.shape[:3])), name, rule)
+def array_ids(file: Any, name: object, rule: Rule, cache_dir: Any) -> Any:
+    """The ids of an array (T, H, W, 1), under a rule that has passed `for_arrays`. A file gives a file in the cache."""
+
+    def maps() -> Iterator[np.ndarray]:
+        array = data.as_array(file)
+        if array.dtype == bool:
+            array = array.view(np.uint8)
+        counts_on = (array == VOID - 1).any() and (array == VOID + 1).any()  # then 255 is an id like those two
+        ignore = rule.ignore or ("none" if counts_on else str(VOID))
+        yield from read_masks.ids(lambda: map(Mask, array.reshape(array.shape[:3])), name, replace(rule, ignore=ignore))
+
+    if isinstance(file, Path):
+        return cache.stacked(cache_dir / "labels", [VERSION, rule, file], maps())
+    return np.stack(list(maps()))

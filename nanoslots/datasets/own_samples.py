@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from data import Clip
-from nanoslots import cache, cli
+from nanoslots import cli
 from nanoslots.datasets import ground_truth, npy
 from nanoslots.datasets.source import DataRequest, Source
 from nanoslots.errors import InputError
-from nanoslots.media import imaging
 
 CHANNELS = {"video": 3, "flow": 2, "depth": 1, "motion": 0, "truth": 0, "classes": 0}  # ids have no such axis
-FIXED = np.ndarray, torch.Tensor, list, tuple, torch.utils.data.TensorDataset  # these give the same at every reading
-REMEMBERED: dict[str, np.ndarray] = {}  # what was last found in a Dataset's frames, which may well come again
+MOTION_KEYS = {"files": "motion", "gt": "motion", "all": "truth"}  # the other kinds of --motion start from "flow"
+# These give the same at every reading. A subclass of TensorDataset need not: that is where people add augmentation.
+FIXED = np.ndarray, np.memmap, torch.Tensor, list, tuple, torch.utils.data.TensorDataset
 
 # ---- One sample --------------------------------------------------------------------------------
 
@@ -25,7 +24,8 @@ REMEMBERED: dict[str, np.ndarray] = {}  # what was last found in a Dataset's fra
 def as_array(x: Any, name: str) -> np.ndarray:
     if isinstance(x, torch.Tensor):
         x = x.detach().cpu()
-        x = x.float() if x.is_floating_point() else x  # NumPy has no bfloat16
+        if x.is_floating_point():  # NumPy has no bfloat16
+            x = x.float()
     array = np.asarray(x)
     if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
         raise InputError(f"a sample's {name} must be finite numbers, but is empty or holds NaN, inf or other things")
@@ -58,9 +58,7 @@ def id_maps(x: np.ndarray, name: str, length: int) -> np.ndarray:
     if len(sides) < 2 or x.size != length * sides[-2] * sides[-1] or (length > 1 and len(x) != length):
         cure = "if they are one-hot, take the argmax over the objects"
         raise InputError(f"a sample's {name} masks must be ids (T, H, W) with T = {length}, not {x.shape}; {cure}")
-    if x.min() < 0 or (x != x.astype(np.int32)).any():
-        raise InputError(f"the {name} masks must be whole numbers, with 0 for the background and 255 for void")
-    return x.astype(np.int32).reshape(length, *sides[-2:])
+    return x.reshape(length, *sides[-2:])
 
 
 def checked(sample: Mapping[str, Any], names: list[str]) -> dict[str, np.ndarray]:
@@ -73,8 +71,8 @@ def checked(sample: Mapping[str, Any], names: list[str]) -> dict[str, np.ndarray
     for name in sorted(sample.keys() & names):
         x = as_array(sample[name], name)
         x = channels_last(x, name).astype(np.float32) if CHANNELS[name] else id_maps(x, name, len(video))
-        if len(x) != len(video) or not ground_truth.same_proportions(x.shape[1:], video.shape[1:]):
-            raise InputError(f"a sample's {name} must fit its video's (T, H, W) = {video.shape[:3]}, not {x.shape[:3]}")
+        if len(x) != len(video):
+            raise InputError(f"a sample's {name} must have its video's {len(video)} frames, not {len(x)}")
         arrays[name] = x
     return arrays
 
@@ -83,7 +81,8 @@ class Samples:
     """Videos, a pair (videos, masks) or a Dataset, as a row of dicts."""
 
     def __init__(self, given: Any, motion: Any = None) -> None:
-        self.videos, masks = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        is_pair = isinstance(given, tuple) and len(given) == 2
+        self.videos, masks = given if is_pair else (given, None)
         is_indexed = hasattr(self.videos, "__len__") and hasattr(self.videos, "__getitem__")
         if not is_indexed or isinstance(self.videos, str | Mapping) or not len(self.videos):
             raise InputError("data and val must be N > 0 videos (N, T, 3, H, W), a pair (videos, masks), or a Dataset")
@@ -117,68 +116,36 @@ class OwnSource(Source):
     split: str = "val"  # what they are for
 
 
-@dataclass
-class FoundLater:
-    """In place of an array of flow or motion masks. Of a Dataset's clip, only the frames in use are worked on."""
-
-    finder: partial
-    size: tuple[int, int]
-
-    def __getitem__(self, frames: list[int]) -> np.ndarray:
-        rows = []
-        for find in map(self.finder, frames):
-            key = cache.key(find.func.__name__, self.size, *find.args)
-            if key not in REMEMBERED:
-                REMEMBERED[key] = imaging.resized(find(), self.size)
-            rows.append(REMEMBERED[key])
-        while len(REMEMBERED) * rows[0].nbytes > 2e8:
-            del REMEMBERED[next(iter(REMEMBERED))]
-        return np.stack(rows)
-
-
 class Clips:
     """To ask for a clip is to read its sample."""
 
     def __init__(self, source: OwnSource, wanted: DataRequest) -> None:
-        self.source, self.wanted, self.rule = source, wanted, source.rule
-        self.names = wanted.names if wanted.split == "train" else [*wanted.names, "truth", "classes"]
-        self.is_live = not isinstance(source.samples.videos, FIXED) and wanted.split == "train"
-        if "truth" in self.names:
-            masks = (checked(source.samples[n], ["truth"]).get("truth", 0) for n in range(len(self)))
+        self.samples, self.wanted, self.rule = source.samples, wanted, source.rule
+        self.is_live = type(self.samples.videos) not in FIXED and wanted.split == "train"
+        self.cache_dir = None if self.is_live else source.cache
+        if "truth" in wanted.with_labels:
+            masks = (checked(self.samples[n], ["truth"]).get("truth", 0) for n in range(len(self)))
             self.rule = ground_truth.for_arrays(self.rule, masks)
 
     def __len__(self) -> int:
-        return len(range(self.source.samples.count)[: self.wanted.limit])
+        return len(range(self.samples.count)[: self.wanted.limit])
 
     def __iter__(self) -> Iterator[Clip]:  # the usual one would take an IndexError in the user's code for the end
         return (self[n] for n in range(len(self)))
 
     def __getitem__(self, n: int) -> Clip:
-        n, kind = int(n), self.wanted.motion
-        given = {"files": "motion", "all": "truth"}.get(kind, "flow") if "motion" in self.names else "video"
-        arrays = checked(self.source.samples[n], [name for name in [*self.names, given] if name != "video"])
-        video, name = arrays["video"], f"sample {n}"
-        clip = Clip({name: x for name, x in arrays.items() if name in ("video", *self.names)}, range(len(video)), name)
+        names, kind = self.wanted.with_labels, self.wanted.motion
+        keys = {name: name for name in names}  # what the sample calls each entry
+        if "motion" in names:
+            keys["motion"] = MOTION_KEYS.get(kind, "flow")
+        arrays = checked(self.samples[int(n)], list(keys.values()))
+        given = {"video": arrays["video"]} | {name: arrays[key] for name, key in keys.items() if key in arrays}
 
-        if "truth" in clip.files:
-            clip.files["truth"] = np.stack(list(ground_truth.array_ids(arrays["truth"], name, self.rule)))
-            clip.stored_ids = partial(ground_truth.frame_of, arrays["truth"])
-        if "motion" in self.names and kind in npy.FROM_FLOW:
-            clip.files["motion"] = self.found("motion", video, arrays.get("flow"))
-        elif "motion" in self.names and given in arrays.keys() - {"flow"}:
-            rule = npy.taught(self.source.rule, arrays[given])
-            clip.files["motion"] = np.stack(list(ground_truth.array_ids(arrays[given], name, rule)))
-        if "flow" in self.names and "flow" not in arrays and self.wanted.split == "train":
-            clip.files["flow"] = self.found("flow", video, None)
-        lacking = set(self.wanted.names) - {"truth", *clip.files}
+        clip = npy.as_clip(given, f"sample {n}", names, kind, self.rule, self.cache_dir)
+        lacking = set(names) - {"truth", *clip.files}
         if lacking and self.wanted.split == "train":
-            raise InputError(f"{name} has no {lacking.pop()}, which this model trains on")
+            raise InputError(f"{clip.name} has no {lacking.pop()}, which this model trains on")
         return clip
-
-    def found(self, name: str, video: np.ndarray, flow: np.ndarray | None) -> Any:
-        if self.is_live:
-            return FoundLater(partial(npy.finder, name, self.wanted.motion, video, flow), video.shape[1:3])
-        return npy.found(name, self.wanted.motion, video, flow, self.source.cache)
 
 
 def read(source: OwnSource, wanted: DataRequest) -> Any:

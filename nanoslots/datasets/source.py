@@ -62,7 +62,7 @@ class Source:
     def rule(self) -> Rule:
         """How its masks become ids. Those of a published data set are as its makers say."""
         given = Rule(self.mask_background, self.mask_ignore, self.mask_exact)
-        if self.data in ("folder", "npy") or self.data == "davis" and given != GUESS:
+        if self.data in ("folder", "npy") or (self.data == "davis" and given != GUESS):
             return given
         return KNOWN
 
@@ -77,14 +77,18 @@ class Source:
         downloads = self.data.split("_")[0] in ("movi", "coco", "voc", "davis")
         if self.data_dir is None and downloads:
             return self.cache / "downloads" / self.data.split("_")[0]
-        where = f"; get the files from {WHERE[self.data]}" if self.data in WHERE else ""
         if self.data_dir is None:
-            if self.data == "npy":
-                where = "; for a run on tensors, give those again, to train.fit or evaluate.slots"
-            raise InputError(f"--data {self.data} needs --data_dir{where}")
+            raise InputError(f"--data {self.data} needs --data_dir{self.hint}")
         if not (downloads or Path(self.data_dir).expanduser().exists()):
-            raise FileNotFoundError(f"{self.data_dir} does not exist{where}")
+            raise FileNotFoundError(f"{self.data_dir} does not exist{self.hint}")
         return Path(self.data_dir).expanduser()
+
+    @property
+    def hint(self) -> str:
+        """The end of a message about files that are not there."""
+        if self.data in ("npy", "folder"):
+            return "; give tensors, and arrays that you load from an .npz or .h5, to train.fit or evaluate.slots"
+        return f"; get the files from {WHERE[self.data]}" if self.data in WHERE else ""
 
     @property
     def whole_clips(self) -> bool:
@@ -115,6 +119,10 @@ class DataRequest:
     motion: str = "none"  # the value of --motion
     temporal: bool = True  # if not, photos are wanted, and a folder of frames is so many photos
     any_shape: bool = False  # the model takes a clip in its own proportions
+
+    @property
+    def with_labels(self) -> list[str]:
+        return self.names if self.split == "train" else [*self.names, "truth", "classes"]
 
 
 @lru_cache

@@ -76,7 +76,7 @@ def pd_read(path: Path, name: str) -> np.ndarray:
     elif name == "depth":
         array = np.load(path)["data"].clip(0, 999).astype(np.float32)
     else:
-        array = imaging.read_photo(path) if name == "video" else read_masks.stored_numbers(path)
+        array = imaging.read_photo(path)
     return pd_view(array)
 
 
@@ -99,15 +99,15 @@ def tri_pd(source: Source, wanted: DataRequest) -> list[Clip]:
     split, root, size, cache_dir = wanted.split, source.root, wanted.size, own_cache(source, wanted)
 
     def converted(name: str, paths: list[Path], rgb: list[Path]) -> Iterator[np.ndarray]:
-        arrays: Iterable[np.ndarray] = (pd_read(path, name) for path in paths)
-        if name == "motion" and wanted.motion in npy.FROM_FLOW:  # a street has no ruling plane
-            arrays = (motion.moving_objects(pd_read(path, "flow")) for path in paths)
-        elif name == "motion":
-            arrays = renumber(map(pd_view, objects(paths)), 300)
         if name == "truth":
-            yield from pd_truth(map(pd_view, objects(paths, rgb)))
+            return pd_truth(map(pd_view, objects(paths, rgb)))
+        if name != "motion":
+            arrays: Iterator[np.ndarray] = (pd_read(path, name) for path in paths)
+        elif wanted.motion in npy.FROM_FLOW:  # a street has no ruling plane
+            arrays = (motion.moving_objects(pd_read(path, "flow")) for path in paths)
         else:
-            yield from (imaging.resized(array, size) for array in arrays)
+            arrays = renumber(map(pd_view, objects(paths)), 300)
+        return (imaging.resized(array, size) for array in arrays)
 
     top = root / "train" if (root / "train").is_dir() else root
     if split == "val":

@@ -43,6 +43,33 @@ def test_installed_from_a_wheel_beside_a_users_own_modules(tmp_path):
     assert scores(tmp_path / "runs/motok_toy")["protocol"]["samples"] == 1
 
 
+EDITABLE = """
+import importlib.machinery, pkgutil, sys
+
+class Editable:  # what `pip install -e .` adds: it finds the package, and nothing that lies beside it
+    def find_spec(name, *_):
+        return importlib.machinery.PathFinder.find_spec(name, [sys.argv[1]]) if name == "nanoslots" else None
+
+sys.meta_path.append(Editable)
+import nanoslots
+from nanoslots import train
+import data
+
+for module in pkgutil.walk_packages(nanoslots.__path__, "nanoslots."):
+    importlib.import_module(module.name)
+assert data.MINE and train.data.Clip
+train.fit(steps=1, batch_size=2, train_samples=2, val_samples=1, device="cpu", out="fitted")
+nanoslots.checkpoint.load_model("fitted")
+"""
+
+
+def test_installed_as_editable_beside_a_users_own_data_py(tmp_path):
+    (tmp_path / "data.py").write_text("MINE = True")
+    (tmp_path / "user.py").write_text(EDITABLE)
+    env = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([sys.executable, "user.py", ROOT], cwd=tmp_path, env=env, check=True)
+
+
 def test_a_file_is_one_module_however_it_is_reached():
     for name in "train", "motok", "baselines.savi", "additions.motok_plus":
         assert importlib.import_module(f"nanoslots.{name}") is importlib.import_module(name)

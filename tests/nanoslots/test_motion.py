@@ -7,6 +7,7 @@ from scipy.spatial.transform import Rotation
 
 import metrics
 from nanoslots import motion, toy
+from nanoslots.media import flow as estimates
 
 Y, X = np.mgrid[:128, :128]
 
@@ -86,9 +87,9 @@ def test_estimated_flow_of_a_square_that_moves_right():
     )
     frames = [ground.copy(), ground.copy()]
     frames[0][90:150, 100:160], frames[1][90:150, 104:164] = square, square
-    (flow, proven), (last, _) = motion.estimate_flow(frames)
-    assert flow[120, 130] == pytest.approx([0, 4], abs=0.2) and not last.any()
-    assert metrics.mbo(motion.moving_objects(flow, proven), (frames[0] != ground).any(-1)) > 0.75
+    for three in motion.with_neighbours(frames):  # the last frame goes on as it came
+        assert motion.estimated("flow", "flow", *three)[120, 130] == pytest.approx([0, 4], abs=0.2)
+    assert metrics.mbo(motion.estimated("motion", "flow", None, *frames), (frames[0] != ground).any(-1)) > 0.75
 
 
 def resting_scene(seed, horizon=-76, dome=None):
@@ -151,7 +152,7 @@ def test_without_a_plane_or_an_exact_flow_it_gives_what_flow_gives():
     walker = (abs(Y - 100) < 9) & (abs(X - 64) < 5)
     street = np.minimum(np.minimum(560 / abs(X - 63.5), 210 / np.maximum(Y - 63.5, 1e-3)), 60)
     driving = perspective_flow(street, np.array([0, 0, 0.6]), [0, 0.01, 0], walker[..., None] * np.array([0.15, 0, 0]))
-    (estimated, _), _ = motion.estimate_flow(toy.make_clip(0)["rgb"][:2])
+    estimated = estimates.by_dis(*map(estimates.grey, toy.make_clip(0)["rgb"][:2]))
     for flow in (driving, estimated):
         assert np.array_equal(motion.outlined_objects(flow), motion.moving_objects(flow))
 
@@ -164,9 +165,9 @@ def test_a_thing_that_crosses_the_frame_is_salient_even_if_it_fills_it(side):
     for t, frame in enumerate(frames):
         frame[35 : 35 + side, 40 + 4 * t : 40 + 4 * t + 2 * side] = thing[:side, : 2 * side]
     truth[35 : 35 + side, 44 : 44 + 2 * side] = 1
-    _, middle, last = motion.salient_objects(frames)
+    _, middle, last = (motion.estimated("motion", "salient", *three) for three in motion.with_neighbours(frames))
     assert metrics.mbo(middle, truth) > 0.85 and metrics.f1(middle, truth) == 1 and last.any()
-    assert not next(motion.salient_objects(frames[:1])).any()
+    assert not motion.estimated("motion", "salient", None, frames[0], None).any()
 
 
 def test_a_salient_mask_leaves_out_the_smear_of_either_direction(monkeypatch):
@@ -175,7 +176,8 @@ def test_a_salient_mask_leaves_out_the_smear_of_either_direction(monkeypatch):
         flow[40:80, slice(60, 120) if forwards else slice(40, 100), 1] = 3 if forwards else -3
         return flow
 
-    monkeypatch.setattr(motion, "flow_between", smeared)
-    monkeypatch.setattr(motion, "proof", lambda *_, margin: 1)
-    _, middle, _ = motion.salient_objects(np.full((240, 240, 3), grey, np.uint8) for grey in (10, 20, 30))
+    monkeypatch.setattr(estimates, "by_dis", smeared)
+    monkeypatch.setattr(estimates, "proof", lambda *_, margin: 1)
+    before, frame, after = (np.full((240, 240, 3), grey, np.uint8) for grey in (10, 20, 30))
+    middle = motion.salient_objects(frame, [before, after])
     assert middle[40:80, 60:100].all() and np.count_nonzero(middle) == 40 * 40

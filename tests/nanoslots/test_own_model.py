@@ -2,6 +2,8 @@
 
 import csv
 import io
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ def test_a_resumed_module_ends_like_an_unbroken_one(tmp_path):
     train.fit(model=Palette(), steps=3, out=tmp_path / "b", **flags)
     train.fit(model=resumed, data=CLIPS, steps=6, out=tmp_path / "b", resume=True)
     assert torch.equal(resumed.colours, whole.colours)
-    with pytest.raises(InputError, match="not the frames"):
+    with pytest.raises(InputError, match="change in the frames to train on"):
         train.fit(model=Palette(), data=1 - CLIPS, steps=9, out=tmp_path / "b", resume=True)
 
 
@@ -55,7 +57,7 @@ def test_seeds_of_two_modules_and_of_motok_are_three_rows(tmp_path):
     assert [(row["model"], row["seeds"]) for row in rows] == [("Palette", "2"), ("Palette", "2"), ("motok", "2")]
     a, b = (checkpoint.load(tmp_path / f"a/seed{n}")["weights"]["unused.bias"] for n in (0, 1))
     assert not torch.equal(a, b)
-    evaluate.main([str(tmp_path / "c/seed0"), "--device", "cpu"])  # on its `val`
+    assert "train.fit or evaluate.slots" in fails(evaluate.main, [str(tmp_path / "c/seed0"), "--device", "cpu"])
 
 
 WRONG = {
@@ -69,7 +71,7 @@ WRONG = {
     "labels as 'truth'": dict(val=[{"video": CLIPS[0], "masks": MASKS[0]}]),
     "each of the 8 samples": dict(val=(CLIPS, MASKS[:3])),
     "T = 3": dict(val=(CLIPS, F.one_hot(MASKS).movedim(4, 2))),
-    "must fit": dict(val=(CLIPS, MASKS.mT)),
+    "does not fit": dict(val=(CLIPS, MASKS.mT)),
     "whole numbers": dict(val=(CLIPS, MASKS / 2)),
     "data of your own": dict(data="toy", motion=MASKS),
     "gave a tuple": dict(model=Palette(lambda out: (out["loss"], out["masks"]))),
@@ -120,8 +122,64 @@ def test_the_papers_classes_take_any_data(name, given, encoder, tmp_path):
     else:
         given = {"data": given["data"]}
     scores = train.fit(**BRIEF | flags | given, train_samples=2, val=VAL, out=tmp_path)
-    assert scores["protocol"]["split"] == "held out" and scores["protocol"]["objects"] >= 8
+    assert scores["protocol"]["split"] == "the samples given as val" and scores["protocol"]["objects"] >= 8
     if name in make:
         saved = checkpoint.load(tmp_path)
         make[name]().load_state_dict(saved["weights"])
         assert (saved["settings"]["lr"], saved["settings"]["warmup"]) == (0.01, 40)  # not the paper's thousands
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_seeds_may_not_share_weights_that_learn(tmp_path, whole):
+    shared = Palette()
+
+    def make():
+        model = shared if whole else Palette()
+        model.unused = shared.unused
+        return model
+
+    with pytest.raises(InputError, match="each seed needs new weights"):
+        train.fit(model=make, data=CLIPS, seeds=[0, 1], out=tmp_path, **BRIEF)
+    if not whole:
+        shared.unused.requires_grad_(False)
+        assert len(train.fit(model=make, data=CLIPS, seeds=[0, 1], out=tmp_path, **BRIEF)) == 2
+
+
+def configured(config):
+    model = Palette()
+    model.config = config
+    return model
+
+
+def frozen_dataclass(**settings):
+    return make_dataclass("Settings", settings, frozen=True, slots=True)(**settings)
+
+
+@pytest.mark.parametrize("kind", [frozen_dataclass, SimpleNamespace, dict])
+def test_a_modules_config_is_followed_and_left_as_it_is(tmp_path, kind):
+    settings = dict(width=128, steps=7, lr=0.03, batch_size=3, optimizer="sgd", warmup=None)
+    model = configured(kind(**settings))
+    before = repr(model.config)
+    train.fit(model=model, data=CLIPS, steps=2, optimizer="adam", device="cpu", out=tmp_path)
+    used = checkpoint.load(tmp_path)["settings"]
+    assert [used[name] for name in settings] == [32, 2, 0.03, 3, "adam", 40]
+    assert repr(model.config) == before and model.seen[1]["video"].shape == (3, 3, 3, 24, 32)
+    assert evaluate.slots(model, VAL).slots.shape == (4, 3, 3, 3)
+
+
+@pytest.mark.parametrize("name, value", dict(steps=3, optimizer="sgd", clip="ViT-B/32", warmup=0.1, crop=224).items())
+def test_a_setting_that_may_mean_something_else_is_asked_for(tmp_path, name, value):
+    with pytest.raises(InputError, match=f"config.{name} .* give fit its own {name}="):
+        train.fit(model=configured(frozen_dataclass(**{name: value})), data=CLIPS, device="cpu", out=tmp_path)
+
+
+def test_motoks_ramp_follows_the_run_and_not_its_config(tmp_path):
+    def trained(steps):
+        sizes = dict(slots=3, channels=8, blocks=1, memory=8, dim=16, height=32, width=32)
+        torch.manual_seed(0)
+        model = motok.MoTok(**sizes, ramp=0.5, steps=steps, batch_size=2, lr=0.01)
+        train.fit(model=model, data=CLIPS, motion=MASKS, out=tmp_path / str(steps), **BRIEF | dict(steps=3))
+        assert model.config.steps == steps
+        return model.state_dict()
+
+    assert_close(trained(9000), trained(3), rtol=0, atol=0)

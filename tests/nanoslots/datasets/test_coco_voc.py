@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 from pytest import approx
 
 import data
@@ -100,7 +101,8 @@ def test_voc_is_downloaded_and_keeps_validation_out_of_training(voc, server, tmp
         "a.jpg"
     ]
     ((_, boxes),) = coco_voc.voc_boxes(prepare.Source("voc", str(tmp_path / "d"), server.url))
-    assert boxes.tolist() == [[11, 6, 30, 25]]
+    y, x = np.nonzero(np.array(Image.open(voc / "VOCdevkit/VOC2012/SegmentationObject/b.png")) == 1)
+    assert boxes.tolist() == [[x.min(), y.min(), x.max() + 1, y.max() + 1]] == [[10, 5, 30, 25]]  # VOC counts from 1
 
 
 def test_a_damaged_photo_or_annotation_file_is_named(coco, run):

@@ -5,10 +5,12 @@ import pytest
 from PIL import Image
 
 import data
+import train
 from nanoslots import checkpoint, prepare, toy
 from nanoslots.datasets import folders
 from nanoslots.errors import InputError
-from tests.helpers.commands import fails, report, scores
+from nanoslots.media import frames
+from tests.helpers.commands import LESSON, fails, report, scores
 from tests.helpers.pictures import DISC, TWO, Y, loaded, picture, write_clip
 from tests.helpers.videos import encode
 
@@ -49,7 +51,7 @@ def test_train_and_val_folders_with_masks_inside(tmp_path, run):
     flags = "--data", "folder", "--data_dir", tmp_path / "in"
     out = run(*flags, "--height", 32, "--width", 32)
     facts = scores(out)["protocol"]
-    assert (checkpoint.load(out)["frames"], facts["samples"], facts["split"]) == (3, 2, "held out")
+    assert (checkpoint.load(out)["frames"], facts["samples"], facts["split"]) == (3, 2, "the folder's val split")
 
     (tmp_path / "in/Val/images/c/00001.png").write_bytes(b"")
     facts = report(tmp_path, out)["protocol"]
@@ -70,8 +72,8 @@ def test_a_linked_clip_keeps_its_masks(tmp_path):
 def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):
     path = encode(tmp_path / "x.mp4", [0, 4, 8])
     with monkeypatch.context() as old:
-        old.setattr(footage, "VERSION", 0)
-        old.setattr(footage, "frames", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
+        old.setattr(frames, "VERSION", 0)
+        old.setattr(frames, "read", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
         assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 1
     assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 3
 
@@ -91,6 +93,11 @@ def names(tmp_path, patterns, split="train"):
         ("{}.jpg", "{}.png"),
         ("rgba_{}.png", "segmentation_{}.png"),
         ("rgb/{}.png", "depth/{}.png"),
+        ("rgb/walk/{}.jpg", "depth_maps/walk/{}.jpg"),
+        ("left/ulm_{}_leftImg8bit.png", "fine/ulm_{}_gtFine_labelIds.png"),
+        ("{}.png", "{}_L.png"),
+        ("{}.jpg", "{}_mask.jpg"),
+        ("{}.tif", "{}.png"),
     ],
 )
 def test_labels_beside_their_photos_are_not_trained_on(tmp_path, photo, label):
@@ -99,16 +106,53 @@ def test_labels_beside_their_photos_are_not_trained_on(tmp_path, photo, label):
 
 
 @pytest.mark.parametrize(
-    "patterns", [("IMG_{}.jpg", "DSC_{}.jpg"), ("normal/{}.png", "ill/{}.png"), ("a_{}.jpg", "a_{}_2.jpg")]
+    "patterns",
+    [
+        ("IMG_{}.jpg", "DSC_{}.jpg"),
+        ("normal/{}.png", "ill/{}.png"),
+        ("a_{}.jpg", "a_{}_2.jpg"),
+        ("IMG_{}.jpg", "IMG_{}-edited.jpg"),
+        ("IMG_{}.jpg", "IMG_{}.tif"),
+        ("{}_left.png", "{}_right.png"),
+        ("with_mask/{}.jpg", "without_mask/{}.jpg"),
+        ("rock_{}.jpg", "sand_{}.jpg", "flow_{}.jpg"),
+        ("depth/a/{}.png", "depth/b/{}.png"),
+    ],
 )
 def test_photos_that_only_share_their_numbers_are_all_trained_on(tmp_path, patterns):
-    assert len(names(tmp_path, patterns)) == 6
+    assert len(names(tmp_path, patterns)) == 3 * len(patterns)
+
+
+def test_photos_whose_names_begin_alike_are_all_trained_on(tmp_path):
+    assert len(names(tmp_path, ["cat.png", "cat_asleep.png", "cat_eating.png", "dog.png"])) == 4
 
 
 @pytest.mark.parametrize(
-    "folders", ["images/train images/val images/test", "v1/Training v1/valid", "train2017 test2017"]
+    "folders",
+    ["images/train images/val images/test", "v1/Training v1/valid", "train2017 test2017", "cars_train cars_test"],
 )
 def test_only_the_training_split_is_trained_on(tmp_path, folders):
     patterns = [f"{folder}/{letter}{{}}.png" for folder, letter in zip(folders.split(), "abc", strict=False)]
     assert names(tmp_path, patterns) == ["a0", "a1", "a2"]
     assert names(tmp_path, patterns, "val") == ["b0", "b1", "b2"]
+
+
+def test_a_class_called_train_is_no_split_and_photos_outside_the_splits_are_named(tmp_path, capsys):
+    assert len(names(tmp_path, ["train/a{}.png", "boat/b{}.png", "contest/c{}.png"])) == 9
+    assert names(tmp_path, ["test/d{}.png"]) == ["a0", "a1", "a2"] and "b0.png" in capsys.readouterr().err
+
+
+def test_labels_in_a_file_of_another_format_are_named(tmp_path):
+    for t in range(2):
+        picture(tmp_path / f"d/JPEGImages/clip/{t}.jpg")
+    (tmp_path / "d/instances.json").write_text('{"videos": [], "annotations": []}')
+    note = train.fit(**LESSON, steps=1, data="folder", data_dir=tmp_path / "d", out=tmp_path / "run")["note"]
+    assert "instances.json" in note and "PNGs" in note
+
+
+@pytest.mark.parametrize("kind", ["npy", "folder"])
+@pytest.mark.parametrize("place", ["d", "d/all.npz"])
+def test_arrays_in_one_file_are_sent_to_fit(tmp_path, run, kind, place):
+    (tmp_path / "d").mkdir()
+    np.savez(tmp_path / "d/all.npz", x=np.zeros((2, 8, 8, 3), np.uint8))
+    assert "train.fit" in fails(run, "--data", kind, "--data_dir", tmp_path / place)

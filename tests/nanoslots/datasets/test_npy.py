@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
+import data
 from nanoslots import checkpoint, datasets, toy
 from tests.helpers.commands import fails, report, weights
-from tests.helpers.pictures import COLOURS, TWO
+from tests.helpers.pictures import COLOURS, TWO, Y, loaded
 from tests.helpers.project import SHIPPED
 
 
@@ -73,3 +74,39 @@ def test_an_array_of_text_is_named(tmp_path):
     np.save(clip / "rgb", COLOURS[TWO][None])
     np.save(clip / "segment", TWO[None].astype(str))
     assert "not numbers" in fails(report, tmp_path, SHIPPED, "--data", "npy", "--data_dir", tmp_path / "d")
+
+
+def truths(tmp_path, masks):
+    """The clips of a folder with these masks (N, T, H, W), as they are scored."""
+    for n, ids in enumerate(masks):
+        (folder := tmp_path / f"d/val/{n}").mkdir(parents=True)
+        np.save(folder / "rgb", np.zeros((*ids.shape[:3], 3), np.uint8))
+        np.save(folder / "segment", ids)
+    return [data.read(clip, "truth").numpy() for clip in loaded("npy", "val", tmp_path / "d", tmp_path)]
+
+
+@pytest.mark.parametrize("second", [2, 300, 10_000])
+def test_only_255_is_void_even_in_a_clip_without_objects(tmp_path, second):
+    full, empty = np.where(Y < 4, 255, np.choose(TWO, [0, 1, second])), np.where(Y < 4, 255, 0)
+    found = truths(tmp_path, [full[None], empty[None]])
+    assert np.array_equal(found[0][0], np.where(Y < 4, 255, TWO)) and np.array_equal(found[1][0], empty)
+
+
+def test_255_is_an_id_where_the_ids_count_past_it(tmp_path):
+    ids = np.zeros((1, 40, 60), int)
+    ids[0, 10:20, 10:40] = np.repeat([254, 255, 256], 10)
+    assert np.unique(truths(tmp_path, [ids])).tolist() == [0, 1, 2, 3]
+
+
+def test_one_hot_masks_are_sent_to_the_argmax(tmp_path):
+    with pytest.raises(ValueError, match="segment.npy has shape.*argmax"):
+        truths(tmp_path, [np.eye(3, dtype=np.uint8)[TWO[None]]])
+
+
+def test_a_missing_file_is_named_and_missing_flow_is_estimated(npy_clips, tmp_path):
+    for name in ("moving", "forward_flow"):
+        (npy_clips / f"train/video-1/{name}.npy").unlink()
+    with pytest.raises(FileNotFoundError, match="moving.npy is missing; --motion gt needs it"):
+        loaded("npy", "train", npy_clips, tmp_path, names=["motion"], motion="gt")
+    _, clip = loaded("npy", "train", npy_clips, tmp_path, names=["motion", "flow"], motion="flow")
+    assert data.read(clip, "flow").shape == (4, 2, 48, 64) and data.read(clip, "motion").any()

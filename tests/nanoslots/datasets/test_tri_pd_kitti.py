@@ -6,6 +6,7 @@ from PIL import Image
 from pytest import approx
 
 import data
+from nanoslots import cache
 from tests.helpers.commands import fails, scores
 from tests.helpers.pictures import id_map, loaded, picture
 
@@ -108,3 +109,15 @@ def test_from_tri_pd_to_kitti(tri_pd, kitti, run):
 def test_real_kitti_frames(samples, run):
     out = run("--data", "kitti", "--data_dir", samples / "kitti")
     assert Image.open(out / "masks.gif").n_frames == 8 and "no score" in scores(out)["note"]
+
+
+def test_converted_frames_keep_their_names_in_the_cache(tri_pd, kitti, tmp_path):
+    """To convert them again takes hours, and hundreds of gigabytes."""
+    (clip,) = loaded("tri_pd", "train", tri_pd, tmp_path, None, (48, 96), ["motion"], "gt")
+    for name, kind in {"video": "rgb", "motion": "moving_masks"}.items():
+        key = cache.key(name, (48, 96), 1, *sorted((tri_pd / f"train/scene_000001/{kind}/camera_01").iterdir()))
+        assert clip.files[name] == tmp_path / f"tri_pd_train_48x96/driving/{key}.npy"
+    (clip,) = loaded("kitti", "train", kitti, tmp_path, None, (32, 96), ["motion"], "plane")
+    for name in ("video", "motion"):
+        key = cache.key(name, (32, 96), 1, 3, *sorted(kitti.glob("*/*/*/data/*.png")))
+        assert clip.files[name] == tmp_path / f"kitti_train_32x96/footage/{key}.npy"
