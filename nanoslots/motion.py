@@ -227,12 +227,13 @@ def estimated(name: str, kind: str, before: Any, frame: np.ndarray, after: Any) 
     neighbours = [other for other in (before, after) if other is not None] or [frame]
     sign = -1 if after is None else 1  # the last frame goes on as it came
     if estimates.suits_matching(frame) and (name, kind) != ("motion", "salient"):
-        flow = sign * estimates.by_matching(frame, neighbours[-1])
-        if name == "flow":
-            return flow
-        ids = largest_first(moving_objects(flow), smallest=0.008)  # an estimate has more specks than true flow has
-        if ids.any() or flow.shape[:2] == frame.shape[:2]:  # else slow things may be lost at the smaller size
-            return ids
+        for side in (estimates.SMALL, 2 * estimates.SMALL):
+            flow = sign * estimates.by_matching(frame, neighbours[-1], side)
+            if side < min(frame.shape[:2]) and length(flow).max() < 0.95:
+                continue  # at this size nothing moves by a whole pixel, so slow things would be lost
+            if name == "flow":
+                return flow
+            return largest_first(moving_objects(flow), smallest=0.008)  # an estimate has more specks than true flow
     if name == "motion" and kind != "flow":  # the other kinds would need true flow
         return salient_objects(frame, neighbours)
     now, then = estimates.grey(frame), estimates.grey(neighbours[-1])

@@ -13,7 +13,6 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from nanoslots import cache, cli
 from nanoslots.errors import InputError
@@ -59,11 +58,10 @@ class Remote(io.RawIOBase):
             count: int = self.response.readinto(buffer)
             if not count:
                 raise OSError("the connection was cut")
+            self.position += count
             return count
 
-        count = self.retry(read) if self.position < self.size else 0
-        self.position += count
-        return count
+        return self.retry(read) if self.position < self.size else 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self.position, self.size)[whence]
@@ -91,10 +89,9 @@ def fetch(url: str, path: Path, announce: bool = False) -> None:
             return
         with part.open("ab") as file:
             start = remote.seek(file.tell())
-            with tqdm.wrapattr(
-                file, "write", remote.size, initial=start, desc=path.name, leave=False, disable=None
-            ) as counted:
-                shutil.copyfileobj(remote, counted)
+            with cli.progress(None, path.name, total=remote.size, initial=start, unit="B", unit_scale=True) as bar:
+                while piece := remote.read(2**16):
+                    bar.update(file.write(piece))
         part.replace(path)
 
 

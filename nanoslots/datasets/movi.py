@@ -85,7 +85,7 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
         size = clip_bytes * sum(clips for shard, clips in todo.items() if not (local / shard).exists())
         if size:
             cache.reserve(local, size, f"downloading {name} {split}")
-        taken = size * (local.stat().st_dev == cache_dir.stat().st_dev)  # on one disk, both must fit
+        taken = size if local.stat().st_dev == cache_dir.stat().st_dev else 0  # on one disk, both must fit
         cache.reserve(cache_dir, taken + CLIP_BYTES * sum(todo.values()), f"with {name} {split} converted")
         for shard, clips in cli.progress(todo.items(), f"{name} {split}", unit="shard"):
             download.fetch(f"{address}/{shard}", local / shard)

@@ -11,7 +11,7 @@ from scipy import ndimage
 from nanoslots.media import imaging, surfaces
 
 DIS_PIXELS = 432 * 240  # DIS works at about this size
-SMALL = 64  # and block matching at this short side at most
+SMALL = 64  # and block matching at this short side, or at twice it for slow things
 
 
 def suits_matching(frame: np.ndarray) -> bool:
@@ -21,9 +21,9 @@ def suits_matching(frame: np.ndarray) -> bool:
     return bool(min(frame.shape[:2]) <= SMALL or is_plain)
 
 
-def by_matching(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def by_matching(first: np.ndarray, second: np.ndarray, side: int = SMALL) -> np.ndarray:
     """Try every shift of up to 4 pixels, and give each surface the one that fits it best (Yoon and Kweon 2006)."""
-    scale = min(1, SMALL / min(first.shape[:2]))
+    scale = min(1, side / min(first.shape[:2]))
     size = round(scale * first.shape[0]), round(scale * first.shape[1])
     now, then = imaging.as_tensor(first, size), imaging.as_tensor(second, size)
 

@@ -127,11 +127,11 @@ def test_a_run_on_an_augmented_dataset_resumes_exactly_but_not_on_another_length
         train.fit(model=Palette, steps=5, out=tmp_path / "b", resume=True, **flags | dict(data=Shifted(CLIPS[:3])))
 
 
-def sliding_square(size, speed):
-    """A textured square moves over a still texture. Returns the frames and where it is."""
+def sliding_square(size, speed, contrast):
+    """A textured square moves over a still ground. Returns the frames and where it is."""
     rng, side = np.random.default_rng(1), size // 4
     ground, thing = (np.kron(rng.integers(90, size=(n // 4, n // 4, 3)), np.ones((4, 4, 1))) for n in (size, side))
-    video, truth = np.stack([ground + 60] * 3), np.zeros((3, size, size), bool)
+    video, truth = np.stack([contrast * ground + 60] * 3), np.zeros((3, size, size), bool)
     for t in range(3):
         place = np.s_[t, side : 2 * side, side + speed * t : 2 * side + speed * t]
         video[place], truth[place] = thing + [160, 20, 20], True
@@ -139,9 +139,9 @@ def sliding_square(size, speed):
 
 
 @pytest.mark.parametrize("kind", ["plane", "flow", "salient"])
-@pytest.mark.parametrize("size, speed", [(64, 2), (128, 1), (256, 2)])
-def test_a_slow_object_is_found_in_arrays_as_in_a_folder(tmp_path, size, speed, kind):
-    video, truth = sliding_square(size, speed)
+@pytest.mark.parametrize("size, speed, contrast", [(64, 2, 1), (128, 1, 1), (256, 2, 1), (128, 1, 0), (256, 2, 0)])
+def test_a_slow_object_is_found_in_arrays_as_in_a_folder(tmp_path, size, speed, contrast, kind):
+    video, truth = sliding_square(size, speed, contrast)
     for t, frame in enumerate(video):
         id_map(tmp_path / f"d/{t}.png", frame)
     (of_folder,) = loaded("folder", "train", tmp_path / "d", tmp_path, None, (size, size), ["motion"], kind)
@@ -149,3 +149,9 @@ def test_a_slow_object_is_found_in_arrays_as_in_a_folder(tmp_path, size, speed, 
     assert torch.equal(data.read(of_array, "motion"), data.read(of_folder, "motion"))
     found = data.read(of_array, "motion").numpy() > 0
     assert ((found & truth).sum((1, 2)) > 0.5 * (found | truth).sum((1, 2))).all()  # in the last frame too
+
+
+def test_an_object_too_slow_for_block_matching_is_still_found():
+    video, truth = sliding_square(256, 1, 0)
+    found = data.read(read(video[None], "train", ["motion"], "plane")[0], "motion").numpy() > 0
+    assert (found & truth).sum() > 0.5 * (found | truth).sum()
