@@ -165,35 +165,32 @@ def split_of(path: Path, root: Path) -> str | None:
     return None
 
 
-def is_label(file: Path, top: Path, stems: Counter[Path]) -> bool:
-    """Is it named like depth_1.png or depth/1.png, below `top`? Or x.png or x_flat.png, beside a photo x?"""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)
-    words += [re.sub(r"[_ -]?(maps?|images?)$", "", folder) for folder in file.relative_to(top).parts[:-1]]
-    if any(re.fullmatch(LABELS, word.casefold()) for word in words):
-        return True
-    if file.suffix.lower() in CAMERA_FILES:  # x_edited.jpg is a photo too
-        return False
-    shorter = re.sub(r"[_.-][a-zA-Z][^_.-]*$", "", file.stem)
-    has_twin = stems[file.with_suffix("")] > 1 and file.suffix.lower() in (".png", ".bmp")
-    return has_twin or (shorter != file.stem and file.parent / shorter in stems)
-
-
 def check_no_labels(paths: list[Path]) -> None:
     """A data set may keep masks and depth beside its photos. Then most photos share their number with a label."""
-
-    def number(file: Path) -> object:
-        return tuple(re.findall(r"\d+(?![\da-z])", file.stem)) or re.split("[_.-]", file.stem)[0]
-
     files = [file.absolute() for path in paths for file in sources(path) if file.suffix.lower() in frames.PHOTOS]
     if not files:
         return
     top = Path(os.path.commonpath([file.parent for file in files]))
     stems = Counter(file.with_suffix("") for file in files)
-    labels = {file for file in files if is_label(file, top, stems)}
-    photos = [file for file in files if file not in labels]
-    pairs = Counter(map(number, photos)) & Counter(map(number, labels))
+
+    photos: dict[Path, object] = {}  # each with its number
+    labels: dict[Path, object] = {}
+    for file in files:
+        # A label is named like depth_1.png or depth/1.png; or beside a photo x, like x.png or x_flat.png.
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)
+        words += [re.sub(r"[_ -]?(maps?|images?)$", "", folder) for folder in file.relative_to(top).parts[:-1]]
+        has_word = any(re.fullmatch(LABELS, word.casefold()) for word in words)
+        shorter = [file.stem[: cut.start()] for cut in re.finditer(r"[_.-][a-zA-Z]", file.stem)]
+        owner = next((stem for stem in shorter if file.parent / stem in stems), file.stem)
+        has_twin = stems[file.with_suffix("")] > 1 and file.suffix.lower() in (".png", ".bmp")
+        is_extension = owner != file.stem and file.suffix.lower() not in CAMERA_FILES  # x_edited.jpg is a photo
+        kind = labels if has_word or has_twin or is_extension else photos
+        kind[file] = tuple(re.findall(r"\d+(?![\da-z])", owner)) or owner
+
+    pairs = Counter(photos.values()) & Counter(labels.values())
     if pairs.total() > max(1, len(photos) / 2):
-        photo, label = (min(file for file in kind if number(file) in pairs) for kind in (photos, labels))
+        photo = next(file for file in photos if photos[file] in pairs)
+        label = min((file for file in labels if labels[file] == photos[photo]), key=lambda file: len(file.name))
         cure = "labels must not be trained on, so give a folder with the photos alone"
         raise InputError(f"the folder mixes photos such as {photo} with files such as {label}; {cure}")
 

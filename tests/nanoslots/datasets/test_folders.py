@@ -96,6 +96,7 @@ def names(tmp_path, patterns, split="train"):
         ("rgb/walk/{}.jpg", "depth_maps/walk/{}.jpg"),
         ("left/ulm_{}_leftImg8bit.png", "fine/ulm_{}_gtFine_labelIds.png"),
         ("{}.png", "{}_L.png"),
+        ("s_{}.png", "s_{}_shadow_0001.png"),
         ("{}.jpg", "{}_mask.jpg"),
         ("{}.tif", "{}.png"),
     ],
