@@ -35,6 +35,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -177,8 +178,8 @@ class BroadcastMLP(nn.Module):
         _, h, w, _ = target.shape  # of the target it sees only the size
         return self.paint(slots[:, :, None], self.positions(h, w)[patches])
 
-    def paint(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, 1, D) are broadcast over positions (N, D)."""
+    def paint(self, slots: Tensor, positions: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, 1, D) are broadcast over positions (N, D). A rival adds a `bias` to the mask logits."""
         # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is a matrix A,
         # and A (z + p) = A z + A p: K + N products in place of K x N.
         x = (self.first(slots) + F.linear(positions, self.first.weight)).relu_()  # (B, K, N, hidden)
@@ -187,7 +188,8 @@ class BroadcastMLP(nn.Module):
 
         # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The slots compete again, now for
         # the right to draw a patch, and these shares are the decoder's masks.
-        masks = self.alpha(x)[..., 0].float().softmax(dim=1)  # (B, K, N)
+        alpha = self.alpha(x)[..., 0].float()
+        masks = (alpha + bias).softmax(dim=1)  # (B, K, N)
 
         # The masks sum to 1 and the last layer is linear, so it can come after the sum, and run once a patch.
         weighted = x * masks[..., None].to(x.dtype)
@@ -197,7 +199,9 @@ class BroadcastMLP(nn.Module):
 def some_patches(target: Tensor, sample: int) -> Tensor | slice:
     """Ours. The MLP draws each patch alone, so a random few give the same gradient on average, for far less work."""
     _, h, w, _ = target.shape
-    return torch.randperm(h * w, device=target.device)[:sample] if sample else slice(None)
+    if not sample:
+        return slice(None)
+    return torch.randperm(h * w, device=target.device)[:sample]
 
 
 class DecoderBlock(nn.Module):
@@ -438,21 +442,36 @@ class ViT(nn.Module):
         return torch.cat([class_token.expand(len(x), -1, -1), patches], dim=1)
 
 
-def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
-    """The file that `name` stands for, downloaded if need be, and its tensors under our names."""
+def find_weights(name: str) -> Path:
+    """The file that `name` stands for, downloaded if need be."""
     from huggingface_hub import hf_hub_download
+
+    path = Path(name).expanduser()
+    if path.is_dir():  # as save_pretrained writes it, or the hub's cache, which notes missing files as empty ones
+        for ending in ENDINGS:
+            files = {file.resolve(): file for file in path.rglob(f"*{ending}") if file.stat().st_size}
+            if len(files) == 1:
+                return files.popitem()[1]
+            if files:
+                break
+        raise OSError(f"that folder has {len(files)} files of weights; give the one .safetensors or .pth file")
+    if path.exists():
+        return path
+    if path.suffix in ENDINGS or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):  # nor is it a name on the hub
+        raise OSError("there is no such file or folder")
+    return Path(hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
+
+
+def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
+    """The encoder's file, and its tensors under our names."""
     from safetensors.torch import load_file
 
+    # DINO's training also saves its flags, and its learning rates as NumPy numbers, under NumPy's old or new name.
+    number: Any = np.float64().__reduce__()[0]
+    harmless = [Namespace, np.dtype, np.dtypes.Float64DType, number, (number, "numpy.core.multiarray.scalar")]
     try:
-        file = Path(name).expanduser()
-        if file.is_dir():  # as save_pretrained writes it, or the hub's cache
-            files = [path for ending in ENDINGS for path in file.rglob(f"*{ending}")]
-            if len({path.parent for path in files}) != 1 or sum(p.suffix == files[0].suffix for p in files) > 1:
-                raise OSError(f"it has {len(files)} files of weights; give the one .safetensors or .pth file")
-            file = files[0]
-        elif file.suffix not in ENDINGS and not file.exists() and not file.is_absolute():
-            file = Path(hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
-        with torch.serialization.safe_globals([Namespace]):  # DINO's training saves its flags too
+        file = find_weights(name)
+        with torch.serialization.safe_globals(harmless):
             found = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
         for wrapper in ("teacher", "model", "state_dict"):  # a training run keeps the weights under one of these
             found = found.get(wrapper, found)

@@ -13,7 +13,7 @@ carries over to things that stand still.
        +----> VQ-VAE encoder -> nearest token (Eq. 6) -> z_q <------------------+
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
-For the idea, read SlotAttention, matched_loss and MoTok. `--model motok` builds that class under every preset, so
+For the idea, read compete, matched_loss and MoTok. `--model motok` builds that class under every preset, so
 what you change here shows in the next run. The paper trains for a day on four GPUs. Lines marked "Ours" help a
 run of minutes. They add no layer, and are off under `--preset paper`.
 
@@ -251,6 +251,19 @@ class ConvGRU(nn.Module):
 # ---- Slots (Section 3.1) -----------------------------------------------------------------------
 
 
+def compete(logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits (B, K, N) and values (B, N, D) give masks (B, K, N), and what each slot reads (B, K, D)."""
+    # A Transformer would take this softmax over positions, and every slot could then look at
+    # the same object. Over slots, each position has one unit of attention to give away, so
+    # what one slot wins the others lose. This competition is what separates objects.
+    masks = logits.softmax(dim=1)  # A
+
+    # Each slot reads A v, as a mean: a slot that holds the sky is no louder than one with a cup.
+    weights = masks + 1e-8
+    weights = weights / weights.sum(dim=2, keepdim=True)
+    return masks, weights @ values
+
+
 class SlotAttention(nn.Module):
     """One read of a frame by the slots (Locatello et al. 2020)."""
 
@@ -264,23 +277,15 @@ class SlotAttention(nn.Module):
     def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
         logits, values = self.compare(slots, features)
-        return self.compete(slots, logits, values)
+        return self.update(slots, logits, values)
 
     def compare(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # q k^T / sqrt(D): (B, K, N)
         return logits, values
 
-    def compete(self, slots: Tensor, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        # A Transformer would take this softmax over positions, and every slot could then look at
-        # the same object. Over slots, each position has one unit of attention to give away, so
-        # what one slot wins the others lose. This competition is what separates objects.
-        masks = logits.float().softmax(dim=1)  # A
-
-        # Each slot reads A v, as a mean: a slot that holds the sky is no louder than one with a cup.
-        weights = masks + 1e-8
-        weights = weights / weights.sum(dim=2, keepdim=True)
-        read = weights @ values  # (B, K, D)
+    def update(self, slots: Tensor, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        masks, read = compete(logits.float(), values)
 
         # S = GRU(read, S), then S + MLP(S): a slot learns how much of what it read to take in.
         rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
@@ -352,7 +357,9 @@ def motion_cost(masks: Tensor, moving: Tensor, dice: float = 0.0) -> Tensor:
     """What each segment (B, C, N) would cost with each mask (B, K, N): L_seg, and (ours) some Dice loss."""
     masks = softened(masks)
     cost = seg_loss(masks, moving)  # (B, C, K)
-    return cost + dice * dice_loss(masks, moving) if dice else cost
+    if dice:
+        cost = cost + dice * dice_loss(masks, moving)
+    return cost
 
 
 def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:

@@ -95,7 +95,9 @@ def preset(name: str, data: str) -> Config:
         return config
     height, width = (round(side * 1.5 / 14) * 14 for side in (config.height, config.width))
     config = replace(config, height=height, width=width, dim=128, hidden=512, batch_size=16, steps=20_000)
-    return config if config.paste else replace(config, frames=4)
+    if not config.paste:
+        config = replace(config, frames=4)
+    return config
 
 
 # ---- What is an object? ------------------------------------------------------------------------
@@ -287,10 +289,8 @@ class Model(nn.Module):
             # of them is wasted on the sky, and none can wander off onto it.
             offered = with_background(foreground, pull).clamp(min=1e-20)
             slots, attention = biased_read(self.slot_attention, slots, x, offered.log())  # (B, K, D), (B, K, N)
-            shares = attention[:, 1:].clamp(min=1e-20).log().softmax(dim=1)  # among the objects' slots alone
-            masks = torch.cat([1 - foreground, foreground * shares], dim=1)
-            weights = F.normalize(masks.detach().square() + 1e-8, p=1, dim=2)
-            centres = weights @ embedded  # (B, K, 16)
+            masks = with_background(foreground, attention.clamp(min=1e-20).log())
+            centres = self.centroids.move(embedded, masks.square())  # (B, K, 16)
         return masks, (slots, centres)
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import dinosaur
 from dinosaur import Dinosaur, PatchTransformer
+from motok import coordinates
 
 
 @dataclass
@@ -48,6 +49,16 @@ def preset(name: str, data: str) -> Config:
     return replace(c, zoom=1.5, smooth=12, refine=160)
 
 
+def projection(features: int, dim: int, norm: bool, mlp: bool) -> nn.Sequential:
+    """The paper's layers before the slots, of which the first `norm` and the `mlp` can be left out."""
+    layers = nn.Sequential()
+    if norm:
+        layers.append(nn.LayerNorm(features))
+    if mlp:
+        layers.extend([nn.Linear(features, features), nn.ReLU()])
+    return layers.append(nn.Linear(features, dim))
+
+
 class Hide(nn.Module):
     """A patch is much like the one before it, so the Transformer first learns to copy
     its neighbours, and needs the slots only far later. With most neighbours hidden it needs them at once."""
@@ -61,8 +72,7 @@ class Hide(nn.Module):
     def forward(self, x: Tensor, grid: tuple[int, ...]) -> Tensor:
         if self.training:
             x = x * (torch.rand_like(x[..., :1]) >= self.share)
-        rows, columns = (torch.linspace(-1, 1, n, device=x.device) for n in grid)
-        places = torch.cartesian_prod(rows, columns)  # (N, 2): a hidden patch must still know where it is
+        places = coordinates(grid[0], grid[1], x.device)  # (N, 2): a hidden patch must still know where it is
         return x + torch.sin(places @ self.waves + self.phases)
 
 
@@ -95,14 +105,7 @@ class Model(Dinosaur):
 
     def make_projection(self, features: int) -> nn.Module:
         c = self.config
-        if c.input_mlp and not c.final_norm:
-            return super().make_projection(features)
-        layers = nn.Sequential()
-        if not c.final_norm:
-            layers.append(nn.LayerNorm(features))
-        if c.input_mlp:
-            layers.extend([nn.Linear(features, features), nn.ReLU()])
-        return layers.append(nn.Linear(features, c.dim))
+        return projection(features, c.dim, norm=not c.final_norm, mlp=c.input_mlp)
 
     def make_decoder(self, features: int, h: int, w: int) -> Any:
         c = self.config

@@ -87,25 +87,28 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 # ---- Additions to the decoder ------------------------------------------------------------------
 
 
+def colours_and_places(frame: Tensor, cell: int) -> Tensor:
+    """A frame (B, 3, H, W) gives the mean colour and the (y, x) of each square of `cell` pixels: (B, N, 5)."""
+    colours = F.avg_pool2d(frame, cell, ceil_mode=True)  # (B, 3, h, w)
+    places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
+    return torch.cat([colours.flatten(2).mT, places], dim=2)
+
+
 def with_colour(slots: Tensor, masks: Tensor, frame: Tensor, cell: int = 4) -> Tensor:
     """Write into five of each slot's dimensions the mean colour and place of what it holds in a frame (B, 3, H, W).
 
     On textured clips, minutes are too few for the slots to learn that. What is written here, they have not learned.
     """
-    colours = F.avg_pool2d(frame * 2 - 1, cell)  # (B, 3, h, w)
-    places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
-    cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
-    means = F.normalize(masks + 1e-8, p=1, dim=2) @ cells  # (B, K, 5)
+    means = F.normalize(masks + 1e-8, p=1, dim=2) @ colours_and_places(frame * 2 - 1, cell)  # (B, K, 5)
     told = torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
     return told[..., : slots.shape[2]]  # a small slot has room for only some
 
 
 def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
     """`with_colour`, and in 15 more dimensions how that colour changes across the frame, as from sky to grass."""
-    colours = F.avg_pool2d(frame * 2 - 1, 4)  # (B, 3, h, w)
-    y, x = coordinates(colours.shape[2], colours.shape[3], frame.device).T
+    colours, places = colours_and_places(frame * 2 - 1, 4).split([3, 2], dim=2)  # (B, N, 3), (B, N, 2)
+    y, x = places[0].T
     trends = torch.stack([y, x, y * x, y * y - 1 / 3, x * x - 1 / 3], dim=1)  # (N, 5)
-    colours = colours.flatten(2).mT  # (B, N, 3)
 
     # The covariance of each colour with each trend, under each mask.
     weights = F.normalize(masks + 1e-8, p=1, dim=2)
@@ -121,8 +124,8 @@ class GuidedDecoder(PerceiverDecoder):
     """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
     asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
 
-    def __init__(self, dim: int, outputs: int, h: int, w: int, fine: bool = False) -> None:
-        super().__init__(dim, outputs, h, w, fine)
+    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
+        super().__init__(dim, outputs, h, w)
         self.shade = nn.Linear(dim, dim)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
@@ -168,7 +171,7 @@ class Centroids(nn.Module):
             centres = centres.float()
             return 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
 
-    def move(self, x: Tensor, masks: Tensor, tidying: bool) -> Tensor:
+    def move(self, x: Tensor, masks: Tensor, tidying: bool = False) -> Tensor:
         """Each centre goes to the mean of what its slot now holds: (B, K, 16)."""
         # The masks are detached, since gradients through a chain of these means make training erratic.
         weights = masks.detach().square() if tidying else masks.detach()
@@ -263,7 +266,7 @@ def with_background(foreground: Tensor, logits: Tensor) -> Tensor:
 def biased_read(layer: motok.SlotAttention, slots: Tensor, features: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Slot attention, with a bias (B, K, N) added to its logits."""
     logits, values = layer.compare(slots, features)
-    return layer.compete(slots, logits + bias, values)
+    return layer.update(slots, logits + bias, values)
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -277,6 +280,8 @@ class Model(MoTok):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.background = Background(config.dim) if config.background else None
+        if config.fine_waves and isinstance(self.decoder, PerceiverDecoder):
+            self.decoder.queries = motok.Queries(config.dim, config.height // 4, config.width // 4, fine=True)
 
     def make_backbone(self) -> nn.Module:
         c, layers = self.config, super().make_backbone()
@@ -289,7 +294,8 @@ class Model(MoTok):
         c = self.config
         self.centroids = Centroids(c.dim, c.locality) if c.centroids else None
         if c.decoder == "perceiver":  # here fine waves are not a part of --head_start
-            return (GuidedDecoder if c.guide else PerceiverDecoder)(c.dim, c.token_dim, h, w, c.fine_waves)
+            perceiver = GuidedDecoder if c.guide else PerceiverDecoder
+            return perceiver(c.dim, c.token_dim, h, w)
         return super().make_decoder(h, w)
 
     def frame_features(self, encoded: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -25,13 +25,16 @@ Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in
     run of it gives loose masks, which take in the shadows and the ground nearby.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import dinosaur
+from additions.dinosaur_plus import projection
+from additions.motok_plus import colours_and_places
 from baselines.savi import centred, start_as_k_means
 from dinosaur import BroadcastMLP, SlotAttention, ViT, read_weights, some_patches
 from motok import coordinates
@@ -43,36 +46,17 @@ RESNET50 = "timm/resnet50.a1_in1k"
 
 
 @dataclass
-class Config:
-    """The defaults are the paper's for COCO (Appendix C.1). Each comment is also its flag's help."""
+class Config(dinosaur.Config):
+    """DINOSAUR's settings, and these. The defaults are the paper's for COCO (Appendix C.1)."""
 
     encoder: str = RESNET50  # the frozen network: a timm ResNet-50 or, with --scratch, a ViT such as dino_vitb16
     scratch: bool = False  # the slots read a ResNet-34 that learns with them; --encoder is only their target
     channels: int = 64  # with --scratch: width of its first stage; a multiple of 8
     blocks: int = 6  # with --scratch: the most blocks in a stage; ResNet-34 has 3, 4, 6 and 3
     stride: Literal[1, 2, 4] = 1  # with --scratch: of its first convolution; higher is faster and coarser
-    slots: int = 7  # too few merge objects, too many split them into parts
-    dim: int = 256  # the slot dimension
-    iterations: int = 3  # rounds of competition among the slots
-    layers: int = 4  # linear layers of the decoder
-    hidden: int = 2048  # width of the decoder
-    masks: Literal["decoder", "attention"] = "decoder"  # whose masks are scored and drawn
-    height: int = 224  # photos are resized and cropped to this many rows
-    width: int = 224  # and this many columns
-    frames: int = 9  # on video data, how many frames of each clip become photos
-    flip: bool = True  # mirror half of the training samples; doubles the feature cache
-    steps: int = 500_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
-    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 10_000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # largest gradient norm allowed
+    decoder: Literal["mlp"] = "mlp"  # the paper has no other in these experiments
     # Options that the paper lacks:
-    final_norm: bool = False  # take a ViT's features after its last LayerNorm, not before
     input_mlp: bool = True  # off, one linear layer stands before the slots, at a fraction of the cost
-    sample: int = 0  # train on this many random patches of the target in a step; 0 is all
     head_start: bool = False  # slot attention starts out as k-means
     waves: bool = False  # with --scratch: slots read centred features, and a fixed code of colour and place
     spotlight: bool = False  # with --scratch: a slot draws mostly around where it attended; see `spotlights`
@@ -80,32 +64,22 @@ class Config:
     teacher: str = "dino_vitb16"  # with --scratch: the ViT that stands in if --encoder names none
 
     def __post_init__(self) -> None:
-        if self.layers < 2 or self.channels % 8:
-            raise ValueError("--layers must be 2 or more, and --channels a multiple of 8")
+        super().__post_init__()
+        if self.channels % 8:
+            raise ValueError("--channels must be a multiple of 8")
         if self.scratch and self.encoder == RESNET50:
             self.encoder = self.teacher
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is Appendix C.1. `quick` and `gpu` follow DINOSAUR's, without what acts after training."""
-    rendered = data.startswith(("movi", "toy", "shapes", "npy"))
-    slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11 if rendered else 7
+    """`paper` is Appendix C.1. `quick` and `gpu` follow DINOSAUR's."""
     if name == "paper":
-        return Config(slots=slots)
-    quick = Config(
-        slots=slots, channels=16, blocks=1, stages=3, stride=4, dim=128, layers=3, hidden=256, masks="attention",
-        frames=32 if data in ("folder", "davis", "kitti", "tri_pd") else 1, flip=False,
-        final_norm=True, input_mlp=False, sample=32, head_start=True,
-        teacher="dinov2_small", waves=True, spotlight=True,
-        steps=1000 if data == "shapes" else 2000, batch_size=16,
-        optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
-    )  # fmt: skip
+        return Config(slots=dinosaur.preset("quick", data).slots)
+    c = Config(**asdict(dinosaur.preset(name, data)))
+    c = replace(c, encoder=RESNET50, teacher=c.encoder, input_mlp=False, head_start=True, waves=True, spotlight=True)
     if name == "gpu":
-        return replace(
-            quick, channels=32, blocks=2, stages=4, stride=2, dim=256, hidden=1024, sample=64, flip=True,
-            frames=6 if data.startswith("movi") else quick.frames, steps=40_000, batch_size=64, lr=4e-4, warmup=1000,
-        )  # fmt: skip
-    return quick
+        return replace(c, channels=32, blocks=2, stride=2)
+    return replace(c, channels=16, blocks=1, stages=3, stride=4, steps=1000 if data == "shapes" else 2000)
 
 
 # ---- A pretrained ResNet-50 (He et al. 2016) ---------------------------------------------------
@@ -179,10 +153,7 @@ class Waves(nn.Module):
 
     def forward(self, photos: Tensor, cell: int) -> Tensor:
         """Photos (B, 3, H, W) in -1..1 give (B, N, D), for squares of `cell` pixels."""
-        colours = F.avg_pool2d(photos, cell, ceil_mode=True)  # (B, 3, h, w)
-        places = coordinates(colours.shape[2], colours.shape[3], photos.device).expand(len(photos), -1, -1)
-        cells = torch.cat([colours.flatten(2).mT, places], dim=2)  # (B, N, 5)
-        return torch.sin(cells @ self.rates + self.phases)
+        return torch.sin(colours_and_places(photos, cell) @ self.rates + self.phases)
 
 
 def spotlights(attention: Tensor, grid: Tensor, places: Tensor) -> Tensor:
@@ -195,16 +166,6 @@ def spotlights(attention: Tensor, grid: Tensor, places: Tensor) -> Tensor:
     spread = (weights * (grid - centres).square().sum(3)).sum(2, keepdim=True)
     variance = spread / 2 + 0.003  # (B, K, 1), along each axis
     return -(places - centres).square().sum(3) / (2 * variance) - variance.log()
-
-
-def draw_near(decoder: BroadcastMLP, slots: Tensor, positions: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """DINOSAUR's MLP decoder, with a bias (B, K, N) added to its alpha."""
-    x = decoder.first(slots)[:, :, None] + F.linear(positions, decoder.first.weight)  # (B, K, N, hidden)
-    x = x.relu()
-    for layer in decoder.middle:
-        x = layer(x).relu()
-    masks = (decoder.alpha(x)[..., 0].float() + bias).softmax(dim=1)
-    return decoder.feature((x * masks[..., None]).sum(dim=1)), masks
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -230,10 +191,7 @@ class Model(nn.Module):
                 layer.num_groups = 4  # the paper's 32 are too many for a narrow layer
         width = c.channels * 2 ** (c.stages - 1) if c.scratch else features  # of what the slots read
         self.position = nn.Linear(2, width)
-        self.project = nn.Sequential(nn.LayerNorm(width))
-        if c.input_mlp:
-            self.project.extend([nn.Linear(width, width), nn.ReLU()])
-        self.project.append(nn.Linear(width, c.dim))
+        self.project = projection(width, c.dim, norm=True, mlp=c.input_mlp)
         self.waves = Waves(c.dim) if c.scratch and c.waves else None
         self.slot_attention = SlotAttention(c.dim)
         if c.head_start:
@@ -284,7 +242,7 @@ class Model(nn.Module):
         if c.scratch and c.spotlight:
             positions = self.decoder.positions(h, w)[patches]
             bias = spotlights(attention, grid, coordinates(h, w, grid.device)[patches])
-            y, alphas = draw_near(self.decoder, slots, positions, bias)
+            y, alphas = self.decoder.paint(slots[:, :, None], positions, bias)
         else:
             y, alphas = self.decoder(slots, target, patches)
 

@@ -143,20 +143,52 @@ class Encoder(nn.Module):
         return self.mlp(torch.stack(features, 1)), memory
 
 
-def track(model: Any, slots: Tensor, features: Tensor, is_start: bool) -> tuple[Tensor, Tensor]:
-    """Carry slots (B, K, D) through features (B, T, N, D). Gives slots (B, T, K, D), and attention (B, T, K, N)."""
-    all_slots, all_attention = [], []
-    for t, frame in enumerate(features.unbind(1)):
-        for _ in range(2 if t == 0 and is_start else 1):  # the first slots know nothing of this clip
-            # The predictor: slots attend to each other, and guess where their objects go next. Its
-            # norm keeps them from growing over a clip that is longer than those of training.
-            slots = F.layer_norm(model.predictor(slots), slots.shape[-1:])
-            # The corrector is slot attention. As in a Kalman filter, it corrects that guess by what is seen.
-            for _ in range(model.config.iterations):
-                slots, attention = model.corrector(slots, frame)
-        all_slots.append(slots)
-        all_attention.append(attention)
-    return torch.stack(all_slots, 1), torch.stack(all_attention, 1)
+class Tracker(nn.Module):
+    """All of SAVi but its decoder. STEVE shares it."""
+
+    temporal = True  # it trains on clips, and is scored on whole clips
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = c = config
+        self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim, c.forget)
+        if c.boxes:
+            self.from_box = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, c.dim))
+        else:
+            self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
+        self.predictor = self_attention(c.dim)
+        self.corrector = SlotAttention(c.dim)
+        if c.head_start:
+            start_as_k_means(self.corrector)
+            start_at_rest(self.predictor)
+
+    def start(self, batch: dict[str, Tensor]) -> Tensor:
+        """The first slots, (B, K, D)."""
+        if not self.config.boxes:
+            return self.first_slots.expand(len(batch["video"]), -1, -1)
+        if "truth" not in batch:
+            raise ValueError("--boxes trained this model, so it runs only on clips whose first frame has true masks")
+        return self.from_box(true_boxes(batch["truth"][:, 0], self.config.slots)).float()
+
+    def track(self, batch: dict[str, Tensor], state: Any) -> tuple[Tensor, Tensor, Any]:
+        """Carry the slots through the frames. Gives slots (B, T, K, D), attention (B, T, K, N), and the next state."""
+        memory, slots = state or (None, self.start(batch))
+        features, memory = self.encoder(batch["video"], memory)
+        if self.config.centre:
+            features = centred(features)
+
+        all_slots, all_attention = [], []
+        for t, frame in enumerate(features.unbind(1)):
+            for _ in range(2 if t == 0 and state is None else 1):  # the first slots know nothing of this clip
+                # The predictor: slots attend to each other, and guess where their objects go next. Its
+                # norm keeps them from growing over a clip that is longer than those of training.
+                slots = F.layer_norm(self.predictor(slots), slots.shape[-1:])
+                # The corrector is slot attention. As in a Kalman filter, it corrects that guess by what is seen.
+                for _ in range(self.config.iterations):
+                    slots, attention = self.corrector(slots, frame)
+            all_slots.append(slots)
+            all_attention.append(attention)
+        return torch.stack(all_slots, 1), torch.stack(all_attention, 1), (memory, slots)
 
 
 # ---- The decoder and its target ----------------------------------------------------------------
@@ -264,48 +296,24 @@ def with_flow(slots: Tensor, attention: Tensor, before: Tensor, frame: Tensor) -
 # ---- The model ---------------------------------------------------------------------------------
 
 
-class Model(nn.Module):
+class Model(Tracker):
     """A batch holds "video" (B, T, 3, H, W) in 0..1, for training its "flow" and "depth", and with --boxes "truth"."""
 
-    temporal = True  # it trains on clips, and is scored on whole clips
-
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = c = config
+        super().__init__(config)
+        c = config
         self.needs = sorted({"video", *SPACES[c.space]})
         if c.boxes:
             self.needs.append("truth")
-        self.encoder = Encoder(c.channels, c.blocks, c.memory, c.dim, c.forget)
-        if c.boxes:
-            self.from_box = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, c.dim))
-        else:
-            self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
-        self.predictor = self_attention(c.dim)
-        self.corrector = SlotAttention(c.dim)
-        if c.head_start:
-            start_as_k_means(self.corrector)
-            start_at_rest(self.predictor)
         outputs = sum(CHANNELS[name] for name in SPACES[c.space])
         self.decoder = BroadcastDecoder(c.dim, outputs, c.hidden, c.layers, c.kernel, c.strided)
-
-    def start(self, batch: dict[str, Tensor]) -> Tensor:
-        """The first slots, (B, K, D)."""
-        if not self.config.boxes:
-            return self.first_slots.expand(len(batch["video"]), -1, -1)
-        if "truth" not in batch:
-            raise ValueError("--boxes trained this model, so it runs only on clips whose first frame has true masks")
-        return self.from_box(true_boxes(batch["truth"][:, 0], self.config.slots)).float()
 
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         """Slots (B, T, K, D), masks (B, T, K, H, W), the state to go on from; with a target, also the loss."""
         c, video = self.config, batch["video"]
         B, T, _, H, W = video.shape
-        memory, slots, before = state or (None, self.start(batch), video[:, 0])
-        features, memory = self.encoder(video, memory)
-        features = centred(features) if c.centre else features
-
-        tracked, attention = track(self, slots, features, is_start=state is None)
-        state = memory, tracked[:, -1], video[:, -1]
+        past, before = state or (None, video[:, 0])  # `before` is the frame before these
+        tracked, attention, past = self.track(batch, past)
         attention = attention.flatten(0, 1)  # (BT, K, N)
         if c.measure:
             earlier = torch.cat([before[:, None], video[:, :-1]], dim=1).flatten(0, 1)
@@ -316,7 +324,7 @@ class Model(nn.Module):
             hint = (attention.unflatten(2, (H // 4, W // 4)) + 1e-6).log()  # (BT, K, h, w)
             alpha = alpha + F.interpolate(hint, alpha.shape[2:], mode="bilinear")
         blend, masks = blended(painted, alpha)
-        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": state}
+        out = {"slots": tracked, "masks": masks.unflatten(0, (B, T)), "state": (past, video[:, -1])}
         out["reconstruction"] = blend.unflatten(0, (B, T))
 
         # Flow and depth are targets, never inputs. So a trained model needs frames alone.

@@ -161,8 +161,8 @@ class DVAE(nn.Module):
             self.seen.add_(len(images) * processes)
         else:  # no noise, so that scores repeat
             z = (logits.float() / self.temperature()).softmax(dim=1)
-        ids = (logits if self.palette else z).argmax(dim=1)
-        return ids, self.decoder(z)
+        scores = logits if self.palette else z
+        return scores.argmax(dim=1), self.decoder(z)
 
 
 # ---- From tokens to slots, and back ------------------------------------------------------------
@@ -173,8 +173,9 @@ class Embedding(nn.Module):
 
     def __init__(self, tokens: int, dim: int, h: int, w: int) -> None:
         super().__init__()
-        self.dictionary = nn.Embedding(tokens, dim)
+        dictionary = nn.Embedding(tokens, dim)
         self.places = Queries(dim, h, w)
+        self.dictionary = dictionary  # saved optimisers know the weights in this order
 
     def forward(self, ids: Tensor, hide: float = 0.0) -> Tensor:
         """Ids (B, h, w) give (B, N, D), row by row. Of a token that is hidden, only its place is left."""
@@ -184,6 +185,21 @@ class Embedding(nn.Module):
         return words + self.places(ids[:, None])
 
 
+class CausalBlocks(nn.ModuleList):
+    """A Transformer's blocks. In each, a token reads the earlier tokens, reads the slots, and thinks."""
+
+    def __init__(self, dim: int, layers: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        for _ in range(layers):
+            self.append(nn.TransformerDecoderLayer(dim, heads, 4 * dim, dropout, batch_first=True, norm_first=True))
+
+    def forward(self, x: Tensor, prompt: Tensor) -> Tensor:
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        for block in self:
+            x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
+        return x
+
+
 class Decoder(nn.Module):
     """o_i = Transformer(u_<i; slots): a language model over the tokens, which reads the slots by cross-attention."""
 
@@ -191,23 +207,15 @@ class Decoder(nn.Module):
         super().__init__()
         self.start = nn.Parameter(torch.randn(1, 1, dim))
         self.prompt = nn.Linear(dim, dim, bias=False)
-        self.blocks = nn.ModuleList(
-            nn.TransformerDecoderLayer(dim, heads, 4 * dim, dropout, batch_first=True, norm_first=True)
-            for _ in range(layers)
-        )
+        self.blocks = CausalBlocks(dim, layers, heads, dropout)
         self.head = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, tokens, bias=False))
 
     def forward(self, embedded: Tensor, slots: Tensor) -> Tensor:
         """The true tokens' embeddings (B, N, D) and slots (B, K, D) give each token's logits (B, N, M)."""
         # Two things keep a token from seeing its own answer: the row is shifted by one, and
         # attention cannot look ahead. So all N predictions can be made, and learned from, at once.
-        B, N, _ = embedded.shape
-        x = torch.cat([self.start.expand(B, -1, -1), embedded[:, :-1]], dim=1)
-        future = torch.ones(N, N, dtype=torch.bool, device=x.device).triu(1)
-        prompt = self.prompt(slots)
-        for block in self.blocks:  # read earlier tokens, read the slots, think
-            x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
-        return self.head(x)
+        x = torch.cat([self.start.expand(len(embedded), -1, -1), embedded[:, :-1]], dim=1)
+        return self.head(self.blocks(x, self.prompt(slots)))
 
 
 def both_losses(images: Tensor, reconstruction: Tensor, ids: Tensor, logits: Tensor) -> dict[str, Tensor]:
@@ -261,7 +269,9 @@ class Model(nn.Module):
         embedded = self.dropout(self.embedding(ids))  # (BT, N, D)
         first = self.slot_attention.first_slots(B * T, c.slots)
         features = self.mlp(embedded)
-        slots, masks = self.slot_attention(first, centred(features) if c.centre else features)
+        if c.centre:
+            features = centred(features)
+        slots, masks = self.slot_attention(first, features)
 
         # This decoder paints no alpha, so the masks are slot attention's.
         masks = masks.unflatten(2, ids.shape[1:])  # (BT, K, h, w)

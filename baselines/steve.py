@@ -28,7 +28,7 @@ with SLATE's dVAE and Transformer. It departs from those as motok.py and slate.p
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -61,6 +61,8 @@ class Config(slate.Config):
     lr: float = 5e-4
     warmup: int = 3000
     half_life: int = 50_000
+    boxes: ClassVar[bool] = False  # these two options of SAVi are not STEVE's
+    forget: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.height % 8 or self.width % 8 or self.dim % 8 or self.channels % 8 or self.hidden % self.heads:
@@ -90,7 +92,9 @@ def preset(name: str, data: str) -> Config:
     if name == "paper" and data in ("tri_pd", "kitti"):
         height, width, steps = (480, 968, 58_000) if data == "tri_pd" else (368, 1248, 19_000)
         return replace(c, slots=45, height=height, width=width, frames=5, steps=steps, batch_size=8, clip=0.05)
-    return replace(c, frames=1) if data in ("coco", "voc") else c
+    if data in ("coco", "voc"):
+        return replace(c, frames=1)
+    return c
 
 
 # ---- From slots to tokens ----------------------------------------------------------------------
@@ -102,15 +106,13 @@ class Decoder(nn.Module):
     def __init__(self, tokens: int, dim: int, hidden: int, heads: int, dropout: float, layers: int, h: int, w: int):
         """With no `layers` it is the perceiver."""
         super().__init__()
-        self.dictionary = nn.Embedding(tokens + 1, hidden)  # the last is for the start of a frame
+        dictionary = nn.Embedding(tokens + 1, hidden)  # the last is for the start of a frame
         self.places = motok.Queries(hidden, h, w)
+        self.dictionary = dictionary  # saved optimisers know the weights in this order
         self.dropout, self.prompt = nn.Dropout(dropout), nn.Linear(dim, hidden, bias=False)
-        sizes: Any = dict(d_model=hidden, nhead=heads, dim_feedforward=4 * hidden, dropout=dropout)
-        self.blocks = nn.ModuleList(
-            nn.TransformerDecoderLayer(**sizes, batch_first=True, norm_first=True) for _ in range(layers)
-        )
+        self.blocks = slate.CausalBlocks(hidden, layers, heads, dropout)
         if not layers:
-            self.mix = nn.TransformerEncoderLayer(**sizes, batch_first=True, norm_first=True)
+            self.mix = nn.TransformerEncoderLayer(hidden, heads, 4 * hidden, dropout, batch_first=True, norm_first=True)
             self.read = nn.MultiheadAttention(hidden, heads, batch_first=True)
         self.head = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, tokens, bias=False))
 
@@ -124,35 +126,25 @@ class Decoder(nn.Module):
             shifted = shifted.masked_fill(torch.rand(shifted.shape, device=ids.device) < hide, start)
         x = self.dropout(self.dictionary(shifted) + self.places(ids[:, None]))  # (B, L, hidden)
         prompt = self.prompt(slots)
-        if not self.blocks:  # MoTok's Algorithm 1: the slots attend to each other, and tokens only read them
-            queries, keys = (F.layer_norm(y, y.shape[-1:]) for y in (x, self.mix(prompt)))
-            x, _ = self.read(queries, keys, keys, need_weights=False)
-            return self.head(x)
-        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
-        for block in self.blocks:  # read earlier tokens, read the slots, think
-            x = block(x, prompt, tgt_mask=future, tgt_is_causal=True)
+        if self.blocks:
+            return self.head(self.blocks(x, prompt))
+
+        # MoTok's Algorithm 1: the slots attend to each other, and tokens only read them.
+        queries, keys = (F.layer_norm(y, y.shape[-1:]) for y in (x, self.mix(prompt)))
+        x, _ = self.read(queries, keys, keys, need_weights=False)
         return self.head(x)
 
 
 # ---- The model ---------------------------------------------------------------------------------
 
 
-class Model(nn.Module):
+class Model(savi.Tracker):
     """STEVE. A batch holds "video" (B, T, 3, H, W) in 0..1, and to train STEVE-m, "motion" (B, T, H, W)."""
 
-    temporal = True  # it trains on clips, and is scored on whole clips
-
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = c = config
+        super().__init__(config)
+        c = config
         self.needs = ["video"] if c.motion == "none" else ["video", "motion"]
-        self.encoder = savi.Encoder(c.channels, c.blocks, c.memory, c.dim)
-        self.first_slots = nn.Parameter(torch.randn(c.slots, c.dim))
-        self.predictor = motok.self_attention(c.dim)
-        self.corrector = motok.SlotAttention(c.dim)
-        if c.head_start:
-            savi.start_as_k_means(self.corrector)
-            savi.start_at_rest(self.predictor)
         cooling = c.cooling * c.batch_size * c.frames
         self.dvae = slate.DVAE(c.tokens, c.vae_width, c.vae_depth, c.patch, cooling, c.palette)
         layers = c.layers if c.decoder == "transformer" else 0
@@ -162,11 +154,8 @@ class Model(nn.Module):
     def forward(self, batch: dict[str, Tensor], state: Any = None) -> dict[str, Any]:
         """Slots (B, T, K, D), masks (B, T, K, H / 4, W / 4), tokens and the state; in training, also the losses."""
         B, T, _, H, W = batch["video"].shape
-        memory, slots = state or (None, self.first_slots.expand(B, -1, -1))
-        features, memory = self.encoder(batch["video"], memory)
-        features = savi.centred(features) if self.config.centre else features
-        tracked, masks = savi.track(self, slots, features, is_start=state is None)  # (B, T, K, D), (B, T, K, N)
-        out = {"slots": tracked, "masks": masks.unflatten(3, (H // 4, W // 4)), "state": (memory, tracked[:, -1])}
+        tracked, masks, state = self.track(batch, state)  # (B, T, K, D), (B, T, K, N)
+        out = {"slots": tracked, "masks": masks.unflatten(3, (H // 4, W // 4)), "state": state}
 
         frames = batch["video"].flatten(0, 1) * 2 - 1  # (BT, 3, H, W), -1 to 1
         ids, reconstruction = self.dvae(frames)
@@ -184,7 +173,6 @@ class Model(nn.Module):
         loss = losses["dvae"] + losses["tokens"]
         if "motion" in self.needs:  # MoTok's Eq. 1-2
             moving = motok.segments(batch["motion"].flatten(0, 1), count=max(32, self.config.slots + 8))
-            cost = motok.seg_loss(motok.softened(masks.flatten(0, 1)), moving)
-            losses["motion"] = motok.matched_loss(cost, moving)
+            losses["motion"] = motok.matched_loss(motok.motion_cost(masks.flatten(0, 1), moving), moving)
             loss = loss + self.config.motion_weight * losses["motion"]
         return out | {"loss": loss, "losses": losses}

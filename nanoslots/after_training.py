@@ -1,6 +1,6 @@
 """Steps that improve a trained model's masks. They change no weight, so any run can be given them afterwards."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import dinosaur
 from additions import common_fate, motok_plus
+from baselines import dinosaur_resnet
 from nanoslots import cli
 from nanoslots.cli import Settings
 from nanoslots.interface import Output
@@ -49,7 +50,8 @@ def changes(settings: Settings) -> Settings:
 
 def offered(config: Any) -> Settings:
     """The steps that suit a model with this kind of Config, each with its default. Those in the Config are left out."""
-    names = CHANGES[Steps] if issubclass(config, dinosaur.Config) else ["refine"]
+    is_dinosaur = issubclass(config, dinosaur.Config) and not issubclass(config, dinosaur_resnet.Config)
+    names = CHANGES[Steps] if is_dinosaur else ["refine"]
     own = {field.name for field in fields(config)}
     return {name: getattr(Steps, name) for name in names if name not in own}
 
@@ -82,20 +84,24 @@ def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
     return masks
 
 
+def with_more_rounds(model: Any, batch: dict[str, Tensor], rounds: int) -> Output:
+    config = getattr(model, "own_module", model).config  # see own_model.py
+    config.iterations += rounds
+    try:
+        return model(batch)
+    finally:
+        config.iterations -= rounds
+
+
 def forward(model: Any, batch: dict[str, Tensor]) -> Output:
     """An image model's output for one photo, with the extra rounds and the smoothing that it was given."""
     steps = of(model)
     if steps.smooth and "features" not in batch:
         batch["features"] = model.encode(batch["video"])
-    network = getattr(model, "own_module", model)  # see own_model.py
-    config = vars(network).get("config")
-    try:
-        if steps.extra_iterations:
-            network.config = replace(network.config, iterations=network.config.iterations + steps.extra_iterations)
-        out: Output = model(batch)
-    finally:
-        if steps.extra_iterations:
-            network.config = config
+    if steps.extra_iterations:
+        out = with_more_rounds(model, batch, steps.extra_iterations)
+    else:
+        out = model(batch)
     if steps.smooth and out["masks"].shape[3:] == batch["features"].shape[2:4]:  # masks of another size stay
         masks = smoothed(out["masks"][0].flatten(2), batch["features"][0].float(), steps.smooth)
         out["masks"] = masks.view_as(out["masks"])

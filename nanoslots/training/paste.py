@@ -5,7 +5,6 @@ the pasting, we know which pixel is whose. Pasting to teach instances is from Gh
 so with a model's own masks from CutLER (Wang et al. 2023).
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,7 +114,8 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
 
 
 def evenly(items: list[Any], most: int) -> list[Any]:
-    return [items[n * len(items) // min(most, len(items))] for n in range(min(most, len(items)))]
+    count = min(most, len(items))
+    return [items[n * len(items) // count] for n in range(count)]
 
 
 # ---- Pasting -----------------------------------------------------------------------------------
@@ -124,7 +124,8 @@ def evenly(items: list[Any], most: int) -> list[Any]:
 def pick(rng: np.random.Generator, kinds: list[list[Scene]]) -> Scene:
     """A frame one time in three, and else a photo: those have far more kinds of thing."""
     of_clips, photos = kinds
-    some = of_clips if not photos or of_clips and rng.random() < 1 / 3 else photos
+    takes_frame = not photos or (of_clips and rng.random() < 1 / 3)
+    some = of_clips if takes_frame else photos
     return some[rng.integers(len(some))]
 
 
@@ -178,27 +179,26 @@ def pasted(rng: np.random.Generator, kinds: list[list[Scene]], size: Size) -> tu
 def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path) -> list[Clip]:
     """The model's training set, kept in the cache. The ids of what was pasted stand in as its motion masks."""
     c = model.config
-    photos = evenly(list(frames.find(Path(folder).expanduser(), as_clips=False)), c.paste // 2) if folder else []
-    photos = [path for path in photos if frames.is_photo(path)]
-    if folder and not photos:
-        raise InputError(f"--photos {folder} holds no photo")
+    photos = []
+    if folder:
+        found = list(frames.find(Path(folder).expanduser(), as_clips=False))
+        photos = [path for path in evenly(found, c.paste // 2) if frames.is_photo(path)]
+        if not photos:
+            raise InputError(f"--photos {folder} holds no photo")
     folders.check_no_labels(photos)
     files = [file for clip in clips for file in clip.files.values() if isinstance(file, Path | np.ndarray)]
     sources = [*photos, *files, *(clip.frames for clip in clips)]
     facts = VERSION, features.folder_for(model, (c.height, c.width), cache_dir).name, c.vit_every, c.paste
     place = cache_dir / "pasted" / cache.key(*sources, *facts)
 
-    def made() -> Iterator[tuple[Image.Image, Image.Image]]:
+    if not place.exists():
         kinds = scenes(model, clips, photos)
         if not any(scene.things for kind in kinds for scene in kind):
             print("warning: no whole thing stands out in these clips, so nothing is pasted; see motion.png")
-        for n in cli.progress(range(c.paste), "pasting"):
-            yield pasted(np.random.default_rng(n), kinds, (c.height, c.width))
-
-    if not place.exists():
         with cache.atomic(place) as draft:
             draft.mkdir()
-            for n, (rgb, ids) in enumerate(made()):
+            for n in cli.progress(range(c.paste), "pasting"):
+                rgb, ids = pasted(np.random.default_rng(n), kinds, (c.height, c.width))
                 rgb.save(draft / f"{n}.jpg", quality=90)
                 ids.save(draft / f"{n}.png")
     return [Clip({"video": place / f"{n}.jpg", "motion": place / f"{n}.png"}) for n in range(c.paste)]
