@@ -1,5 +1,9 @@
 """The checks of the notebooks' exercises. Each tries a student's function, says what it finds, and returns
-whether it is right. They work from the definitions, on small cases, and not from the models' code."""
+whether it is right. They work from the definitions, on small cases, and not from the models' code.
+
+A function that will train on a GPU must be tried there too, so its check takes that `device`. Only the
+matching always runs on the CPU, where SciPy can read its table.
+"""
 
 from collections.abc import Callable
 from functools import wraps
@@ -9,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Check = Callable[[Any], str | None]  # gives a hint, or None if all is well
 
+def verdict(check: Callable[..., str | None]) -> Callable[..., bool]:
+    """A check gives a hint, or None if all is well."""
 
-def verdict(check: Check) -> Callable[[Any], bool]:
     @wraps(check)
-    def run(function: Any) -> bool:
+    def run(*arguments: Any, **keywords: Any) -> bool:
         try:
-            hint = check(function)
+            hint = check(*arguments, **keywords)
         except NotImplementedError:
             hint = "it is not written. Until it is, the lab goes on with the project's own"
         print(f"not yet: {hint}" if hint else "right!")
@@ -30,13 +34,13 @@ def random(*shape: int) -> Tensor:
 
 
 def close(a: Any, b: Tensor) -> bool:
-    return isinstance(a, Tensor) and a.shape == b.shape and torch.allclose(a, b, atol=1e-4)
+    return isinstance(a, Tensor) and a.shape == b.shape and torch.allclose(a.cpu(), b.cpu(), atol=1e-4)
 
 
 @verdict
-def compete(function: Any) -> str | None:
+def compete(function: Any, device: Any = "cpu") -> str | None:
     """function(logits (B, K, N), values (B, N, D)) gives masks (B, K, N), and what each slot reads (B, K, D)."""
-    logits, values = 4 * random(2, 3, 5), random(2, 5, 4)
+    logits, values = 4 * random(2, 3, 5).to(device), random(2, 5, 4).to(device)
     result = function(logits, values)
     if not isinstance(result, tuple) or [tuple(x.shape) for x in result] != [(2, 3, 5), (2, 3, 4)]:
         return "return two tensors: the masks (B, K, N), and then what each slot reads (B, K, D)"
@@ -49,6 +53,10 @@ def compete(function: Any) -> str | None:
         return "the masks are right, but a slot reads a sum, so a large object would shout. Make it a mean"
     if not close(read, masks @ values / masks.sum(2, keepdim=True)):
         return "the masks are right. Each slot must now read the mean of the values, weighted by its mask"
+    logits[:, 0] = -1000
+    _, read = function(logits, values)
+    if not read.isfinite().all():
+        return "nearly. A slot that wins no position divides 0 by 0, which would end the training. Add 1e-8"
     return None
 
 
@@ -62,9 +70,10 @@ def matched_loss(function: Any) -> str | None:
         9.0: "segment i got slot i, but slots have no order",
         1.75: "the pairs are right, but Eq. 2 is their sum, not their mean",
     }
-    for cost in crafted, random(3, 5), random(4, 4):
-        rows = range(len(cost))
-        totals = (cost[rows, list(slots)].sum() for slots in permutations(range(cost.shape[1]), len(cost)))
+    for cost in crafted, random(3, 5), random(4, 4), random(5, 3):
+        wide = cost if len(cost) <= cost.shape[1] else cost.T  # with too few slots, some segments get none
+        rows = range(len(wide))
+        totals = (wide[rows, list(columns)].sum() for columns in permutations(range(wide.shape[1]), len(wide)))
         least, loss = min(totals), function(cost.requires_grad_())
         if not isinstance(loss, Tensor) or loss.ndim:
             return "return one number, as a tensor"
@@ -76,10 +85,10 @@ def matched_loss(function: Any) -> str | None:
 
 
 @verdict
-def straight_through(function: Any) -> str | None:
+def straight_through(function: Any, device: Any = "cpu") -> str | None:
     """function(z_e, z_q) gives the value of z_q, and passes any gradient to z_e alone."""
-    z_e, z_q, gradient = random(2, 3).requires_grad_(), random(3, 2).T.flip(0).requires_grad_(), 1 + random(2, 3)
-    passed = function(z_e, z_q)
+    z_e, z_q, gradient = random(3, 2, 4, 3, 5).to(device)  # (B, E, h, w) each, as in MoTok
+    passed = function(z_e.requires_grad_(), z_q.requires_grad_())
     if not close(passed, z_q):
         return "its value must be z_q's, since the decoder is to see tokens"
     if passed.requires_grad:
@@ -92,9 +101,10 @@ def straight_through(function: Any) -> str | None:
 
 
 @verdict
-def broadcast(function: Any) -> str | None:
+def broadcast(function: Any, device: Any = "cpu") -> str | None:
     """function(slots (B, K, D), positions (N, D), mlp) gives features (B, N, E), and masks (B, K, N)."""
-    slots, positions, weights = random(2, 3, 4), random(5, 4), 2 * random(4, 7) - 1
+    slots, positions = random(2, 3, 4).to(device), random(5, 4).to(device)
+    weights = 2 * random(4, 7).to(device) - 1
 
     def mlp(x: Tensor) -> Tensor:
         return 3 * (x @ weights).sin()  # six features, and alpha
@@ -116,10 +126,10 @@ def broadcast(function: Any) -> str | None:
 
 
 @verdict
-def feature_loss(function: Any) -> str | None:
+def feature_loss(function: Any, device: Any = "cpu") -> str | None:
     """function(y, target), both (B, N, E), gives their mean squared error, and moves y alone."""
-    y, target = random(2, 3, 4).requires_grad_(), random(4, 3, 3)[..., :2].permute(2, 1, 0).requires_grad_()
-    loss = function(y, target)
+    y, target = random(2, 3, 4).to(device), 1 - random(2, 4, 3).to(device).mT
+    loss = function(y.requires_grad_(), target.requires_grad_())
     if not isinstance(loss, Tensor) or loss.ndim:
         return "return one number, as a tensor"
     if not close(loss, ((y - target) ** 2).sum() / 24):

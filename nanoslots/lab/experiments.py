@@ -61,7 +61,9 @@ def described(model: Any, clips: list[Clip]) -> dict[str, np.ndarray]:
                 inside = labels["truth"] == i
                 row = {"slot": out["slots"][slot].float().cpu().numpy(), "colour": labels["video"][:, inside].mean(1)}
                 row |= {"position": np.argwhere(inside).mean(0), "size": np.sqrt([inside.sum()])}
-                rows.append(row | ({"shape": labels["classes"][inside][0]} if "classes" in labels else {}))
+                if "classes" in labels:
+                    row["shape"] = labels["classes"][inside][0]
+                rows.append(row)
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -156,7 +158,8 @@ def occlusion(model: Any, clips: int = 64, kind: Any = "shapes", **size: int) ->
     """The deepest occlusion in these clips, and the one slot that had the object in the first frame."""
     with at_work(model, clips, kind, **size) as (ready, found):
         clip = min(found, key=deepest_dip)
-        outs, (_, hidden) = list(inference.run_clip(ready, clip)), deepest_dip(clip)
+        outs = list(inference.run_clip(ready, clip))
+    _, hidden = deepest_dip(clip)
     slot = owners(outs[0], clip, 0)[hidden]
     frames, masks = {}, {}
     for t, out in enumerate(outs):
