@@ -1,6 +1,7 @@
 """DINOSAUR's equations against plain loops, and its ViT against other implementations."""
 
 import json
+from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +50,76 @@ def test_a_missing_tensor_is_an_error(tmp_path, run, key):
     save_file({k: v for k, v in vit_weights().items() if k != key}, tmp_path / "vit.safetensors")
     assert "lacks" in fails(run, "--model", "dinosaur", "--encoder", tmp_path / "vit.safetensors")
     assert "absent.pth" in fails(run, "--model", "dinosaur", "--encoder", tmp_path / "absent.pth")
+
+
+@pytest.mark.parametrize("kind", ["ViT", "Dinov2"])
+@torch.no_grad()
+def test_the_encoder_may_be_a_folder_from_save_pretrained(kind, tmp_path):
+    import transformers
+
+    sizes = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=1, image_size=32, patch_size=16)
+    config = getattr(transformers, f"{kind}Config")(**sizes, intermediate_size=256, layer_norm_eps=1e-6)
+    theirs = getattr(transformers, f"{kind}Model")(config).eval()
+    for p in theirs.parameters():
+        p += torch.randn_like(p) * 0.05
+    theirs.save_pretrained(tmp_path)
+    torch.save({}, tmp_path / "training_args.bin")  # a Trainer leaves this too
+    ours, photo = dinosaur.ViT(str(tmp_path)), torch.rand(1, 3, 32, 32)
+    expected = theirs((photo - ours.mean) / ours.std).last_hidden_state[:, 1:]
+    assert_close(ours.norm(ours(photo)).flatten(1, 2), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_encoder_may_be_its_folder_in_the_hubs_cache(tmp_path):
+    """Two revisions link to one file. An empty file notes that a third had none."""
+    weights = vit_weights()
+    for folder in "blobs", "snapshots/a", "snapshots/b", ".no_exist/c":
+        (tmp_path / folder).mkdir(parents=True)
+    save_file(weights, tmp_path / "blobs/0f")
+    (tmp_path / ".no_exist/c/model.safetensors").touch()
+    try:
+        for revision in "ab":
+            (tmp_path / f"snapshots/{revision}/model.safetensors").symlink_to(tmp_path / "blobs/0f")
+    except OSError:
+        pytest.skip("needs symbolic links")
+    assert torch.equal(dinosaur.ViT(str(tmp_path)).cls_token, weights["cls_token"])
+
+
+@pytest.mark.parametrize("numpy_module", [b"numpy.core.", b"numpy._core."])
+def test_the_encoder_may_be_the_teacher_in_a_checkpoint_of_dinos_training(numpy_module, tmp_path):
+    teacher, student = vit_weights(), vit_weights()
+    head = {"head.mlp.0.weight": torch.ones(8, 64), "head.last_layer.weight_v": torch.ones(8, 8)}
+    content = {
+        "student": {f"module.backbone.{name}": x for name, x in student.items()},
+        "teacher": {f"backbone.{name}": x for name, x in teacher.items()} | head,
+        "optimizer": {"param_groups": [{"lr": np.linspace(0, 1, 5)[1]}]},
+        "args": Namespace(arch="vit_small"),
+    }
+    file = tmp_path / "checkpoint.pth"
+    torch.save(content, file, _use_new_zipfile_serialization=False)
+    file.write_bytes(file.read_bytes().replace(b"numpy._core.", numpy_module))
+    vit = dinosaur.ViT(str(file))
+    assert torch.equal(vit.cls_token, teacher["cls_token"]) and not vit.supervised
+
+
+@pytest.mark.parametrize(
+    "name, said",
+    [
+        ("absent.pth", "no such file"),
+        ("./absent", "no such file"),
+        ("weights/dino/absent", "no such file"),
+        ("~/absent", "no such file"),
+        ("empty", "0 files of weights; give the one"),
+        ("two", "2 files of weights; give the one"),
+    ],
+)
+def test_a_path_without_one_file_of_weights_gets_one_line(name, said, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    for folder in "empty", "two":
+        (tmp_path / folder).mkdir()
+    for file in "ab":
+        torch.save(vit_weights(), tmp_path / f"two/{file}.pth")
+    assert said in fails(run, "--model", "dinosaur", "--encoder", name)
 
 
 @pytest.mark.parametrize("changes", [{}, {"top_k": 2, "sample": 5}, {"decoder": "transformer", "input_mlp": True}])

@@ -15,6 +15,10 @@ from additions import motok_plus
 from tests.helpers.models import SMALL_MOTOK, motok_batch, plain_motok
 
 
+def motion_loss(masks, segments):
+    return motok.matched_loss(motok.motion_cost(masks, segments), segments)
+
+
 @pytest.mark.parametrize("count", [1, 3, 6])  # the last has more segments than slots
 def test_eq_1_2_against_trying_every_matching(count):
     masks, segments = torch.randn(1, 4, 30).softmax(1), (torch.rand(1, count, 30) < 0.4).float()
@@ -25,13 +29,23 @@ def test_eq_1_2_against_trying_every_matching(count):
         for slots in itertools.permutations(range(4), pairs)
     )
     padded = torch.cat([torch.zeros(1, 2, 30), segments], 1)  # absent segments take no slot
-    assert motok_plus.motion_loss(masks, padded).item() == approx(best.item(), rel=1e-4)
+    assert motion_loss(masks, padded).item() == approx(best.item(), rel=1e-4)
 
 
 def test_motion_loss_is_independent_of_batch_size():
     masks, segments = torch.randn(5, 4, 30).softmax(1), (torch.rand(5, 3, 30) < 0.05).float()
-    each = [motok_plus.motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
-    assert_close(motok_plus.motion_loss(masks, segments), torch.stack(each).mean())
+    each = [motion_loss(m[None], s[None]) for m, s in zip(masks, segments, strict=True)]
+    assert_close(motion_loss(masks, segments), torch.stack(each).mean())
+
+
+@pytest.mark.parametrize("module", [motok, motok_plus])
+def test_a_step_solves_the_matching_once(module, monkeypatch):
+    """Each call makes a GPU wait. --link and --every_read must not add any."""
+    calls, match = [], motok.match
+    monkeypatch.setattr(motok, "match", lambda *x, **named: calls.append(1) or match(*x, **named))
+    config = replace(module.preset("quick", "shapes"), height=16, width=24, link=True, every_read=True)
+    module.Model(config)(motok_batch())["loss"].backward()
+    assert len(calls) == 1
 
 
 def test_no_motion_gives_zero_loss_and_finite_gradients():
@@ -46,7 +60,7 @@ def test_extreme_attention_stays_finite_under_autocast(dtype):
     bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
     with torch.autocast("cpu", dtype):
         slots, masks = motok_plus.biased_read(motok.SlotAttention(8), torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
-        loss = motok_plus.motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
+        loss = motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
     loss.backward()
     assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
 

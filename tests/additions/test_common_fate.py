@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import motok
 import train
 from additions import common_fate
 from nanoslots import checkpoint, toy
@@ -29,6 +30,21 @@ def test_a_frame_gets_a_slot_for_each_of_its_objects():
     assert held(common_fate.regroup(x, foreground, 5)) == [1, 0, 2, None, None]
     assert held(common_fate.regroup(x, foreground * (ids != 1), 5)) == [0, 2, None, None, None]
     assert held(common_fate.regroup(x, 0 * foreground, 5)) == [None] * 5
+
+
+def test_a_gpu_which_never_leaves_the_loop_early_finds_the_same_centres(monkeypatch):
+    """The clusters are loose, so that one more round of k-means would move their centres."""
+    scenes = [clusters(*sizes)[:2] for sizes in [(30, 200, 8), (90,), ()]]
+    x, foreground = (torch.cat(parts) for parts in zip(*scenes, strict=True))
+    x = x + 0.1 * torch.randn_like(x)
+    rounds, settle = [], common_fate.settle
+    monkeypatch.setattr(common_fate, "settle", lambda *inputs: rounds.append(1) or settle(*inputs))
+    early = common_fate.regroup(x, foreground, 12)
+    assert len(rounds) < 12
+
+    rounds.clear()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    assert torch.equal(common_fate.regroup(x, foreground, 12), early) and len(rounds) == 12 + 2
 
 
 def test_of_two_slots_on_one_object_the_smaller_gives_way():
@@ -95,7 +111,8 @@ def test_motion_teaches_the_objects_slots_and_patches_are_redrawn_in_their_place
     monkeypatch.setattr(torch, "randperm", lambda *_, **__: order)
     out = model({"features": x, "motion": ids.repeat_interleave(16, 2).repeat_interleave(16, 3)})
     moving = F.one_hot(ids.flatten(1))[..., 1:].mT.float()
-    assert_close(out["losses"]["motion"], common_fate.motion_loss(out["masks"][:, 0, 1:].flatten(2), moving, dice=0.3))
+    cost = motok.motion_cost(out["masks"][:, 0, 1:].flatten(2), moving, dice=0.3)
+    assert_close(out["losses"]["motion"], motok.matched_loss(cost, moving))
     redrawn, _ = model.decoder.eval()(out["slots"][:, 0], x[:, 0])
     assert_close(out["losses"]["features"], (redrawn - x.flatten(1, 3))[:, order[:3]].square().mean())
 

@@ -12,14 +12,6 @@ from additions import dinosaur_plus
 from tests.helpers.models import small_dinosaur
 
 
-@pytest.mark.parametrize("training, rounds", [(True, 2), (False, 7)])
-def test_extra_iterations_act_outside_training_only(encoder, training, rounds):
-    model, calls = small_dinosaur(encoder, iterations=2, extra_iterations=5).train(training), []
-    model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
-    model({"features": torch.randn(1, 1, 4, 4, 64)})
-    assert len(calls) == rounds
-
-
 def test_table_12s_smaller_target_is_for_training_only(encoder):
     model, h = (
         small_dinosaur(encoder, decoder="transformer", masks="decoder", target_scale=0.5),
@@ -28,7 +20,6 @@ def test_table_12s_smaller_target_is_for_training_only(encoder):
     out = model({"features": h})
     target = F.interpolate(h[0].movedim(3, 1), scale_factor=0.5, mode="bicubic").flatten(2).mT
     assert_close(out["loss"], (model.decoder(out["slots"][0], target)[0] - target).square().mean())
-    model.config.smooth = 0
     out = model.eval()({"features": h})
     assert_close(out["masks"][0].flatten(2), model.decoder(out["slots"][0], h.flatten(1, 3))[1])
 
@@ -40,21 +31,6 @@ def test_hiding_takes_whole_patches_in_training_and_leaves_their_places():
     assert_close(shown, shown[..., :1].round().expand_as(x))
     assert shown.mean().item() == pytest.approx(0.25, abs=0.03) and len(places[0].unique(dim=0)) == 60
     assert_close(hide.eval()(x, (6, 10)), x + places)
-
-
-def test_spread_mends_a_speck_and_keeps_the_outline():
-    truth = (torch.arange(8) >= 3).long().expand(8, 8)
-    speckled = truth.clone()
-    speckled[4, 6] = 0
-    masks = dinosaur_plus.spread(F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8)
-    assert torch.equal(masks[0].argmax(0), truth.flatten())
-    assert_close(masks.sum(1), torch.ones(1, 64))
-
-
-def test_among_like_patches_spread_reaches_the_near_ones_most():
-    masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
-    spread = dinosaur_plus.spread(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
-    assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()
 
 
 @pytest.mark.parametrize("decoder", ["mlp", "transformer"])

@@ -17,7 +17,7 @@ from tests.helpers.models import SMALL_MOTOK, motok_batch, plain_motok
 
 def test_dice_by_hand():
     masks, segments = torch.full((1, 2, 4), 0.5), torch.tensor([[[1.0, 1, 0, 0]]])
-    assert motok_plus.motion_loss(masks, segments, dice=2).item() == approx(math.log(2) + 2 * (1 - 2 / 5))
+    assert motok.motion_cost(masks, segments, dice=2)[0, 0, 0].item() == approx(math.log(2) + 2 * (1 - 2 / 5))
 
 
 def test_centroids_seed_one_slot_in_each_cluster():
@@ -26,15 +26,6 @@ def test_centroids_seed_one_slot_in_each_cluster():
     x, pull = motok_plus.Centroids(8)(features[None], torch.zeros(25, 2), None, 4)
     owners = pull[0].argmax(0)
     assert torch.equal(owners[:, None] == owners, labels[:, None] == labels)
-
-
-def test_the_cluster_loss_against_a_loop():
-    x, moving = torch.randn(1, 6, 16) / 4, torch.tensor([[[1.0, 1, 0, 0, 0, 0], [0] * 6, [0, 0, 0, 1, 1, 1]]])
-    foreground, expected = torch.rand(1, 1, 6), 0
-    for mask in moving[0, ::2]:
-        near = foreground[0, 0] * (-(x[0] - x[0, mask > 0].mean(0)).square().sum(1) / 2).exp()
-        expected += 1 - 2 * near @ mask / (near @ near + mask @ mask)
-    assert_close(motok_plus.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)
 
 
 def test_the_background_is_found_though_nine_in_ten_objects_never_move():
@@ -109,19 +100,15 @@ def test_a_slot_is_told_the_colour_and_place_of_what_it_holds():
     assert torch.equal(told[..., 5:], slots[..., 5:])
 
 
-def test_a_linked_segment_stays_with_the_slot_that_was_there():
-    masks, segment = torch.tensor([[[0.6, 0.0], [0.4, 0.0], [0.0, 1.0]]]), torch.tensor([[[1.0, 0]]])
-    before = torch.tensor([[[0.0, 0], [1, 0], [0, 1]]]).repeat_interleave(50, 2)
-    masks, segment = masks.repeat_interleave(50, 2), segment.repeat_interleave(50, 2)
-    losses = [motok_plus.motion_loss(masks, segment, 0, past).item() for past in (None, before)]
-    assert losses == approx([-math.log(0.6) / 2, -math.log(0.4) / 2], abs=1e-4)
-
-
-def test_link_looks_one_frame_back(monkeypatch):
-    calls, real = [], motok_plus.motion_loss
-    monkeypatch.setattr(motok_plus, "motion_loss", lambda *x: calls.append(x) or real(*x))
-    masks = motok_plus.Model(replace(SMALL_MOTOK, link=True))(motok_batch())["masks"].flatten(3)
-    assert torch.equal(calls[0][3].view_as(masks), masks[:, [0, 0, 1]])
+@pytest.mark.parametrize("link, taught", [(False, [1, 0, 0, 1]), (True, [1, 1, 0, 0])])
+def test_a_linked_segment_stays_with_the_slot_that_was_there_a_frame_ago(link, taught):
+    shares = torch.tensor([[0.01, 0.99], [0.55, 0.45], [0.99, 0.01], [0.45, 0.55]])  # of two slots, in four frames
+    masks = torch.zeros(1, 4, 2, 1, 100)
+    masks[..., :50] = shares[..., None, None]
+    moving = (torch.arange(100) < 50).float().expand(4, 1, -1)
+    out = {"masks": masks.requires_grad_(), "early_masks": []}
+    plain_motok(link=link).motion_losses(out, moving)["motion"].backward()
+    assert masks.grad[0].flatten(2).any(2).int().argmax(1).tolist() == taught
 
 
 def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
@@ -180,34 +167,31 @@ def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
 
 @pytest.mark.parametrize("guide", [False, True])
 def test_slots_and_added_losses_get_their_own_frame(guide):
-    model = motok_plus.Model(
-        replace(
-            SMALL_MOTOK,
-            guide=guide,
-            background=True,
-            cluster_weight=1.0,
-        )
-    ).eval()
+    model = motok_plus.Model(replace(SMALL_MOTOK, guide=guide, background=True)).eval()
     out = model(x := motok_batch())
     slots, masks = out["slots"], out["masks"]
     assert_close(slots[:, 2], motok_plus.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
     each = [model.background.loss(out["features"][:, t], motok.segments(x["motion"][:, t], 9)) for t in range(3)]
     assert_close(out["losses"]["background"], sum(each) / 3)
-    if model.centroids is not None:
-        grid, moving = motok.coordinates(*masks.shape[3:]), motok.segments(x["motion"].flatten(0, 1), 9)
-        embedded = model.centroids.embedding(out["features"].flatten(0, 1), grid)
-        assert_close(
-            out["losses"]["clusters"], model.centroids.loss(embedded, moving, 1 - masks.flatten(0, 1)[:, :1].flatten(2))
-        )
 
 
-def test_the_early_loss_is_the_mean_loss_of_models_that_read_less_often():
+def test_the_early_reads_add_the_mean_loss_of_models_that_read_less_often():
     clips = motok_batch()
     first = {name: x[:, :1] for name, x in clips.items()}
-    early = plain_motok(first_reads=3, every_read=True, dice=0.3).eval()(clips)["losses"]["early"]
-    fewer = [plain_motok(first_reads=n, dice=0.3).eval()(first)["losses"]["motion"] for n in (1, 2)]
-    assert_close(early, sum(fewer) / 2)
-    assert "early" not in plain_motok(first_reads=3)(clips)["losses"]
+
+    def loss(batch, **settings):
+        return plain_motok(dice=0.3, **settings).eval()(batch)["losses"]["motion"]
+
+    early = (loss(first, first_reads=1) + loss(first, first_reads=2)) / 2
+    assert_close(loss(clips, first_reads=3, every_read=True), loss(clips, first_reads=3) + early)
+
+
+def test_no_read_gives_a_segment_to_the_background():
+    model = motok_plus.Model(replace(SMALL_MOTOK, background=True, every_read=True))
+    masks = torch.rand(2, 1, 4, 24, requires_grad=True)
+    out = {"masks": masks[:1, :, :, None], "early_masks": [masks[1]], "features": torch.rand(1, 1, 24, SMALL_MOTOK.dim)}
+    model.motion_losses(out, (masks[0, :, :1] > 0.5).float())["motion"].backward()  # it fits slot 0 best
+    assert masks.grad.any(3).sum((1, 2)).tolist() == [1, 1] and not masks.grad[:, :, 0].any()
 
 
 SMALL = dict(slots=3, channels=8, blocks=1, memory=8, dim=16, token_dim=8, height=16, width=16)
@@ -237,15 +221,6 @@ def test_the_motion_loss_rises_with_the_clips_seen_in_training_and_a_checkpoint_
         weights.append(((out["loss"] - rest) / out["losses"]["motion"]).item())
     assert weights == pytest.approx([2 / 64, 2 / 8, 54 / 64, 2, 2], abs=1e-4)
     assert model.state_dict()["clips_seen"] == 10
-
-
-def test_jitter_changes_a_clips_frames_alike_and_only_in_training():
-    model, plain = (motok_plus.Model(motok_plus.Config(**SMALL, jitter=x)) for x in (0.3, 0))
-    model.resnet = plain.resnet = torch.nn.Identity()
-    video = torch.rand(1, 1, 3, 4, 4).expand(2, 2, -1, -1, -1)
-    seen = model.encode(video)
-    assert torch.equal(seen[0, 0], seen[0, 1]) and not torch.allclose(seen[0], seen[1], atol=0.01)
-    assert torch.equal(model.eval().encode(video), plain.encode(video))
 
 
 def test_fine_waves_make_neighbours_less_alike():

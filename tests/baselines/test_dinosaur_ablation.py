@@ -46,7 +46,8 @@ def test_what_each_reads_redraws_and_learns(encoder, vit, target):
     out = model({"video": video})
     assert torch.allclose(read[0], pretrained.flatten(1, 2)) == (vit == "frozen")
     if target == "pixels":
-        drawn, wanted = model.decoder(out["slots"][0], 8, 8)[0], video[0] * 2 - 1
+        colours, alpha = model.decoder(out["slots"][0], 8, 8)
+        drawn, wanted = (colours * alpha.softmax(1)[:, :, None]).sum(1), video[0] * 2 - 1
     else:
         drawn, _ = as_eq_2(model.decoder, out["slots"][0], model.decoder.positions(2, 2))
         wanted = pretrained.flatten(1, 2) + (vit == "tuned")
@@ -60,7 +61,7 @@ def test_the_encoder_has_adam_and_a_rate_of_its_own(encoder, optimizer, vit):
     model = small(encoder, vit=vit, optimizer=optimizer, lr=4e-4)
     found = train.make_optimizers(model)
     group = found[0].param_groups[1]
-    assert group["peak"] == approx(4e-5 if vit == "tuned" else 4e-4)  # Appendix C.1
+    assert group["lr"] == approx(4e-5 if vit == "tuned" else 4e-4)  # Appendix C.1
     assert set(group["params"]) == set(model.learner.parameters())
     everything = [p for one in found for each in one.param_groups for p in each["params"]]
     assert len(everything) == sum(p.requires_grad for p in model.parameters())

@@ -57,8 +57,8 @@ def test_a_spotlight_is_the_gaussian_of_its_attention_and_biases_the_papers_deco
 
     decoder, slots = dinosaur.BroadcastMLP(8, 6, 16, 3, 5, 7), torch.randn(1, 2, 8)
     y, masks = as_eq_2(decoder, slots, positions := decoder.positions(5, 7))
-    assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, 0 * bias), (y, masks))
-    assert_close(dinosaur_resnet.draw_near(decoder, slots, positions, bias)[1], (masks.log() + bias).softmax(1))
+    assert_close(decoder.paint(slots[:, :, None], positions, 0 * bias), (y, masks))
+    assert_close(decoder.paint(slots[:, :, None], positions, bias)[1], (masks.log() + bias).softmax(1))
 
 
 @pytest.mark.parametrize("name, teacher", [("quick", "dinov2_small"), ("paper", "dino_vitb16")])

@@ -1,8 +1,8 @@
 """What the rivals share with every model, and their papers' sizes."""
 
 import math
-from dataclasses import replace
-from itertools import product
+from dataclasses import asdict, replace
+from itertools import groupby, product
 
 import pytest
 import torch
@@ -20,11 +20,8 @@ from tests.helpers.commands import fails, scores
 from tests.helpers.models import quick_rival, random_clip, vit_weights
 
 
-@pytest.mark.parametrize(
-    "kind", [savi.Corrector, steve.SlotAttention, slate.SlotAttention, slot_attention.SlotAttention]
-)
-def test_slot_attention_against_a_loop(kind):
-    layer, first, features = kind(8, 2), torch.randn(3, 8), torch.randn(5, 8) * 3
+def test_slot_attention_against_a_loop():
+    layer, first, features = slot_attention.SlotAttention(8, 2), torch.randn(3, 8), torch.randn(5, 8) * 3
     keys, values = layer.key_value(features).split(8, 1)
     slots = first
     for _ in range(2):
@@ -39,10 +36,15 @@ def test_slot_attention_against_a_loop(kind):
 
 @pytest.mark.parametrize("module", [steve, slate, dinosaur_resnet])
 def test_with_a_head_start_untrained_slots_keep_their_clusters(module, resnet50):
-    changes, rounds = ({"encoder": resnet50}, [3]) if module is dinosaur_resnet else ({}, [])
-    layer, centres = quick_rival(module, dim=32, iterations=3, **changes).slot_attention, torch.randn(1, 4, 32)
+    changes = {"encoder": resnet50} if module is dinosaur_resnet else {}
+    model, centres = quick_rival(module, dim=32, iterations=3, **changes), torch.randn(1, 4, 32)
     features = centres.repeat(1, 5, 1) + torch.randn(1, 20, 32) / 4
-    _, masks = layer(centres + torch.randn(1, 4, 32) / 2, features, *rounds)
+    slots = centres + torch.randn(1, 4, 32) / 2
+    if module is steve:
+        for _ in range(3):
+            slots, masks = model.corrector(slots, features)
+    else:
+        _, masks = model.slot_attention(slots, features)
     assert masks[0].argmax(0).tolist() == [0, 1, 2, 3] * 5
 
 
@@ -57,10 +59,9 @@ def test_frame_by_frame_equals_the_whole_clip_and_needs_only_frames(module):
     assert not torch.allclose(model({"video": batch["video"][:, 2:]})["masks"], out["masks"], atol=1e-5)
 
 
-@pytest.mark.parametrize("module", [savi, steve])
-def test_the_memory_is_motoks_conv_gru(module):
-    encoder, gru, video = module.Encoder(8, 1, 6, 8).eval(), motok.ConvGRU(16, 6), torch.rand(1, 2, 3, 16, 16)
-    gru.load_state_dict({name: encoder.state_dict()[name] for name in gru.state_dict()})
+def test_the_memory_is_motoks_conv_gru():
+    encoder, gru, video = savi.Encoder(8, 1, 6, 8).eval(), motok.ConvGRU(16, 6), torch.rand(1, 2, 3, 16, 16)
+    gru.load_state_dict(encoder.conv_gru.state_dict())
     memory = torch.zeros(1, 6, 4, 4)
     for frame in video.unbind(1):
         memory = gru(encoder.resnet(2 * frame - 1), memory)
@@ -91,6 +92,7 @@ def test_it_trains_resumes_exactly_and_predicts(run, encoder, flags):
         ("steve --heads 5", "--heads"),
         ("slate --dropout 1", "--dropout"),
         ("steve --hide 2", "--hide"),
+        ("dinosaur_resnet --layers 1", "--layers"),
     ],
 )
 def test_impossible_settings_get_one_line(run, flags, cause):
@@ -177,4 +179,39 @@ def test_paper_presets_are_their_papers_tables():
     shared = "slots dim iterations layers hidden height steps batch_size optimizer lr warmup half_life clip masks"
     c = dinosaur_resnet.preset("paper", "coco")  # DINOSAUR, Appendix C.1
     assert facts(c, shared) == facts(train.MODELS["dinosaur"].preset("paper", "coco"), shared)
-    assert sum(p.numel() for p in dinosaur_resnet.resnet34(c.channels, c.blocks, c.stride).parameters()) == 21_284_672
+    resnet = slot_attention.resnet34(c.channels, c.stages, c.stride, c.blocks)
+    assert sum(p.numel() for p in resnet.parameters()) == 21_284_672
+
+
+# The parts of each rival before they shared their layers, in the order in which saved optimisers know them.
+ENCODER = "first_slots encoder.resnet encoder.gates encoder.candidate encoder.project"
+EARLIER_PARTS = {
+    savi: f"{ENCODER} encoder.mlp predictor corrector decoder",
+    steve: f"{ENCODER} encoder.position encoder.mlp predictor slot_attention dvae decoder.table decoder.dictionary "
+    "decoder.prompt decoder.blocks decoder.head",
+    slate: "dvae embedding.table embedding.dictionary mlp slot_attention decoder",
+}
+
+
+@pytest.mark.parametrize("module", EARLIER_PARTS)
+def test_a_rivals_earlier_weights_find_their_places_and_keep_their_order(module, tmp_path):
+    parts = EARLIER_PARTS[module].split()
+    earlier_names = {".conv_gru.": ".", ".places.": "."}
+    if module is steve:
+        earlier_names |= {"corrector.": "slot_attention.", "project.2.code": "position"}
+
+    def earlier(name):
+        for new, old in earlier_names.items():
+            name = name.replace(new, old)
+        return name
+
+    model = quick_rival(module)
+    order = [next(filter(earlier(name).startswith, parts)) for name, _ in model.named_parameters()]
+    assert [part for part, _ in groupby(order)] == parts
+
+    weights = {earlier(name): x for name, x in model.state_dict().items()}
+    if module is steve:  # this layer was a Linear
+        weights["encoder.project.0.weight"] = weights["encoder.project.0.weight"].flatten(1)
+    settings = asdict(model.config) | {"model": module.__name__.split(".")[-1], "module": module.__name__}
+    checkpoint.save(tmp_path / "earlier.pt", {"settings": settings, "weights": weights})
+    assert_close(checkpoint.load_model(tmp_path / "earlier.pt")[0].state_dict(), model.state_dict(), rtol=0, atol=0)

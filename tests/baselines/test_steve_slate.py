@@ -6,17 +6,17 @@ from pytest import approx
 from torch.testing import assert_close
 
 import motok
-from additions import motok_plus
 from baselines import slate, steve
 from tests.helpers.models import quick_rival, random_clip
 
 
 @pytest.mark.parametrize("module", [steve, slate])
-def test_with_colour_is_motoks(module):
-    slots, masks, frame = torch.randn(2, 3, 8), torch.rand(2, 3, 4, 6), torch.rand(2, 3, 16, 24)
-    assert_close(
-        module.with_colour(slots, masks, 2 * frame - 1), motok_plus.with_colour(slots, masks.flatten(2), frame)
-    )
+@pytest.mark.parametrize("patch", [4, 8])
+def test_the_decoder_is_told_the_frames_colour(module, patch):
+    model, prompts = quick_rival(module, patch=patch), []
+    model.decoder.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[1]))
+    model({"video": torch.tensor([1, 0.5, 0]).view(3, 1, 1).expand(1, 1, 3, 32, 32)})
+    assert_close(prompts[0][0, :, :3], torch.tensor([8.0, 0, -8]).expand(model.config.slots, 3), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("module", [steve, slate])
@@ -35,11 +35,10 @@ def test_hidden_tokens_tell_the_decoder_nothing():
         assert decoder(one, slots, hide).equal(decoder(other, slots, hide)) == hide
 
 
-@pytest.mark.parametrize("module", [steve, slate])
-def test_gumbel_softmax_draws_tokens_as_often_as_the_softmax_says(module):
+def test_gumbel_softmax_draws_tokens_as_often_as_the_softmax_says():
     chances = torch.tensor([0.6, 0.3, 0.1])
     logits = chances.log().expand(20_000, 3).clone().requires_grad_()
-    warm, cold = (module.gumbel_softmax(logits, temperature) for temperature in (1.0, 0.01))
+    warm, cold = (slate.gumbel_softmax(logits, temperature) for temperature in (1.0, 0.01))
     for draws in (warm, cold):
         assert draws.argmax(1).bincount() / 20_000 == approx(chances, abs=0.01)
     assert warm.amax(1).mean() < 0.8 and cold.amax(1).mean() > 0.99 and warm.requires_grad
@@ -92,10 +91,9 @@ def test_which_predictions_a_token_reaches(decoder, moved):
 
 @pytest.mark.parametrize("ids", [[0], [0, 2, 5], range(7)])
 def test_steve_ms_motion_loss_is_motoks(ids):
-    masks = torch.randn(2, 4, 16).softmax(1)
-    motion = torch.tensor(ids)[torch.randint(len(ids), (2, 16, 16))]
-    assert_close(
-        steve.motion_loss(masks, motion), motok_plus.motion_loss(masks, motok.segments(motion, int(motion.max())))
-    )
-    out = quick_rival(steve, motion="gt", motion_weight=3)(random_clip())
+    motion = torch.tensor(ids)[torch.randint(len(ids), (1, 2, 32, 32))]
+    out = quick_rival(steve, motion="gt", motion_weight=3)(random_clip() | {"motion": motion})
+    moving = motok.segments(motion[0], 6)
+    cost = motok.seg_loss(motok.softened(out["masks"][0].flatten(2)), moving)
+    assert_close(out["losses"]["motion"], motok.matched_loss(cost, moving))
     assert_close(out["loss"], sum(out["losses"].values()) + 2 * out["losses"]["motion"])

@@ -3,11 +3,49 @@
 import json
 
 import pytest
+import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import evaluate
-from nanoslots import checkpoint
+from baselines import dinosaur_resnet
+from nanoslots import after_training, checkpoint
 from tests.helpers.commands import scores
+from tests.helpers.models import small_dinosaur
+
+
+def test_smoothing_mends_a_speck_and_keeps_the_outline():
+    truth = (torch.arange(8) >= 3).long().expand(8, 8)
+    speckled = truth.clone()
+    speckled[4, 6] = 0
+    masks = after_training.smoothed(
+        F.one_hot(speckled).flatten(0, 1).T[None].float(), F.one_hot(truth)[None].float(), 8
+    )
+    assert torch.equal(masks[0].argmax(0), truth.flatten())
+    assert_close(masks.sum(1), torch.ones(1, 64))
+
+
+def test_among_like_patches_smoothing_reaches_the_near_ones_most():
+    masks = torch.eye(15)[None, :1]  # all in the first corner of a 3 x 5 grid
+    spread = after_training.smoothed(masks, torch.ones(1, 3, 5, 4), 1).view(3, 5)
+    assert (spread.diff(dim=0) < 0).all() and (spread.diff(dim=1) < 0).all()
+
+
+def test_extra_iterations_leave_the_model_as_it_trains(encoder):
+    model, calls = small_dinosaur(encoder, iterations=2, extra_iterations=5), []
+    model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
+    batch = {"features": torch.randn(1, 1, 4, 4, 64)}
+    after_training.forward(model.eval(), batch)
+    assert len(calls) == 7
+    with pytest.raises(RuntimeError):
+        after_training.forward(model, {"features": torch.randn(1, 1, 4, 4, 3)})
+    model.train()(batch)
+    assert len(calls) == 7 + 2
+
+
+def test_a_resnets_masks_can_only_be_refined():
+    """They need not lie on the grid of the features, so smoothing would do nothing."""
+    assert after_training.offered(dinosaur_resnet.Config) == {"refine": 0}
 
 
 @pytest.mark.parametrize("flags", ["--zoom 2", "--smooth 3", "--extra_iterations 3", "--refine 64"])

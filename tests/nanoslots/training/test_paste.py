@@ -6,7 +6,7 @@ import torch
 
 import train
 from nanoslots import checkpoint, toy
-from nanoslots.datasets import paste
+from nanoslots.training import paste
 from tests.helpers.commands import fails
 from tests.helpers.pictures import picture
 from tests.helpers.videos import write_video
