@@ -188,7 +188,7 @@ def test_the_early_reads_add_the_mean_loss_of_models_that_read_less_often():
 
 def test_no_read_gives_a_segment_to_the_background():
     model = motok_plus.Model(replace(SMALL_MOTOK, background=True, every_read=True))
-    masks = torch.rand(2, 1, 4, 24, requires_grad=True)
+    masks = torch.rand(1, 1, 4, 24).repeat(2, 1, 1, 1).requires_grad_()  # the last read, and an early one
     out = {"masks": masks[:1, :, :, None], "early_masks": [masks[1]], "features": torch.rand(1, 1, 24, SMALL_MOTOK.dim)}
     model.motion_losses(out, (masks[0, :, :1] > 0.5).float())["motion"].backward()  # it fits slot 0 best
     assert masks.grad.any(3).sum((1, 2)).tolist() == [1, 1] and not masks.grad[:, :, 0].any()

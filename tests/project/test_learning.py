@@ -44,7 +44,7 @@ FROM_MOTION = {
     "motok": dict(model="motok"),
     "motok_plus": dict(model="motok_plus"),
     "motok_plus on 3D scenes": dict(
-        model="motok_plus", motion="parallax", background=True, context=1, cluster_weight=1.2, frames=1, forget=True,
+        model="motok_plus", motion="parallax", background=True, context=1, frames=1, forget=True,
         locality=2,
     ),
     "common_fate": dict(model="common_fate", dim=32, vit_every=1, refine=0, lr=3e-3),
@@ -119,7 +119,9 @@ def test_it_learns_by_redrawing(name, stripes, placed_encoder, tmp_path):
 
 
 def test_savi_learns_from_the_flow_that_its_slots_measure(squares, tmp_path):
-    learns(dict(model="savi", data_dir=squares, height=32, width=32, slots=4, lr=2e-3, steps=150), tmp_path)
+    learns(
+        dict(model="savi", data_dir=squares, height=32, width=32, slots=4, lr=1e-3, batch_size=8, steps=150), tmp_path
+    )
 
 
 def test_motoks_slots_draw_their_objects_and_a_run_says_when_they_do_not(squares, tmp_path, capsys):
