@@ -75,10 +75,12 @@ def compact(ids: Ids) -> np.ndarray:
     return np.where((ids == 0) | (ids == VOID), ids, ranks)
 
 
-def is_one_hot(ids: np.ndarray) -> bool:
-    """Is this a plane for each id, of which each pixel has just one set? A few pixels can look so by chance."""
-    is_binary = ids.size > 16 and ids.ndim > 1 and len(np.unique(ids)) == 2
-    return is_binary and any((np.count_nonzero(ids, axis) == 1).all() for axis in range(ids.ndim))
+def are_one_hot(pred: np.ndarray, truth: np.ndarray) -> bool:
+    """Is there a plane for each id, with one set at each pixel? In `truth`, the background may have no plane."""
+    if pred.size <= 16 or pred.ndim < 2 or pred.shape != truth.shape:  # a few pixels can look so by chance
+        return False
+    axes = [axis for axis in range(pred.ndim) if (np.count_nonzero(pred, axis) == 1).all()]
+    return any(np.count_nonzero(truth, axis).max() == 1 for axis in axes) and len(np.unique(pred)) == 2
 
 
 def checked_table(pred: Ids, truth: Ids, counts: Ids = None) -> np.ndarray:
@@ -87,7 +89,7 @@ def checked_table(pred: Ids, truth: Ids, counts: Ids = None) -> np.ndarray:
     is_flat = pred.size == truth.size and min(pred.ndim, truth.ndim) == 1
     if pred.shape != truth.shape and not is_flat:
         raise ValueError(f"pred is {pred.shape} and truth {truth.shape}; {TAKE_ARGMAX}")
-    if is_one_hot(pred) and is_one_hot(truth):
+    if are_one_hot(pred, truth):
         raise ValueError(f"these masks are one-hot; {TAKE_ARGMAX}")
     return overlaps(compact(pred), compact(truth), counts)
 

@@ -87,7 +87,8 @@ SCORES = [metrics.fg_ari, metrics.fg_ari_per_frame, metrics.ari, metrics.mbo, me
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize(
-    "form", ["soft", "soft slots first", "one-hot", "one-hot bytes", "one-hot truth", "transposed"]
+    "form",
+    ["soft", "soft slots first", "one-hot", "one-hot bytes", "one-hot truth", "objects only", "nan", "transposed"],
 )
 def test_masks_that_are_no_id_maps_get_no_score(score, form):
     ids = torch.randint(4, (2, 6, 8))
@@ -98,6 +99,8 @@ def test_masks_that_are_no_id_maps_get_no_score(score, form):
         "one-hot": (planes.flip(1), planes),
         "one-hot bytes": (255 * planes.flip(1), planes.bool()),
         "one-hot truth": (ids, planes),
+        "objects only": (planes.flip(1), planes * (ids > 0)[..., None]),
+        "nan": (ids / ids, ids),
         "transposed": (ids.mT, ids),
     }[form]
     with pytest.raises(ValueError, match="argmax"):
@@ -108,3 +111,9 @@ def test_masks_that_are_no_id_maps_get_no_score(score, form):
 def test_whole_floats_and_an_axis_of_one_are_id_maps(score):
     ids = torch.randint(4, (2, 6, 8))
     assert score(ids.float(), ids[..., None]) == 1
+
+
+def test_a_clip_with_one_object_is_not_taken_for_one_hot():
+    ids = torch.zeros(2, 6, 8, dtype=torch.long)
+    ids[0, :, :2], ids[1, :, 5:] = 1, 1
+    assert metrics.mbo(ids, ids) == metrics.mbo(1 - ids, ids) == 1
