@@ -11,6 +11,8 @@ from scipy.spatial import KDTree
 import metrics
 from metrics import VOID
 
+ABSENT = -1  # stands for every object, or every id, that a frame lacks
+
 
 def add(table: np.ndarray, other: np.ndarray) -> np.ndarray:
     """The sum of two tables of any sizes. A clip's table is that of its frames, so it need not fit in memory."""
@@ -52,29 +54,34 @@ def j_and_f(preds: list[np.ndarray], truths: list[np.ndarray]) -> np.ndarray:
 class Outlines:
     """J and F of every object with every id, over a clip. A frame costs only as much as what is in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int) -> None:
+        self.first = first  # the lowest id that may be an object's
         self.frames = 0
-        # For J and F, and each pair (object, id): the sum of what its frames differ by from the score of two empty
-        # masks, which is 1. In the place of an object or id, None stands for any that is absent from the frame.
-        self.changes: dict[tuple[Any, Any], np.ndarray] = defaultdict(lambda: np.zeros(2))
+        # Two empty masks score 1. For each pair (object, id), this sums how far its frames' J and F lie from that.
+        self.changes: dict[tuple[int, int], np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    def add(self, preds: dict[int, np.ndarray], truths: dict[int, np.ndarray], empty: np.ndarray) -> None:
-        self.frames += 1
-        change = j_and_f([*preds.values(), empty], [*truths.values(), empty]) - 1  # (2, truths + 1, preds + 1)
+    def add(self, pred: np.ndarray, truth: np.ndarray) -> None:
+        known = truth != VOID
+        truths = {i: truth == i for i in np.unique(truth[known]).tolist() if i}
+        preds = {k: (pred == k) & known for k in np.unique(pred).tolist() if k >= self.first}
+        truths[ABSENT] = preds[ABSENT] = np.zeros_like(known)
+        change = j_and_f(list(preds.values()), list(truths.values())) - 1  # (2, truths, preds)
         change[:, :-1, :-1] -= change[:, :-1, -1:] + change[:, -1:, :-1]  # `scores` adds those two to every pair
-        for (i, thing), (k, found) in product(enumerate([*truths, None]), enumerate([*preds, None])):
-            self.changes[thing, found] += change[:, i, k]
+        for (row, i), (column, k) in product(enumerate(truths), enumerate(preds)):
+            self.changes[i, k] += change[:, row, column]
+        self.frames += 1
 
-    def scores(self) -> list[list[float]]:
-        """J and F of each object. As in DAVIS's unsupervised task, each gets an id of its own, or an empty mask."""
-        things = sorted({thing for thing, _ in self.changes} - {None})
-        ids = sorted({found for _, found in self.changes} - {None})
-        ids += [-1] * (len(things) - len(ids))
-        sums = np.array(
-            [[self.changes[i, k] + self.changes[i, None] + self.changes[None, k] for k in ids] for i in things]
-        )
-        rows, columns = linear_sum_assignment(sums.mean(2), maximize=True)
-        return (1 + sums[rows, columns].T / self.frames).tolist()  # type: ignore[no-any-return]
+    def scores(self) -> Any:
+        """J and F of each object. As in DAVIS's unsupervised task, each gets an id of its own, even an unused one."""
+        objects = sorted({i for i, _ in self.changes} - {ABSENT})
+        highest = max(self.first + len(objects) - 1, *(k for _, k in self.changes))
+        table = np.zeros((objects[-1] + 2, highest + 2, 2))  # its last row and column are those of ABSENT
+        for pair, change in self.changes.items():
+            table[pair] = change
+        sums = table + table[:, [ABSENT]] + table[[ABSENT]]
+        means = 1 + sums[objects, self.first : ABSENT] / self.frames  # (objects, ids, 2)
+        rows, columns = linear_sum_assignment(means.mean(2), maximize=True)
+        return means[rows, columns].T.tolist()
 
 
 class Tally:
@@ -82,7 +89,7 @@ class Tally:
 
     def __init__(self, background: bool, outlines: bool) -> None:
         self.background = background  # id 0 is the method's background
-        self.outlines = Outlines() if outlines else None
+        self.outlines = Outlines(first=int(background)) if outlines else None
         self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
         self.frame_scores: dict[str, list[float]] = defaultdict(list)
         self.last_ids: dict[int, int] = {}  # the id that each object had when it was last found
@@ -96,7 +103,9 @@ class Tally:
                 self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
                 self.add_switches(table)
             if name == "truth" and table.any() and self.outlines:
-                self.add_outlines(self.outlines, pred, truth)
+                self.outlines.add(pred, truth)
+                if self.background:
+                    self.add_foreground(pred, truth)
 
     def add_switches(self, table: np.ndarray) -> None:
         """As in MOTS (Voigtlaender et al. 2019): an object is found at an IoU over 0.5, with another id than before."""
@@ -107,15 +116,11 @@ class Tally:
                 self.last_ids[thing] = found
                 self.found += 1
 
-    def add_outlines(self, outlines: Outlines, pred: np.ndarray, truth: np.ndarray) -> None:
+    def add_foreground(self, pred: np.ndarray, truth: np.ndarray) -> None:
         known = truth != VOID
-        objects = {int(i): truth == i for i in np.unique(truth[known]) if i}
-        slots = {int(k): (pred == k) & known for k in np.unique(pred) if k or not self.background}
-        outlines.add(slots, objects, empty=np.zeros_like(known))
-        if self.background:
-            j, f = j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
-            self.frame_scores["foreground_j"].append(j)
-            self.frame_scores["foreground_f"].append(f)
+        j, f = j_and_f([(pred > 0) & known], [(truth > 0) & known]).ravel()
+        self.frame_scores["foreground_j"].append(j)
+        self.frame_scores["foreground_f"].append(f)
 
     def scores(self) -> dict[str, list[float]]:
         """Each has one value, but J and F have one for each object. A sample without objects has none."""

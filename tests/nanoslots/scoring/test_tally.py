@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from pytest import approx
+from scipy.optimize import linear_sum_assignment
 
 import metrics
 from nanoslots.scoring import tally
@@ -31,7 +32,7 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
             truth[t][(np.hypot(y - cy, x - cx - 3 * t) < radius) & ((i, t) != (2, 0))] = i
             pred[t][(np.hypot(1.1 * (y - cy), x - cx - 2 * t) < radius) & (t >= i - 1)] = 5 - i
     truth[:, 50:54] = 255
-    tally = Tally(background=True, outlines=3)
+    tally = Tally(background=True, outlines=True)
     for ids, known in zip(pred, truth, strict=True):
         tally.add(ids, {"truth": known})
     found = tally.scores()
@@ -48,7 +49,7 @@ def test_an_outline_may_be_off_by_a_share_of_the_diagonal(shift, f):
 
 
 def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():
-    tally, square = Tally(background=True, outlines=1), (X < 9) & (Y < 9)
+    tally, square = Tally(background=True, outlines=True), (X < 9) & (Y < 9)
     for truth, pred in [(0, 0), (0, 0), (1, 0), (1, 5)]:
         tally.add(pred * square, {"truth": truth * square})
     assert tally.scores()["j"] == [3 / 4]
@@ -66,7 +67,75 @@ def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():
     ],
 )
 def test_switches_and_the_count_on_worked_cases(preds, switches, count_error):
-    tally = Tally(background=True, outlines=0)
+    tally = Tally(background=True, outlines=False)
     for pred in preds:
         tally.add(np.array([pred]), {"truth": np.array([[0, 1, 1, 2, 2]])})
     assert (tally.scores()["id_switches"], tally.scores()["count_error"]) == ([switches], [count_error])
+
+
+@pytest.mark.parametrize(
+    "preds, share",
+    [
+        ([[0, 7, 7, 9, 9]] * 2, 1),
+        ([[0, 0, 0, 0, 0]] * 2, 0),
+        ([[1, 2, 3, 4, 5]] * 2, 0),
+        ([[0, 7, 7, 0, 0]] * 2, 2 / 3),
+    ],
+)
+def test_no_switches_come_with_the_share_of_objects_that_were_found(preds, share):
+    tally = Tally(background=True, outlines=False)
+    for pred, truth in zip(preds, [[0, 1, 1, 2, 2], [0, 1, 1, 0, 0]], strict=True):
+        tally.add(np.array([pred]), {"truth": np.array([truth])})
+    assert (tally.scores()["id_switches"], tally.scores()["objects_found"]) == ([0], [approx(share)])
+
+
+def dense_j_and_f(pred, truth, background):
+    """As DAVIS's toolkit does it: every object against every id up to the highest, in every frame."""
+    objects = np.setdiff1d(truth, [0, 255])
+    ids = range(int(background), max(pred.max() + 1, background + len(objects)))
+    frames = [
+        tally.j_and_f([(p == k) & (t != 255) for k in ids], [t == i for i in objects])
+        for p, t in zip(pred, truth, strict=True)
+        if (t != 255).any()
+    ]
+    means = np.mean(frames, 0)
+    rows, columns = linear_sum_assignment(means.mean(0), maximize=True)
+    return means[:, rows, columns]
+
+
+def random_ids(rng, ids):
+    """Six frames of rectangles that come and go. Some fill the frame, and so have no outline."""
+    clip = np.zeros((6, 12, 16), int)
+    for i in ids:
+        top, left, side = rng.integers(4), rng.integers(6), rng.integers(3, 9)
+        area = np.s_[top : top + side, left : left + side] if rng.random() < 0.9 else np.s_[:, :]
+        for frame in np.flatnonzero(rng.random(6) < rng.random()):
+            clip[frame][area] = i
+    return clip
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_j_and_f_of_what_each_frame_holds_equal_those_of_all_pairs(background):
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        truth = random_ids(rng, [1, 2, 4, 255])
+        truth[0, -1, -1] = 1
+        pred = random_ids(rng, rng.choice(8, rng.integers(6)))
+        sparse = Tally(background, outlines=True)
+        for ids, known in zip(pred, truth, strict=True):
+            sparse.add(ids, {"truth": known})
+        found = sparse.scores()
+        assert np.array([found["j"], found["f"]]) == approx(dense_j_and_f(pred, truth, background))
+
+
+def test_ten_times_the_frames_with_ever_new_ids_compare_ten_times_the_masks(monkeypatch):
+    real, pairs = tally.j_and_f, []
+    monkeypatch.setattr(tally, "j_and_f", lambda a, b: pairs.append(len(a) * len(b)) or real(a, b))
+    work, square = [], np.pad(np.ones((2, 2), int), 2)
+    for length in (6, 60):
+        pairs.clear()
+        counted = Tally(background=True, outlines=True)
+        for t in range(length):
+            counted.add(square * (1 + t), {"truth": square * (1 + t // 2)})
+        work.append((sum(pairs), len(counted.outlines.changes)))
+    assert np.all(np.divide(work[1], work[0]) <= 10)
