@@ -65,7 +65,7 @@ def is_ours(place: Path) -> bool:
         return is_id_map(place)
     if place.name.endswith(EXTRAS["cutouts"]):
         return all(re.fullmatch(r"id\d+_.+\.png", file.name) for file in place.iterdir())
-    return all(map(is_id_map, place.iterdir()))
+    return any(place.iterdir()) and all(map(is_id_map, place.iterdir()))
 
 
 def comparable(path: Path) -> str:

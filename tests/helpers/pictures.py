@@ -55,7 +55,9 @@ def truth_of(tmp_path, image, name="x.png"):
         tmp_path / "images/x.jpg",
         prepare.Source("folder", str(tmp_path), cache_dir=str(tmp_path / "cache")),
     )
-    return np.array(Image.open(folders.truth_of(photo, data.Clip({"video": photo}), source)["truth"]))
+    clip = data.Clip({"video": photo})
+    folders.add_truth(photo, clip, source)
+    return np.array(Image.open(clip.files["truth"]))
 
 
 def grey(ids, dtype=np.uint8):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import predict
-from nanoslots import toy, visualize
+from nanoslots import cache, toy, visualize
 from nanoslots.media import frames, results
 from tests.helpers.commands import contents, fails, segment
-from tests.helpers.pictures import picture
+from tests.helpers.pictures import TWO, id_map, picture
 from tests.helpers.project import ROOT, SHIPPED
 from tests.helpers.videos import RGB, write_video
 
@@ -49,23 +49,23 @@ def test_overwrite_replaces_all_of_a_result_but_no_input_and_not_its_own(tmp_pat
 
 
 def test_of_two_runs_that_find_a_name_free_only_one_gets_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(results.Folder, "is_free", lambda *_: True)  # as if both had looked at the same instant
+    monkeypatch.setattr(results.Folder, "are_free", lambda *_: True)  # as if both had looked at the same instant
     (tmp_path / "x_overlay.jpg").write_text("theirs")
     out = results.Folder(tmp_path, [], overwrite=False)
-    with out.drafts(results.OF_PHOTO) as drafts:
-        drafts["masks"].write_text("ours")
-        drafts["overlay"].write_text("ours")
+    with cache.drafts(tmp_path) as hidden:
+        drafts = {"masks": hidden / "x.png", "overlay": hidden / "x_overlay.jpg"}
+        for draft in drafts.values():
+            draft.write_text("ours")
         assert out.publish(drafts, "x") == "x_2"
     found = {path.name: text for path, text in contents(tmp_path).items()}
     assert found == {"x_overlay.jpg": b"theirs", "x_2.png": b"ours", "x_2_overlay.jpg": b"ours"}
 
 
 def test_the_drafts_of_a_killed_run_go_and_those_of_a_living_one_stay(tmp_path):
-    (dead := tmp_path / ".drafts-0/files").mkdir(parents=True)
-    with results.Folder(tmp_path, [], False).drafts(results.OF_PHOTO) as drafts:
-        drafts["masks"].touch()
+    with cache.drafts(tmp_path) as living:
+        (dead := tmp_path / f".draft-{'0' * 32}/files").mkdir(parents=True)
         results.Folder(tmp_path, [], False)
-        assert drafts["masks"].exists() and not dead.parent.exists()
+        assert living.exists() and not dead.parent.exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size to set")
@@ -171,3 +171,31 @@ def test_overwrite_replaces_our_id_map_and_not_a_photo_of_that_name(tmp_path):
 def test_an_id_map_of_16_bits_is_known_as_ours(tmp_path):
     results.save_ids(np.array([[0, 300]]), tmp_path / "ids.png")
     assert results.is_ours(tmp_path)
+
+
+def test_an_empty_folder_is_no_result_so_the_files_beside_it_stay(tmp_path):
+    visualize.write_gif(tmp_path / "shot.gif", RGB[:2])
+    (tmp_path / "out/shot").mkdir(parents=True)
+    (tmp_path / "out/shot_tracks.csv").write_text("mine")
+    overwriting(tmp_path / "shot.gif", tmp_path / "out")
+    assert (tmp_path / "out/shot_tracks.csv").read_text() == "mine" and (tmp_path / "out/shot_2").exists()
+
+
+@pytest.mark.parametrize("theirs", ["shot/label.png", "shot_tokens/00000.png", "shot_cutouts/00000.png"])
+def test_overwrite_spares_a_users_own_masks_among_our_results(tmp_path, theirs):
+    visualize.write_gif(tmp_path / "shot.gif", RGB[:2])
+    overwriting(tmp_path / "shot.gif", tmp_path / "out")
+    id_map(tmp_path / "out" / theirs, TWO, palette=True)
+    before = contents(tmp_path / "out")
+    overwriting(tmp_path / "shot.gif", tmp_path / "out")
+    assert before.items() < contents(tmp_path / "out").items()
+
+
+def test_results_in_a_folder_among_the_inputs_are_not_segmented_again(tmp_path):
+    picture(tmp_path / "x.jpg")
+    visualize.write_gif(tmp_path / "c.gif", RGB[:2])
+    names = []
+    for _ in range(2):
+        segment(tmp_path, "--out", tmp_path / "out", "--overwrite", "--cutouts", "--tokens", "--save_slots")
+        names.append(set(contents(tmp_path)))
+    assert names[0] == names[1]

@@ -132,8 +132,8 @@ def test_a_phones_video_is_turned_upright(tmp_path):
 
 
 def test_interlaced_and_anamorphic_video(tmp_path):
-    frames = list(frames.read(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
-    assert numbers(frames) == [0, 1, 2] and frames[0].shape == (32, 64, 3)
+    read = list(frames.read(encode(tmp_path / "x.mp4", [0, 4, 8], aspect=Fraction(4, 3), flags="+ilme+ildct")))
+    assert numbers(read) == [0, 1, 2] and read[0].shape == (32, 64, 3)
 
 
 @pytest.mark.filterwarnings("error::DeprecationWarning")
