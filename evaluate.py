@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import dinosaur
 from data import Clip
@@ -32,7 +33,8 @@ from nanoslots.interface import Pretrained
 from nanoslots.scoring import discovery, predictions, samples, tasks
 from nanoslots.scoring.samples import Report
 from nanoslots.scoring.slots import Slots, collect
-from train import Parser, pick_device
+from nanoslots.training import resuming
+from train import Parser, as_flags, pick_device
 
 
 def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto", **keywords: Any) -> Slots:
@@ -41,6 +43,10 @@ def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto"
     `model` is a run or a module. `data` is one of our names, or what train.fit takes as `val`; by default the run's
     own, or `shapes`. Further keywords are flags, such as val_samples=8 or slots=11, or a module's height and width.
     """
+    parser = Parser(None, exits=False)
+    parser.add_settings("", Source())
+    after_training.add_flags(parser)
+    keywords |= vars(parser.parse_known_args(as_flags(keywords))[0])  # checked, as a command's flags are
     sizes = {name: keywords.pop(name) for name in ("height", "width") if name in keywords}
     settings: Settings = {"data": "shapes"}
     if isinstance(model, str | os.PathLike):
@@ -50,9 +56,9 @@ def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto"
         keywords = vars(cli.fill(Source, settings)) | keywords
         data = keywords.pop("data")
     source = prepare.source_of(data, split, **keywords)
-    return collect(
-        own_model.as_model(model, source, **sizes), source.for_scoring() if split == "val" else source, split
-    )
+    if split == "val":
+        source = source.for_scoring()
+    return collect(own_model.as_model(model, source, **sizes), source, split)
 
 
 def make_parser() -> Parser:
@@ -104,7 +110,16 @@ def introduce(clips: list[Clip], source: Source, args: argparse.Namespace, slots
     if args.task == "discovery":
         samples.announce(clips, source, slots)
     if args.show_labels:
-        visualize.labels(clips, args.show_labels, args.overwrite)
+        visualize.labels(clips, args.show_labels)
+
+
+def name_of_samples(clips: list[Clip], source: Source, saved: checkpoint.Saved) -> str:
+    """A run has noted how many of its scored samples it trained on. That holds only for those very samples."""
+    if not saved.get("split", "").startswith(f"{source.part};") or "val_looks" not in saved:
+        return source.part
+    then, now = saved["val_looks"], resuming.thumbnails(resuming.some(clips))
+    are_the_same = then.shape == now.shape and torch.allclose(then, now, atol=0.02)
+    return saved["split"] if are_the_same else source.part
 
 
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
@@ -123,8 +138,7 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
             print(f"wrote {args.save_slots}; there is no score, as this data has no masks")
             return {}
         introduce(clips, source, args, model.config.slots)
-        if not vars(args).keys() & {"data", "data_dir"}:  # only the run knows which of its own samples it trained on
-            source.part += "".join(checkpoint.load(args.run).get("split", "").partition("; not held out")[1:])
+        source.part = name_of_samples(clips, source, checkpoint.load(args.run))
         return {args.task: discovery.report(model, clips, source)}
 
     if args.task == "localization":

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
+from scipy.ndimage import find_objects
 from torch import Tensor
 
 import data
@@ -29,13 +30,14 @@ def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.nd
     return picture  # type: ignore[no-any-return]
 
 
-def boxed(picture: np.ndarray, boxes: dict[int, list[int]]) -> np.ndarray:
+def boxed(picture: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """The boxes of all ids but the background, each in its colour and with its number."""
     image = Image.fromarray(picture)
     pen, line = ImageDraw.Draw(image), 1 + min(image.size) // 400
-    for i in sorted(boxes.keys() - {0}):
-        (x0, y0, x1, y1), colour = boxes[i], tuple(PALETTE[i % 256].tolist())
-        pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=line)
+    spans = {i: span for i, span in enumerate(find_objects(ids), 1) if span}
+    for i, (rows, columns) in spans.items():
+        x0, y0, colour = columns.start, rows.start, tuple(PALETTE[i % 256].tolist())
+        pen.rectangle((x0, y0, columns.stop - 1, rows.stop - 1), outline=colour, width=line)
         if min(image.size) >= 64:  # a smaller picture would be all number
             size = max(10, min(image.size) // 18)
             corner = min(x0, image.width - size * len(str(i))), max(0, y0 - size - 2)
@@ -69,7 +71,7 @@ def stack(rows: list[np.ndarray]) -> np.ndarray:
 
 def write_png(path: Path, picture: np.ndarray) -> None:
     with cache.atomic(path) as draft:
-        Image.fromarray(picture).save(draft)
+        Image.fromarray(picture).save(draft, "PNG")
 
 
 def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
@@ -78,7 +80,7 @@ def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> Non
             append(frame)
 
 
-def labels(clips: list[Clip], path: Path, overwrite: bool = True) -> None:
+def labels(clips: list[Clip], path: Path) -> None:
     """The first labelled frame of the first samples, as it was read. The background is dim, and void is white."""
     rows = []
     for clip in clips[:6]:
@@ -89,8 +91,7 @@ def labels(clips: list[Clip], path: Path, overwrite: bool = True) -> None:
         drawn = overlay(rgb, ids, background=True)
         drawn[ids == VOID] = 255
         rows.append(titled({"input": rgb, "its labels; void is white": drawn}))
-    with cache.atomic(path, overwrite) as draft:
-        Image.fromarray(stack(rows)).save(draft, "PNG")
+    write_png(path, stack(rows))
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:

@@ -8,8 +8,9 @@ import torch
 
 import evaluate
 import metrics
+import train
 from nanoslots import checkpoint, records, toy
-from tests.helpers.commands import fails
+from tests.helpers.commands import LESSON, fails, report
 from tests.helpers.pictures import TWO_BOXES, id_map, labelled_clip, picture
 from tests.helpers.project import ROOT
 
@@ -59,6 +60,28 @@ def test_a_score_of_the_training_samples_says_so(tmp_path, run, capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if "training samples" in line]
     assert all(any(line.startswith(start) for line in lines) for start in ("discovery", "1 "))
     assert sum(line.startswith("FG-ARI") for line in lines) == 2  # after each of the two steps
+
+
+def test_what_a_run_noted_of_its_samples_is_repeated_only_for_those(tmp_path, run, npy_labels):
+    folder = run("--model", "slot_attention", *npy_labels(clips=2))
+    assert report(tmp_path, folder)["protocol"]["split"].endswith("2 of the 2 clips are training samples")
+    assert report(tmp_path, folder, "--val_samples", 1)["protocol"]["split"] == "the folder's val split"
+    np.save(tmp_path / "npy/val/0/rgb.npy", toy.make_clip(1)["rgb"][:4])
+    assert report(tmp_path, folder)["protocol"]["split"] == "the folder's val split"
+
+
+def test_a_note_on_the_val_that_fit_was_given_is_not_repeated_for_other_samples(tmp_path, npy_labels):
+    clip = toy.make_clip(0)
+    val = clip["rgb"][None, :4], clip["segment"][None, :4]
+    trained = train.fit(**LESSON, steps=1, data="npy", data_dir=npy_labels()[3], val=val, out=tmp_path / "run")
+    assert "not held out" in trained["protocol"]["split"]
+    assert report(tmp_path, tmp_path / "run")["protocol"]["split"] == "the folder's val split"
+
+
+def test_too_few_slots_are_named(tmp_path, capsys):
+    for slots in (2, 12):
+        report(tmp_path, ROOT / "checkpoints/pixels.pt", "--val_samples", 1, "--slots", slots)
+        assert ("slots cannot hold" in capsys.readouterr().out) == (slots == 2)
 
 
 def test_motoks_own_protocol_scores_the_test_split_on_the_attentions_grid(movi_tree, server, tmp_path):

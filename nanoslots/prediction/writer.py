@@ -2,8 +2,8 @@
 
 import argparse
 import csv
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,31 +38,18 @@ def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> 
     """The overlay. With a `background`, the objects get boxes."""
     frame, ids = shrunk(frame, longest), shrunk(ids, longest)
     picture = visualize.overlay(frame, ids, background)
-    if not background:
-        return picture
-    present = np.flatnonzero(np.bincount(ids.ravel()))
-    return visualize.boxed(picture, dict(zip(present.tolist(), objects.boxes(ids, present).tolist(), strict=True)))
+    return visualize.boxed(picture, ids) if background else picture
 
 
-@contextmanager
-def overlays(path: Path, to: dict[str, Path], stride: int, background: bool) -> Iterator[Callable[..., None]]:
-    """A function that takes each frame with its ids."""
+def overlays(files: ExitStack, path: Path, to: dict[str, Path], stride: int) -> dict[int, Callable[[np.ndarray], None]]:
+    """Open an input's overlays. Returns the functions that take a picture, each by the longest side that it takes."""
     if frames.is_photo(path):
-        yield lambda frame, ids: Image.fromarray(draw(frame, ids, 2048, background)).save(to["overlay"], quality=90)
-        return
+        return {2048: lambda picture: Image.fromarray(picture).save(to["overlay"], quality=90)}
     rate = frames.frame_rate(path) / stride
-    with video.gif_writer(to["overlay"], rate) as to_gif:
-        if not find_spec("av"):  # without the video extra
-            yield lambda frame, ids: to_gif(draw(frame, ids, 640, background))
-            return
-        with video.writer(to["video"], rate) as to_mp4:
-
-            def append(frame: np.ndarray, ids: np.ndarray) -> None:
-                overlay = draw(frame, ids, 4096, background)  # players go no larger
-                to_mp4(overlay)
-                to_gif(shrunk(overlay, 640))  # a large GIF is huge
-
-            yield append
+    writers = {640: files.enter_context(video.gif_writer(to["overlay"], rate))}  # a large GIF is huge
+    if find_spec("av"):  # the video extra
+        writers[4096] = files.enter_context(video.writer(to["video"], rate))  # players go no larger
+    return writers
 
 
 def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespace) -> str:
@@ -77,7 +64,7 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
     seen: set[int] = set()
     kept = []
     with ExitStack() as files:
-        add_overlay = files.enter_context(overlays(path, to, part.stride, background))
+        writers = overlays(files, path, to, part.stride)
         if background:
             table = csv.DictWriter(files.enter_context(to["tracks"].open("w", newline="")), objects.COLUMNS)
             table.writeheader()
@@ -90,7 +77,9 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
             seen.update(i for i, _, _ in objects.visible(maps, background))
             for kind in ["masks", "tokens"] if args.tokens else ["masks"]:
                 results.save_ids(maps[kind], to[kind] if is_photo else to[kind] / f"{name}.png")
-            add_overlay(frame, maps["masks"])
+            overlay = draw(frame, maps["masks"], max(writers), background)
+            for longest, append in writers.items():
+                append(shrunk(overlay, longest))
             if background:
                 table.writerows(objects.rows_of(maps, number, time))
             if args.cutouts:
@@ -99,9 +88,8 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
                 kept.append({kind: maps[kind] for kind in ("ids", "slots", "boxes")})
 
     if args.save_slots:
-        np.savez_compressed(
-            to["slots"], slots=objects.by_id([kept], "slots")[0], boxes=objects.by_id([kept], "boxes")[0]
-        )
+        slots, boxes = (objects.by_id([kept], kind)[0] for kind in ("slots", "boxes"))
+        np.savez_compressed(to["slots"], slots=slots, boxes=boxes)
     outcome = counted(len(seen), "object") if background else f"{counted(len(seen), 'slot')} in use"
     return outcome if is_photo else f"{outcome} in {counted(len(taken), 'frame')}"
 

@@ -203,9 +203,8 @@ def remarks(scores: Report, settings: Settings) -> list[str]:
     if "uses_labels" in facts:
         lines.append(f"this model uses labels: {facts['uses_labels']}")
     if facts["left_out"]:
-        lines.append(f"left out: {facts['left_out'][0]}")
-    if facts["left_out"][1:]:
-        lines[-1] += f"; metrics.json names {len(facts['left_out']) - 1} more"
+        first, *others = facts["left_out"]
+        lines.append(f"left out: {first}; metrics.json names {len(others)} more" if others else f"left out: {first}")
     if "mbo" not in scores:
         blocks = scores["block_pattern"]["mbo_class"]
         counted = f"{facts['samples']} samples ({facts['split']})"

@@ -50,9 +50,7 @@ def labelled(folder: Path, source: Source) -> list[Clip]:
         if as_clips and clips and not any(clip.name and (folder / clip.name).is_dir() for clip in clips):
             example = f"{clips[0].name}.png" if clips[0].is_photo else f"{clips[0].name}/"
             raise InputError(f"--predictions {folder} has nothing with a sample's name, such as {example}")
-    if not clips:
-        raise InputError(samples.why_no_score(source))
-    if len({clip.name for clip in clips}) < len(clips) or not clips[0].name:
+    if len({clip.name for clip in clips if clip.name}) < len(clips):
         raise InputError(f"--predictions needs samples with names of their own, which these of {source.data} lack")
     return clips
 

@@ -40,27 +40,34 @@ def protocol(model: Model, **facts: Any) -> Report:
     return facts | {"mask_source": source, "motion": interface.motion_source(model)}
 
 
+def has_labels(clip: Clip) -> bool:
+    return "truth" in clip.files or "classes" in clip.files
+
+
 def overlap(trained: Any, scored: list[Clip], source: Source) -> str:
     """What to add to the name of a user's own scored samples. Not all are compared, so it never says "held out"."""
 
     def middle(clip: Clip) -> bytes:
         return data.read(clip, "video", (16, 16), [clip.frames[len(clip.frames) // 2]]).numpy().tobytes()
 
-    if source.part == "the whole folder":
+    if source.part == "the whole folder" and not source.train_samples:
         return "; not held out: these are the training samples"
+    scored = list(filter(has_labels, scored))
     if source.data not in ("npy", "folder") or not scored:
         return ""
     seen = set(map(middle, islice(trained, 5000)))
     count = sum(middle(clip) in seen for clip in scored)
-    return f"; not held out: {count} of them are training samples" if count else ""
+    return f"; not held out: {count} of the {len(scored)} {kind_of(scored)}s are training samples" if count else ""
 
 
 def why_no_score(source: Source) -> str:
     if isinstance(source, OwnSource):
         return "there is no score, as only the masks of `val` are scored; pass val=(videos, masks)"
     if source.data in ("npy", "folder"):
-        for file in sorted([*source.root.glob("*.json"), *source.root.glob("[aA]nnotations/*.json")]):
-            return f"there is no score: labels in {file.name} cannot be read here; save them as PNGs in a folder masks/"
+        files = sorted([*source.root.glob("*.json"), *source.root.glob("[aA]nnotations/*.json")])
+        if files:
+            name = files[0].name
+            return f"there is no score: labels in {name} cannot be read here; save them as PNGs in a folder masks/"
     return f"there is no score, as --data {source.data} has no masks for validation samples here"
 
 
@@ -88,7 +95,7 @@ def count_objects(clip: Clip) -> int:
 
 def labelled(clips: list[Clip], source: Source) -> list[Clip]:
     """The clips that can be scored. The others are noted in `source.left_out`."""
-    kept = [clip for clip in clips if "truth" in clip.files or "classes" in clip.files]
+    kept = list(filter(has_labels, clips))
     for flag, value in {"mask_ignore": VOID, "mask_background": 0}.items():
         given = getattr(source, flag)
         if kept and given not in (None, "none") and not any(x[value] for clip in kept for x in pixel_counts(clip)):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
+from scipy import ndimage
 
 import data
 import metrics
@@ -16,7 +16,7 @@ from nanoslots.errors import InputError
 from nanoslots.interface import Model, evaluating
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
-from nanoslots.prediction.objects import by_id
+from nanoslots.prediction.objects import Maps, by_id
 from nanoslots.scoring import samples
 
 
@@ -48,27 +48,28 @@ def of_clip(model: Model, clip: Clip) -> Iterator[inference.Frame]:
 
 def as_stored(ids: np.ndarray, clip: Clip, t: int) -> np.ndarray:
     """Labels are numbered anew as they are read. These are the numbers that they came with."""
-    if clip.stored_ids is None:
+    if clip.stored_ids is None or not ids.any():
         return ids
     truth = data.read(clip, "truth", None, [t])[0].numpy()
-    stored = np.zeros(truth.max() + 1, int)
-    stored[truth] = imaging.resized(np.atleast_3d(clip.stored_ids(t))[..., 0].astype(np.int32), truth.shape)
-    return np.where(ids > 0, stored[ids], 0)
+    stored = imaging.resized(np.atleast_3d(clip.stored_ids(t))[..., 0].astype(np.int32), truth.shape)
+    numbers = ndimage.maximum(stored, truth, ids)  # a soft edge has lower values
+    numbers[numbers == 0] = stored[truth == 0].max(initial=0)  # 0 is no object, so such a one gets the background's
+    return np.where(ids > 0, numbers, 0).astype(int)
 
 
-def of_frame(out: inference.Frame, clip: Clip, t: int, grid: Any, crop: data.Size) -> dict[str, np.ndarray]:
-    K = len(out["slots"])
-    masks = F.interpolate(out["coarse"][None].float(), grid, mode="bilinear")[0].cpu().numpy()
-    in_use, objects, ious = np.isin(np.arange(K), masks.argmax(0)), np.full(K, -1), np.zeros(K, np.float32)
+def held(out: inference.Frame, clip: Clip, t: int, crop: data.Size) -> tuple[np.ndarray, np.ndarray]:
+    """The true id of each slot's object, and their IoU."""
+    objects, ious = np.zeros(len(out["slots"]), int), np.zeros(len(out["slots"]), np.float32)
+    best = {}
     if "truth" in clip.files:
-        objects[:] = 0
-        truth = data.read(clip, "truth", crop if clip.is_photo else None, [t])[0].numpy()
-        for i, (slot, iou) in best_slots(out, truth).items():
-            if iou > ious[slot]:  # of two that have one slot, it holds the one that fits better
-                objects[slot], ious[slot] = i, iou
-        in_use, ious, objects = in_use | (objects > 0), ious * (objects > 0), as_stored(objects, clip, t)
-    row = {"slots": out["slots"].float().cpu().numpy(), "masks": masks, "in_use": in_use, "objects": objects}
-    return row | {"iou": ious, "ids": inference.ids_of(out)}
+        best = best_slots(out, data.read(clip, "truth", crop if clip.is_photo else None, [t])[0].numpy())
+    if not best:  # this frame has no labels
+        return objects - 1, ious
+    for i, (slot, iou) in best.items():
+        if iou > ious[slot]:  # of two that have one slot, it holds the one that fits better
+            objects[slot], ious[slot] = i, iou
+    ious[objects == 0] = 0
+    return as_stored(objects, clip, t), ious
 
 
 def collect(model: Model, source: Source, split: str) -> Slots:
@@ -81,12 +82,16 @@ def collect(model: Model, source: Source, split: str) -> Slots:
     if not clips:
         raise InputError(f"--data {source.data} has no {split} samples here")
 
-    found: list[list[dict[str, np.ndarray]]] = []
+    found: list[list[Maps]] = [[] for _ in clips]
+    grid = None  # all masks get the size of the first
     with evaluating(model):
-        for clip in cli.progress(clips, "reading slots"):
-            found.append([])
+        for clip, rows in zip(cli.progress(clips, "reading slots"), found, strict=True):
             for t, out in zip(clip.frames, of_clip(model, clip), strict=True):
-                grid = found[0][0]["masks"].shape[1:] if found[0] else out["coarse"].shape[1:]  # that of the first
-                found[-1].append(of_frame(out, clip, t, grid, samples.crop_size(model)))
+                grid = grid or out["coarse"].shape[1:]
+                masks = F.interpolate(out["coarse"][None].float(), grid, mode="bilinear")[0].cpu().numpy()
+                objects, ious = held(out, clip, t, samples.crop_size(model))
+                in_use = np.isin(range(len(masks)), masks.argmax(0)) | (ious > 0)
+                row = {"ids": inference.ids_of(out), "slots": out["slots"].float().cpu().numpy(), "masks": masks}
+                rows.append(row | {"in_use": in_use, "objects": objects, "iou": ious})
     arrays = {name: by_id(found, name) for name in ("slots", "masks", "in_use", "objects", "iou")}
     return Slots(**arrays, lengths=np.array([len(rows) for rows in found]))

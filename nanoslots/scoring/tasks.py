@@ -99,7 +99,9 @@ def segmentation(model: Model, clips: list[Clip], source: Source, kind: str, vit
     """DINOSAUR, Appendix C.3: describe each slot, cluster all slots, and give each class its best cluster."""
     stuff = source.data == "coco_stuff"
     labels = coco_voc.stuff_labels(kind) if stuff else np.arange(256)
-    clusters = {"voc": 105}.get(source.data, 27 if kind == "stuff27" else 172)
+    clusters = 27 if kind == "stuff27" else 172
+    if source.data == "voc":
+        clusters = 105
     crop, mask_size, seen = None, None, (224, 224)
     if kind != "objects":
         crop, mask_size, seen = (0.5, 0.5), crop_size(model), crop_size(model, 224)

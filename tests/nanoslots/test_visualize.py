@@ -9,6 +9,7 @@ from pytest import approx
 from nanoslots import checkpoint, prepare, visualize
 from nanoslots.media import frames
 from nanoslots.prediction import writer
+from nanoslots.training import pictures
 from tests.helpers.project import ROOT
 from tests.helpers.videos import RGB
 
@@ -29,16 +30,15 @@ def test_the_background_is_drawn_plain_and_objects_are_boxed():
 
 
 def test_streamed_gif_reads_back(tmp_path):
-    frames = [np.full((8, 9, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 255, 0), (0, 0, 255)]]
-    visualize.write_gif(tmp_path / "x.gif", iter(frames))
-    assert np.array_equal(list(frames.read(tmp_path / "x.gif")), frames)
+    flat = [np.full((8, 9, 3), colour, np.uint8) for colour in [(255, 0, 0), (0, 255, 0), (0, 0, 255)]]
+    visualize.write_gif(tmp_path / "x.gif", iter(flat))
+    assert np.array_equal(list(frames.read(tmp_path / "x.gif")), flat)
 
 
 def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
     model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
     monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
-    monkeypatch.setattr(visualize, "titled", dict)
     (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)
-    panels = visualize.panels(model, clip)[0]
+    panels = pictures.panels(model, clip)[0]
     assert [title for title, picture in panels.items() if (picture == 255).all()] == ["what the slots draw"]
     assert "those tokens, decoded" in panels

@@ -38,7 +38,7 @@ def test_only_the_models_id_0_is_its_background(tmp_path):
 def test_motoks_protocol_leaves_out_clips_with_one_object(tmp_path, protocol, kept):
     for name, ids in {"one": DISC, "two": TWO}.items():
         np.save(tmp_path / name, ids[None])
-    clips = [data.Clip({"truth": tmp_path / f"{name}.npy"}) for name in ("one", "two")]
+    clips = [data.Clip(dict.fromkeys(["video", "truth"], tmp_path / f"{name}.npy")) for name in ("one", "two")]
     assert scoring.samples.labelled(clips, prepare.Source("movi_e", protocol=protocol)) == clips[-kept:]
 
 

@@ -26,7 +26,7 @@ def test_removal_leaves_out_the_slot_of_the_largest_object(tmp_path):
     def draw(slots, masks):  # each slot paints its number on its mask, and a twentieth of it everywhere
         return torch.einsum("bkd,bkhw->bdhw", slots, masks + 0.05).expand(-1, 3, -1, -1)
 
-    scorer = drawings.Drawings(SimpleNamespace(draws_frames=True, draw=draw))
+    scorer = drawings.Drawings(SimpleNamespace(needs=["video"], draw=draw))
     scorer.add(data.Clip({"video": tmp_path / "rgb.npy", "truth": tmp_path / "ids.npy"}), 0, out)
     error = (5 * 0.06**2 + 3 * 0.14**2) / 8 / np.var([0, 0, 0.4, 1, 1, 1, 0, 0])
     assert scorer.report()["drawing"] == approx({"error": error, "worst_frame": error, "removal": 21}, abs=1e-3)

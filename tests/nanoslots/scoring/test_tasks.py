@@ -81,11 +81,15 @@ def test_imperfect_answers_are_scored_by_hand(coco, tmp_path, monkeypatch):
     assert groups[0] == groups[1] == groups[2] and groups[3] == groups[4] and len(set(groups)) == 3
 
 
-def test_a_box_needs_more_than_half():
-    pred = np.zeros((40, 40), int)
-    pred[:11, :11] = 3  # its box is (0, 0, 10, 10)
-    boxes = [[0, 0, 10, 10], [0, 0, 10, 19], [0, 0, 10, 20], [20, 20, 25, 25]]
-    assert tasks.found_boxes(pred, boxes).tolist() == [True, True, False, False]
+@pytest.mark.parametrize("height, is_hit", [(16, True), (30, True), (32, True), (33, False), (8, True), (7, False)])
+def test_a_box_holds_all_of_its_pixels_and_needs_an_iou_of_a_half(height, is_hit):
+    pred = np.full((40, 40), -1)
+    pred[4:20, 6:22] = 3  # 16 x 16
+    assert tasks.found_boxes(pred, [[6, 4, 22, 4 + height], [25, 25, 30, 30]]).tolist() == [is_hit, False]
+
+
+def test_a_box_of_one_pixel_is_found_by_that_pixel():
+    assert tasks.found_boxes([[0, 0], [0, 1]], [[1, 1, 2, 2]]).all()
 
 
 def test_matched_miou_by_hand():
