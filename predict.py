@@ -15,9 +15,7 @@ import nanoslots  # before torch, which reads a setting of its threads once
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -50,10 +48,11 @@ class Found:
 
     def explain(self, frame: int = 0) -> Image.Image:
         """The figure of --explain, for one of the frames. A notebook shows it; else call its `save`."""
-        model, again = self.origin
+        model, source, part = self.origin
         number = range(len(self.ids))[frame]
         with interface.evaluating(model):
-            return explain(model, *next(islice(inference.run_frames(model, again()), number, None)))
+            outputs = inference.run_frames(model, part.frames(source, []))
+            return explain(model, *next(islice(outputs, number, None)))
 
 
 def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> Found:
@@ -65,36 +64,36 @@ def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> 
     parser = Parser(None, exits=False)
     parser.add_settings("", FrameRange())
     after_training.add_flags(parser)
-    args = parser.parse_args(as_flags(changes))
-    part = cli.fill(FrameRange, vars(args))
+    given = vars(parser.parse_args(as_flags(changes)))
+    part, changes = cli.fill(FrameRange, given), after_training.changes(given)
 
     taken: list[tuple[int, float]] = []
-    shown: Iterable[np.ndarray]
-    again: Callable[[], Iterator[np.ndarray]]
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        is_video, shown, again = not frames.is_photo(path), part.frames(path, taken), lambda: part.frames(path, [])
+        source = Path(source).expanduser()
+        is_video = not frames.is_photo(source)
     elif part.start or part.end is not None:
         raise InputError("start and end are in seconds, which only a file has; slice the array")
     else:
-        shown = imaging.as_frames(source)[:: part.stride]
-        is_video, again = len(shown) > 1, partial(iter, shown)
-        taken = [(t, t * part.stride / 24) for t in range(len(shown))]  # as for a folder of frames
+        source = imaging.as_frames(source)
+        is_video = len(source) > part.stride
 
-    model = nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt") if run is None else run
+    model = run
+    if run is None:
+        model = nanoslots.ROOT / "checkpoints" / ("video.pt" if is_video else "dinosaur.pt")
     if isinstance(model, str | os.PathLike):
-        model, _ = checkpoint.load_model(Path(model), pick_device(device), **after_training.changes(vars(args)))
-    elif not hasattr(model, "needs") or after_training.changes(vars(args)):
+        model, _ = checkpoint.load_model(Path(model), pick_device(device), **changes)
+    elif changes or not all(hasattr(model, name) for name in ("config", "needs", "temporal")):
         raise InputError("run must be a path, or a model of ours with no changes; for your module, use evaluate.slots")
     with interface.evaluating(model):
-        found = [maps for _, maps in objects.track(model, shown)]
+        found = [maps for _, maps in objects.track(model, part.frames(source, taken))]
     slots, corners = (objects.by_id([found], name)[0] for name in ("slots", "boxes"))
     background = interface.has_background(model)
     rows = []
     if background:
         for t, maps in enumerate(found):
             rows += objects.rows_of(maps, t, taken[t][1])
-    return Found(np.stack([maps["masks"] for maps in found]), slots, corners, background, rows, (model, again))
+    ids = np.stack([maps["masks"] for maps in found])
+    return Found(ids, slots, corners, background, rows, origin=(model, source, part))
 
 
 # ---- The command -------------------------------------------------------------------------------
@@ -139,8 +138,6 @@ def main(argv: list[str] | None = None) -> None:
     paths, problems = [], []
     for given in args.inputs:
         found = list(frames.find(given, model.temporal or args.clips)) if os.path.isdir(given) else [given]
-        if args.out.resolve() != given.resolve() and args.out.resolve().is_relative_to(given.resolve()):
-            found = [p for p in found if not p.resolve().is_relative_to(args.out.resolve())]  # earlier results
         paths += found
         if not found:
             problems.append(f"{given} holds no photo or video")

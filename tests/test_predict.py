@@ -14,11 +14,15 @@ from PIL import Image
 from pytest import approx
 
 import predict
+import slot_attention
 from additions import motok_plus
 from nanoslots import checkpoint, toy
+from nanoslots.errors import InputError
 from nanoslots.media import frames
 from nanoslots.prediction import objects
 from tests.helpers.commands import fails, scores, segment
+from tests.helpers.models import plain_motok
+from tests.helpers.own_module import Palette
 from tests.helpers.pictures import picture
 from tests.helpers.project import ROOT, SHIPPED
 from tests.helpers.videos import RGB, encode, numbers, write_video
@@ -114,6 +118,23 @@ def test_find_takes_files_images_and_arrays(tmp_path):
             predict.find(wrong, SHIPPED, device="cpu")
 
 
+def test_find_takes_a_model_of_ours_and_leaves_its_mode():
+    loaded = checkpoint.load_model(SHIPPED)[0].train()
+    assert np.array_equal(predict.find(RGB[:2], loaded).ids, predict.find(RGB[:2], SHIPPED, "cpu").ids)
+    assert loaded.training
+    for model in (plain_motok(), slot_attention.Model(slot_attention.Config(height=16, width=16))):
+        found = predict.find(RGB[:3], model, stride=2)
+        assert found.ids.shape == (2, 64, 64) and found.explain(-1).width
+
+
+def test_find_refuses_any_other_module_in_one_line():
+    with_needs = Palette()
+    with_needs.needs = ["video"]
+    for run, changes in [(Palette(), {}), (with_needs, {}), (Palette, {}), (plain_motok(), {"slots": 3})]:
+        with pytest.raises(InputError, match="evaluate.slots"):
+            predict.find(RGB[0], run, **changes)
+
+
 def test_find_picks_the_checkpoint_that_suits(monkeypatch):
     asked, real = [], checkpoint.load_model
     monkeypatch.setattr(checkpoint, "load_model", lambda run, device: asked.append(run.name) or real(SHIPPED))
@@ -124,8 +145,8 @@ def test_find_picks_the_checkpoint_that_suits(monkeypatch):
 def test_a_part_of_a_video_keeps_its_size_and_speed(tmp_path):
     write_video(tmp_path / "c.mp4", RGB[:, :40])  # 10 frames a second
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--stride", 2, "--start", 0.3, "--end", 1, "--save_slots")
-    frames = np.stack(list(frames.read(tmp_path / "c.mp4")))
-    expected, saved = predict.find(frames[3:10:2], SHIPPED, "cpu"), np.load(tmp_path / "out/c_slots.npz")
+    whole = np.stack(list(frames.read(tmp_path / "c.mp4")))
+    expected, saved = predict.find(whole[3:10:2], SHIPPED, "cpu"), np.load(tmp_path / "out/c_slots.npz")
     assert np.array_equal([Image.open(p) for p in sorted((tmp_path / "out/c").iterdir())], expected.ids)
     assert np.array_equal(saved["slots"], expected.slots) and np.array_equal(saved["boxes"], expected.boxes)
     for name in ("c_overlay.mp4", "c_overlay.gif"):

@@ -152,9 +152,11 @@ def check_one_series(folder: Path, photos: list[Path]) -> None:
         raise InputError(f"{folder} mixes {', '.join(mixed[:6])}, so it is not one clip; give each its own folder")
 
 
-def timed_frames(path: Path) -> Iterator[tuple[int, float, np.ndarray]]:
-    """The frames (H, W, 3) of a folder, animation, video file or photo, each with its number and its second."""
-    if is_photo(path):
+def timed_frames(path: Path | np.ndarray) -> Iterator[tuple[int, float, np.ndarray]]:
+    """The frames (H, W, 3) of a folder, animation, video file, photo or array, each with its number and its second."""
+    if isinstance(path, np.ndarray):
+        yield from ((t, t / 24, frame) for t, frame in enumerate(path))
+    elif is_photo(path):
         yield 0, 0.0, read_photo(path)
     elif path.is_dir():
         photos = photos_in(path)

@@ -27,11 +27,11 @@ def folder_for(model: Any, size: Size, cache_dir: Path) -> Path:
     """The folder of what `encode` now computes. Each folder keeps a `probe`, so any edit to the encoder is noticed."""
     probed = probe(model, size)
     tolerance = 2e-5 if interface.device_of(model).type == "cpu" else 3e-3  # a GPU rounds more coarsely
-    name = cache.key(size, probed.shape, cache.code_key(data.read_image, data.resize, data.unpack))
+    reading = cache.code_key(data.encoded, data.read_packed, data.read_image, data.resize, data.unpack)
     version = 0
     while True:
         version += 1
-        folder = cache_dir / "features" / f"{name}_{version}"
+        folder = cache_dir / "features" / f"{cache.key(size, probed.shape, reading)}_{version}"
         if not folder.exists():
             with cache.atomic(folder) as draft:
                 draft.mkdir()

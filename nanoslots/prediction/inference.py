@@ -129,8 +129,9 @@ def run_inputs(model: Model, inputs: Iterable[Input]) -> Iterator[tuple[Input, F
     for before, after in pairwise(chain(outputs, [{}])):
         group = waiting.popleft()
         for t, one in enumerate(group):
-            blends = t > 0 and after and not before.get("cut") and not is_unlike(waiting[0][0], one)
-            towards, share = (after, t / len(group)) if blends else (before, 0.0)
+            towards, share = before, 0.0
+            if t > 0 and after and not before.get("cut") and not is_unlike(waiting[0][0], one):
+                towards, share = after, t / len(group)
             if steps.regroup:
                 out = tracks.blended(before, towards, share)
             else:

@@ -87,10 +87,10 @@ class FrameRange:
     start: float = 0.0  # from this second on; a folder of frames counts 24 to a second
     end: float | None = None  # and up to this second
 
-    def frames(self, path: Path, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
+    def frames(self, source: Path | np.ndarray, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
         """The frames that are taken. The list `taken` gets the number and second of each in the whole clip."""
-        part = FrameRange() if frames.is_photo(path) else self
-        for number, time, frame in frames.timed_frames(path):
+        part = FrameRange() if isinstance(source, Path) and frames.is_photo(source) else self
+        for number, time, frame in frames.timed_frames(source):
             if part.end is not None and time >= part.end - 1e-6:
                 break
             is_due = not taken or (number - taken[0][0]) % part.stride == 0
@@ -98,6 +98,5 @@ class FrameRange:
                 taken.append((number, time))
                 yield frame
         if not taken:
-            raise InputError(
-                f"{path} has no frame" if part == FrameRange() else f"{path} has no frame from --start to --end"
-            )
+            span = "" if part == FrameRange() else " from --start to --end"
+            raise InputError(f"{source} has no frame{span}")

@@ -87,7 +87,7 @@ def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
         is_known = (20 * (looks.amax(0) - SAME)).sigmoid()  # 20: as good as a step, but outlines stay smooth
         for thing, share, match in zip(things, (20 * matches).softmax(0), matches, strict=True):
             masks[thing] = foreground * is_known * share
-            # Its like may turn up elsewhere. A piece apart from its best one, and in another slot, is not its own.
+            # A similar object may appear elsewhere. Drop disconnected regions that belong to another slot.
             parts = sorted(pieces(masks[thing].view(h, w) > 0.5), key=lambda part: -match[part].sum().item())
             for part in parts[1:]:
                 masks[thing] = masks[thing].masked_fill(part & (slots != slots[parts[0]].mode().values), 0)
@@ -118,7 +118,7 @@ def with_ids(out: Frame, masks: dict[Thing, Tensor]) -> Frame:
 def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
     """Each frame with "ids" (K,) for its masks. It is held back until the next has shown which new things last."""
     things: list[Thing] = []
-    held: list[tuple[Frame, dict[Thing, Tensor]]] = []
+    held: tuple[Frame, dict[Thing, Tensor]] | None = None
     fresh = count(1)
     for time, out in enumerate(outputs):
         if out["cut"] and not held:  # a photo: there the slots are the objects
@@ -130,11 +130,12 @@ def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
             if len(thing.views) > 1 and not thing.number:
                 thing.number = next(fresh)
         things = [t for t in things if t in masks or t.number and time - t.views[-1][2] < MEMORY]
-        held.append((out, masks))
-        while len(held) > (0 if out["cut"] else 1):
-            yield with_ids(*held.pop(0))
+        if held:
+            yield with_ids(*held)
+        held = out, masks
         if out["cut"]:
-            things = []
+            yield with_ids(out, masks)
+            things, held = [], None
 
 
 @torch.no_grad()
@@ -146,11 +147,13 @@ def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
         x = sample["features"][0] if "features" in sample else model.encode(sample["video"][None].to(device))[0, 0]
         return {"features": x, "keys": F.normalize(x.flatten(0, 1).float(), dim=1).cpu()}
 
-    ahead, goes_on = map(encoded, samples), 0  # the shot is known to last for so many more frames
+    goes_on = 0  # the shot is known to last for so many more frames
+    ahead = map(encoded, samples)
     window = deque(islice(ahead, FLASH))
     while window:
         window.extend(islice(ahead, 1))
-        now, goes_on = window.popleft(), goes_on - 1
+        now = window.popleft()
+        goes_on -= 1
         for distance, later in enumerate(window, 1):
             # However the camera moves, most patches have their like somewhere in a frame just before.
             if (later["keys"] @ now["keys"].T).amax(1).median() >= CUT:

@@ -10,7 +10,7 @@ import data
 import dinosaur
 import train
 from nanoslots import cache, checkpoint
-from nanoslots.datasets import features
+from nanoslots.prediction import features
 from tests.helpers.commands import scores
 from tests.helpers.models import small_dinosaur, vit_weights
 from tests.helpers.pictures import picture
@@ -38,7 +38,7 @@ def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
             picture(tmp_path / "a.png", seed=1)
         size, clips = changes.pop("size", (64, 64)), [data.Clip({"video": tmp_path / "a.png"})]
         model = small_dinosaur(**{"encoder": encoder} | changes)
-        assert features.attach(model, clips, ["features", "features_mirrored"], size, tmp_path)
+        features.attach(model, clips, ["features", "features_mirrored"], size, tmp_path)
         cached, live = (data.Batches(clips, [name], size, 6, flip=True)[0][name] for name in ("features", "video"))
         assert len(live.unique(dim=0)) == 2  # mirrored and not
         assert_close(cached.float(), model.encode(live), atol=1e-3, rtol=1e-3)
@@ -47,7 +47,9 @@ def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
 def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(cache, "free_space", lambda _: 0)
     out = run("--model", "dinosaur", "--encoder", encoder, "--cache_dir", tmp_path)
-    assert "computed live" in capsys.readouterr().out and not (tmp_path / "features").exists()
+    assert "computed live" in capsys.readouterr().out and [file.name for file in tmp_path.glob("features/*/*")] == [
+        "probe.npy"
+    ]
     assert "k_means" in scores(out) and not any("frozen" in name for name in checkpoint.load(out)["weights"])
 
 
@@ -85,3 +87,19 @@ def test_features_with_noise_or_learned_weights_are_not_cached(encoder):
     assert data.has_fixed_features(variant(encoder, lambda encode, video: encode(video)))
     assert not data.has_fixed_features(variant(encoder, lambda encode, x: encode(x + 0.1 * torch.rand_like(x))))
     assert not data.has_fixed_features(variant(encoder, lambda encode, video: scale * encode(video)))
+
+
+@pytest.mark.parametrize("edit", ["one weight", "a hook", "the pixels' mean", "the reading"])
+def test_an_edit_outside_encode_gets_a_cache_of_its_own(tmp_path, encoder, monkeypatch, edit):
+    model = small_dinosaur(encoder).eval()
+    plain = features.folder_for(model, (32, 32), tmp_path)
+    assert features.folder_for(model, (32, 32), tmp_path) == plain
+    if edit == "one weight":
+        model.frozen.patchify.weight.data[0, 0, 0, 0] += 0.1
+    elif edit == "a hook":
+        model.frozen.patchify.register_forward_hook(lambda _, given, out: out.relu())
+    elif edit == "the pixels' mean":
+        model.frozen.mean += 0.01
+    else:
+        monkeypatch.setattr(data, "encoded", lambda model, views, size: iter([]))
+    assert features.folder_for(model, (32, 32), tmp_path) != plain

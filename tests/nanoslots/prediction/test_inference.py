@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import data
 from additions import dinosaur_plus
-from nanoslots.datasets import features
-from nanoslots.prediction import inference, objects
+from nanoslots.media import surfaces
+from nanoslots.prediction import features, inference, objects
 from tests.helpers.models import small_common_fate
 from tests.helpers.videos import RGB
 
@@ -28,7 +28,8 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
     for _ in range(2):
         ids = torch.stack([inference.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         assert (ids.numpy() == streamed).mean() > 0.98
-        assert features.attach(model, [clip], ["features"], None, tmp_path)
+        features.attach(model, [clip], ["features"], inference.clip_size(model, clip), tmp_path)
+        assert "features" in clip.files
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_refine_moves_an_outline_onto_the_edge():
     y, x = np.mgrid[:64, :64]
     truth = torch.from_numpy((y > 19) & (y < 45) & (abs(x - 30) < y - 15) & (abs(x - 30) < 19)).long()
     coarse = F.avg_pool2d(F.one_hot(truth).movedim(2, 0).float(), 8)
-    refined = inference.refine(coarse, 0.8 * truth.expand(3, -1, -1))
+    refined = surfaces.refine(coarse, 0.8 * truth.expand(3, -1, -1))
     errors = [(inference.to_ids(masks, (64, 64)) != truth).sum() for masks in (coarse, refined)]
     assert errors[0] > 30 and errors[1] == 0
     assert_close(refined.sum(0), torch.ones(64, 64))
@@ -74,7 +75,7 @@ def test_slots_that_an_image_model_keeps_swapping_stay_in_order():
 
 def test_refine_treats_rows_and_columns_alike():
     masks, photo = torch.rand(2, 3, 9), torch.rand(3, 24, 72) / 8
-    assert_close(inference.refine(masks.mT, photo.mT).mT, inference.refine(masks, photo))
+    assert_close(surfaces.refine(masks.mT, photo.mT).mT, surfaces.refine(masks, photo))
 
 
 def test_slots_keep_their_numbers_from_frame_to_frame():
@@ -82,7 +83,7 @@ def test_slots_keep_their_numbers_from_frame_to_frame():
     assert torch.equal(masks[[2, 0, 4, 1, 3]][inference.slot_order(masks[[2, 0, 4, 1, 3]], recent=masks)[0]], masks)
 
 
-def test_harden_in_strips_equals_one_resize():
+def test_to_ids_in_strips_equals_one_resize():
     masks = torch.rand(4, 5, 7, dtype=torch.float64)
     whole = torch.nn.functional.interpolate(masks[None], (30, 1100), mode="bilinear")[0].argmax(0)
     assert torch.equal(inference.to_ids(masks, (30, 1100)), whole)

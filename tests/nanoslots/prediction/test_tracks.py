@@ -123,7 +123,8 @@ def test_a_clip_may_hold_more_objects_than_slots_or_a_palette(encoder, monkeypat
     monkeypatch.setattr(tracks, "in_shots", story)
     *_, (rgb, maps) = objects.track(model, np.zeros((520, 8, 40, 3), np.uint8))
     results.save_ids(maps["masks"], tmp_path / "x.png")
-    assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260] and maps["slots"][260] == 1
+    assert np.unique(Image.open(tmp_path / "x.png")).tolist() == [0, 260]
+    assert objects.by_id([[maps]], "slots")[0, 0, 260] == 1
     assert objects.rows_of(maps, 0, 0)[0]["id"] == 260 and writer.draw(rgb, maps["masks"], 640, True).any()
 
 
@@ -135,3 +136,42 @@ def test_no_frame_gets_its_masks_from_one_that_is_unlike_it(encoder, monkeypatch
     for photo, (_, together) in zip(photos, objects.track(model, photos), strict=True):
         ((_, alone),) = objects.track(model, [photo])
         assert alone["masks"].any() and metrics.ari(together["masks"], alone["masks"]) == 1
+
+
+class Squares(torch.nn.Module):
+    """A model of the features' first channel, which is the foreground."""
+
+    def __init__(self):
+        super().__init__()
+        self.unused = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, batch):
+        inside = batch["features"][..., 0]  # (1, 1, h, w)
+        masks = torch.stack([1 - inside, inside], 2)
+        return batch | {"masks": masks, "slots": torch.ones(1, 1, 2, 1), "foreground": inside}
+
+
+@pytest.mark.parametrize(
+    "film, expected",
+    [
+        ("aa.aa", "11011"),
+        ("aa*aa", "11011"),
+        ("aa..aa", "110011"),
+        ("aa*.aa", "110011"),
+        ("aa.aa.aa", "11011011"),
+        ("aabb", "1122"),
+        ("aa.bb", "11022"),
+        ("aabbbaa", "1122233"),
+        ("aa...aa", "1100022"),
+    ],
+)
+def test_ids_outlast_a_flash_but_not_a_cut(film, expected):
+    """Shots a and b show the same square on different backgrounds. A dot is a black frame, and a star a white one."""
+    samples = []
+    for letter in film:
+        kinds = torch.full((1, 8, 8), 1 + "ab.*".index(letter))
+        if letter.isalpha():
+            kinds[0, 2:5, 2:5] = 0
+        samples.append({"features": F.one_hot(kinds, 5).float()})
+    found = tracks.identified(tracks.in_shots(Squares(), samples))
+    assert "".join(str(inference.id_map(out, (8, 8))[3, 3].item()) for out in found) == expected
