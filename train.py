@@ -27,7 +27,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -60,6 +60,7 @@ MODELS: dict[str, Any] = {
     "dinosaur": dinosaur,
 }
 DATASETS: Any = ["toy", "npy"]
+FILES = "checkpoint.pt", "metrics.json", "masks.png"  # what a run writes
 if WHOLE_PROJECT:
     MODELS |= project.MODELS
     DATASETS = project.DATASETS
@@ -222,24 +223,24 @@ def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Itera
     # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
     # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
     model.to(device, memory_format=torch.preserve_format if device.type == "mps" else torch.channels_last)
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
-    cudnn.benchmark = True
-    cudnn.allow_tf32 = matmul.allow_tf32 = dtype != torch.float32  # TF32 is faster on CUDA, and keeps only 10 bits
-    torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
+    with ExitStack() as undo:
+        if device.type == "cuda":  # TF32 is faster than float32, but keeps only 10 bits
+            cudnn, tf32 = torch.backends.cudnn, dtype != torch.float32
+            unchanged = {"enabled": cudnn.enabled, "deterministic": cudnn.deterministic}
+            undo.enter_context(cudnn.flags(benchmark=True, allow_tf32=tf32, **unchanged))
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        undo.callback(torch.set_flush_denormal, False)
+        torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
 
-    # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
-    # core with another program. So one core is left free, which costs such a step little.
-    c, threads = model.config, torch.get_num_threads()
-    pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
-    if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, threads - 1))
-    try:
+        # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
+        # core with another program. So one core is left free, which costs such a step little.
+        c, threads = model.config, torch.get_num_threads()
+        pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
+        if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
+            undo.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(max(1, threads - 1))
         yield
-    finally:
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
-        torch.set_flush_denormal(False)
-        torch.set_num_threads(threads)
 
 
 # ---- The model and the data --------------------------------------------------------------------
@@ -465,20 +466,17 @@ def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tupl
 
 def score(model: Any, clips: list[Clip]) -> Scores:
     """FG-ARI and mBO in percent, beside those of a block pattern that never looks at the frames."""
-
-    def both_scores(pred: Any, truth: Tensor) -> list[float]:
-        pairs = metrics.cells(metrics.overlaps(pred, truth))  # far shorter than a clip, with the same scores
-        return [metrics.fg_ari(*pairs), metrics.mbo(*pairs)]
-
-    ours, blind = [], []
+    ours: list[list[float]] = []
+    blind: list[list[float]] = []
     for clip in clips:
         truth = data.read(clip, "truth")  # (T, H, W)
         size = truth.shape[1], truth.shape[2]
         pred, _ = find_objects(model, clip, clip.frames, size)
         blocks = np.broadcast_to(metrics.block_pattern(*size, model.config.slots), truth.shape)
         if ((truth != 0) & (truth != metrics.VOID)).any():  # a sample without objects has no score
-            ours.append(both_scores(pred, truth))
-            blind.append(both_scores(blocks, truth))
+            for rows, ids in (ours, pred), (blind, blocks):
+                pairs = metrics.cells(metrics.overlaps(ids, truth))  # far shorter than a clip, with the same scores
+                rows.append([metrics.fg_ari(*pairs), metrics.mbo(*pairs)])
     if not ours:
         return {"note": "there is no score, as this data has no masks of objects"}
 
@@ -546,9 +544,6 @@ def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: 
 # ---- A whole run -------------------------------------------------------------------------------
 
 
-FILES = "checkpoint.pt", "metrics.json", "masks.png"
-
-
 def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = None) -> Scores:
     """Train with these settings, and return the final scores. `extras` is the package's part in this run."""
     out, steps, seed = Path(settings["out"]).expanduser(), settings["steps"], settings["seed"]
@@ -558,7 +553,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
     rank, processes = 0, 1
     if extras:  # it claims the run's folder. Under torchrun there is a process for each GPU, and rank 0 writes
         rank, processes = extras.begin(device)
-    elif any((out / name).exists() for name in FILES) and not settings["overwrite"]:
+    elif not settings["overwrite"] and any((out / name).exists() for name in FILES):
         raise InputError(f"{out} holds a run already; change --out, or add --overwrite")
     micro_batches = settings["grad_accum"]
     batch_size, rest = divmod(settings["batch_size"], processes * micro_batches)
@@ -574,12 +569,9 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
 
     with at_full_speed(model, device, dtype), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         # The data. Toy clips, motion masks and features go into a scratch folder, or into the package's cache.
-        if extras:
-            clips, val_clips = extras.find_clips(model)
-            batches = make_batches(model, clips, batch_size, seed, extras.store_features)
-        else:
-            clips, val_clips = find_clips(model, settings, Path(scratch))
-            batches = make_batches(model, clips, batch_size, seed, partial(data.store_features, scratch=Path(scratch)))
+        clips, val_clips = extras.find_clips(model) if extras else find_clips(model, settings, Path(scratch))
+        store_features = extras.store_features if extras else partial(data.store_features, scratch=Path(scratch))
+        batches = make_batches(model, clips, batch_size, seed, store_features)
         shown = val_clips or clips
 
         # The optimisers.

@@ -11,6 +11,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,11 +34,9 @@ from nanoslots.training import pictures
 SIZE = 160, 160
 
 
-def slots(run: Path, clip: data.Clip, t: int = 0, refine: bool = True) -> np.ndarray:
+def slots(run: Path, clip: data.Clip, t: int = 0, **changes: Any) -> np.ndarray:
     """A run's slots over frame t."""
-    model, settings = checkpoint.load_model(run)
-    if settings.get("refine") and not refine:
-        model.config.refine = 0
+    model, _ = checkpoint.load_model(run, **changes)
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
     *_, out = inference.run_clip(model, clip)
     return visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())
@@ -73,7 +72,7 @@ def rivals(runs: Path) -> None:
     rest |= {"ResNet-50": "vs_resnet50", "ResNet-34": "vs_resnet34"}
     model, _ = checkpoint.load_model(runs / "shapes")
     clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
-    above = [{"input": frame(c, 4)} | {k: slots(runs / v, c, 4, refine=False) for k, v in first.items()} for c in clips]
+    above = [{"input": frame(c, 4)} | {k: slots(runs / v, c, 4, refine=0) for k, v in first.items()} for c in clips]
     below = [{k: slots(runs / v, c, 4) for k, v in rest.items()} for c in clips]
     save("rivals.jpg", above + below)
 
@@ -130,23 +129,18 @@ def crossing(astronaut: Path, coffee: Path) -> None:
 def tutorial(runs: Path, photos: list[data.Clip]) -> None:
     model, _ = checkpoint.load_model(runs / "toy")
     clips = prepare.clips(prepare.Source(val_samples=3), "val", model)  # the first three, not the best
-    visualize.write_gif(IMAGES / "toy.gif", toy.make_clip(10**6)["rgb"])
     Image.open(runs / "toy" / "motion.png").crop((0, 0, 640, 320)).save(IMAGES / "motion.jpg", quality=88)
 
     models = {"pixels (lesson zero)": "toy_pixels", "MoTok, no motion": "toy_none", "MoTok": "toy"}
-    save(
-        "toy_models.jpg",
-        [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in models.items()} for c in clips],
-    )
-    rows = [
-        {
-            "input": frame(photo),
-            "slots from pixels": slots(runs / "coco_pixels", photo),
-            "the ViT's features": features(runs / "coco", photo),
-            "slots from features": slots(runs / "coco", photo),
-        }
-        for photo in photos
-    ]
+    rows = [{"input": frame(c, 6)} | {k: slots(runs / v, c, 6) for k, v in models.items()} for c in clips]
+    save("toy_models.jpg", rows)
+
+    rows = []
+    for photo in photos:
+        row = {"input": frame(photo), "slots from pixels": slots(runs / "coco_pixels", photo)}
+        row["the ViT's features"] = features(runs / "coco", photo)
+        row["slots from features"] = slots(runs / "coco", photo)
+        rows.append(row)
     save("photos.jpg", rows)
 
 

@@ -154,7 +154,7 @@ def write_tables() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
     parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")

@@ -9,32 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
+from torch.utils.benchmark import Timer
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import motok
 import predict
-from nanoslots import checkpoint
+from nanoslots import checkpoint, cli
 from nanoslots.media import frames, video
-
-
-def seconds(action: Callable[[], Any], budget: float = 1.5) -> float:
-    """The median time of three runs or more, after one to warm up."""
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < budget:
-        start = time.perf_counter()
-        action()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return sorted(times[1:])[(len(times) - 1) // 2]
 
 
 def busy(args: argparse.Namespace) -> None:
@@ -58,14 +45,13 @@ def decoders(args: argparse.Namespace) -> None:
     """One frame with 45 slots, forward and backward, up to TRI-PD's 120 x 242 positions."""
     figure, grids = Figure(figsize=(5, 3.4), layout="constrained"), [(15, 30), (30, 60), (60, 121), (120, 242)]
     axes = figure.subplots()
-
-    def timed(kind: Any, grid: tuple[int, int]) -> float:
-        decoder = kind(64, 64, *grid).to(args.device)
-        slots, masks = torch.randn(1, 45, 64, device=args.device), torch.empty(1, 45, *grid)
-        return seconds(lambda: decoder(slots, masks).sum().backward(), budget=0.3)
-
     for kind in (motok.PerceiverDecoder, motok.TransformerDecoder):
-        times = [timed(kind, grid) for grid in grids]
+        times = []
+        for grid in grids:
+            names = {"decoder": kind(64, 64, *grid).to(args.device), "masks": torch.empty(1, 45, *grid)}
+            names["slots"] = torch.randn(1, 45, 64, device=args.device)
+            timer = Timer("decoder(slots, masks).sum().backward()", globals=names, num_threads=torch.get_num_threads())
+            times.append(timer.blocked_autorange(min_run_time=1).median)  # it warms up, and waits for a GPU
         print(kind.__name__, {h * w: f"{t * 1e3:.0f} ms" for (h, w), t in zip(grids, times, strict=True)})
         axes.loglog([h * w for h, w in grids], times, "o-", label=kind.__name__)
     axes.set(xlabel="positions N", ylabel="seconds a frame")
@@ -88,7 +74,7 @@ def tracking(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parts = {"decoders": decoders, "track": tracking, "busy": busy}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cli.Parser(__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help="default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     arguments = parser.parse_args()

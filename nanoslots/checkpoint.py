@@ -20,17 +20,6 @@ from nanoslots.errors import InputError, plain_errors
 from nanoslots.interface import Model, Pretrained
 
 FORMAT = 3
-# For each model of format 1: its file, what a setting that it lacks meant, and the settings that no longer exist.
-FORMAT_1: dict[str, tuple[str, dict[str, Any], list[str]]] = {
-    "motok": ("additions.motok_plus", {}, []),
-    "dinosaur": ("additions.dinosaur_plus", {}, []),
-    "common_fate": (
-        "additions.common_fate",
-        {"regroup": False, "paste": 0, "early_block": 0, "photo_bias": 0.0},
-        ["wholes", "zoom", "background"],
-    ),
-    **{name: (f"baselines.{name}", {}, []) for name in "savi steve slate dinosaur_resnet dinosaur_ablation".split()},
-}
 # Weights of the rivals' own copies of layers, and their names in the layers that they share today.
 CONV_GRU = {r"^encoder\.(?=gates|candidate)": "encoder.conv_gru."}
 PLACES = {r"^(embedding|decoder)\.table": r"\1.places.table"}
@@ -45,9 +34,13 @@ Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 def upgraded(settings: Settings, version: int) -> Settings:
     """The settings of an earlier format, as they are written today."""
     if version == 1:
-        module, was, gone = FORMAT_1.get(settings["model"], (settings["model"], {}, []))
-        kept = {name: x for name, x in settings.items() if name not in [*gone, "share_cores"]}
-        settings = was | kept | {"module": module}
+        model, gone = settings["model"], ["share_cores"]
+        if model == "common_fate":  # it has since gained four settings, and lost three
+            settings = {"regroup": False, "paste": 0, "early_block": 0, "photo_bias": 0.0} | settings
+            gone += ["wholes", "zoom", "background"]
+        settings = {name: x for name, x in settings.items() if name not in gone}
+        file = models.MODELS.get(f"{model}_plus") or models.MODELS.get(model)  # no setting named it yet
+        settings["module"] = file.__name__.removeprefix("nanoslots.") if file else model
     if version <= 2 and settings["module"] == f"additions.{settings['model']}_plus":  # these had the papers' names
         settings = settings | {"model": f"{settings['model']}_plus"}
     return settings
@@ -166,7 +159,10 @@ def main(argv: list[str] | None = None) -> None:
     shared = {name: value for name, value in full["settings"].items() if name not in paths}
     if Path(shared.get("encoder", "")).is_absolute():
         shared["encoder"] = Path(shared["encoder"]).name
-    halved = {name: x.half() if x.is_floating_point() else x for name, x in full["weights"].items()}
+    halved = dict(full["weights"])
+    for name, x in halved.items():
+        if x.is_floating_point() and x.half().isfinite().all():  # half precision ends at 65,504
+            halved[name] = x.half()
     kept = {name: full[name] for name in ("step", "encoder", "about") if name in full}
     if args.about:
         kept["about"] = args.about

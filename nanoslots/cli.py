@@ -38,6 +38,8 @@ def fill(kind: Any, settings: Settings) -> Any:
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:
     """A progress bar that is wiped when it ends. Output that goes to a file gets none, but a notebook does."""
     is_hidden = False if "ipykernel" in sys.modules else None  # with None, tqdm looks for a terminal
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process's bar is enough
+        is_hidden = True
     return tqdm(items, title, **{"leave": False, "disable": is_hidden} | options)
 
 

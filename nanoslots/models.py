@@ -20,9 +20,11 @@ MODELS = {module.__name__.rpartition(".")[2]: module for module in OURS + RIVALS
 LIMITS = {"slots": 255, "refine": 2048, "zoom": 8, "height": 4096, "width": 4096}  # id maps have 8 bits
 
 
-def module_of(settings: Settings) -> Any:
+def module_of(settings: Settings, table: dict[str, Any] = MODELS) -> Any:
     """The model's file. A checkpoint may come from a stranger, so it can name only ours, and those in use."""
-    name = settings["module"]
+    name, listed = settings["module"], table.get(settings["model"])
+    if listed and listed.__name__.removeprefix("nanoslots.") == name:
+        return listed
     if name == "own_model":
         return own_model
     if re.fullmatch(r"(additions\.|baselines\.)?\w+", name) and (ROOT / f"{name.replace('.', '/')}.py").is_file():

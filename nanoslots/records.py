@@ -78,6 +78,8 @@ def groups(runs: Runs, average: bool) -> tuple[list[str], dict[tuple[str, ...], 
             values += (name,)
         elif one.get("module") == "own_model":  # no setting tells two such modules apart, but these do
             values += (re.sub(r"seed\d+$", "", name), runs[name].get("network", ""))
+        if one.get("data") == "npy" and not one["data_dir"] and "looks" in runs[name]:  # nor two sets of tensors
+            values += (cache.key(runs[name]["looks"].numpy()),)
         row = rows[values]
         if any(other["settings"]["seed"] == one["seed"] for other in row.values()):
             raise InputError(f"{name} repeats another run with seed {one['seed']}, which would count twice")

@@ -103,7 +103,7 @@ def test_scoring_leaves_training_as_it_was(tmp_path):
 def test_the_slow_parts_get_a_lower_rate_and_no_decay():
     model = motok.MoTok(motok.preset("quick", "toy"), lr=0.001, slow_lr=0.25, weight_decay=0.5)
     fast, slow = train.make_optimizers(model)[1].param_groups
-    assert [(group["peak"], group["decay"]) for group in (fast, slow)] == [(0.01, 0.5), (0.0025, 0)]
+    assert [(group["lr"], group["decay"]) for group in (fast, slow)] == [(0.01, 0.5), (0.0025, 0)]
     assert any(weight is model.slot_attention.gru.weight_hh for weight in slow["params"])
     assert any(weight is model.resnet[0][0].weight for weight in fast["params"])
 
@@ -279,12 +279,10 @@ def test_a_small_step_leaves_a_core_free_and_gives_it_back(batch_size, told, thr
     counts = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    ((settings, _),) = flags.read(
-        train.make_parser, train.read_flags, train.MODELS, [f"--batch_size={batch_size}", "--device=cpu"]
-    )
-    with train.at_full_speed(train.make_model(settings), torch.device("cpu")):
+    ((settings, _),) = flags.read(train, train.MODELS, [f"--batch_size={batch_size}"], exits=False)
+    with train.at_full_speed(train.make_model(settings), torch.device("cpu"), torch.float32):
         assert [3, *counts][-1] == threads
-    assert counts[-1] == 3
+    assert [3, *counts][-1] == 3
 
 
 @pytest.mark.parametrize("version", ["2.6.0", "2.7.1"])
@@ -306,3 +304,28 @@ def test_a_term_that_is_nan_from_the_start_is_named(run, monkeypatch, tmp_path):
     monkeypatch.setattr(motok.Quantizer, "contrast", lambda _: torch.zeros(0).mean())
     message = fails(run)
     assert "term contrast" in message and "--lr" not in message and not (tmp_path / "run").exists()
+
+
+def test_in_a_students_own_loop_the_optimisers_move_every_matrix():
+    model = motok.MoTok(motok.preset("quick", "toy"), height=16, width=16)
+    optimizers = train.make_optimizers(model)
+    before = [weight.detach().clone() for weight in model.parameters()]
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert len(optimizers) == 2 and not any(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.parametrize("before", ["highest", "high", "medium"])
+@pytest.mark.parametrize("dtype, tf32", [(torch.float32, False), (torch.bfloat16, True)])
+def test_tf32_follows_the_precision_and_is_restored(before, dtype, tf32, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision(before)
+    cudnn = torch.backends.cudnn
+    model = SimpleNamespace(to=lambda *_, **__: None, config=motok.Config(), temporal=True)  # it needs no card
+    with pytest.raises(KeyboardInterrupt), train.at_full_speed(model, torch.device("cuda"), dtype):
+        during = torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.enabled
+        raise KeyboardInterrupt
+    assert during == (tf32, tf32, True, True)
+    assert (torch.get_float32_matmul_precision(), cudnn.allow_tf32, cudnn.benchmark) == (before, True, False)

@@ -6,6 +6,7 @@ import math
 import os
 import shlex
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -26,7 +27,7 @@ from nanoslots.datasets.own_samples import OwnSource
 from nanoslots.datasets.source import Source
 from nanoslots.errors import plain_errors
 from nanoslots.interface import Model, Output
-from nanoslots.models import MODELS  # noqa: F401  # for train.py
+from nanoslots.models import MODELS, module_of  # noqa: F401  # MODELS is for train.py
 from nanoslots.prediction import features
 from nanoslots.scoring import discovery, drawings, samples
 from nanoslots.scoring.samples import Report
@@ -40,24 +41,27 @@ DATASETS = prepare.DATASETS
 @plain_errors()
 def main(train: Any, argv: list[str] | None) -> None:
     """`train` is the module train.py, here and below."""
-    run(train, flags.read(train, train.MODELS, argv, exits=True), {})
+    run(train, sys.argv[1:] if argv is None else argv, own={}, exits=True)
 
 
 def fit(train: Any, keywords: Settings) -> Report:
     keywords, own = flags.without_objects(keywords)
-    models = train.MODELS | ({keywords["model"]: own["model"]} if "model" in own else {})
-    scores = run(train, flags.read(train, models, train.as_flags(keywords), exits=False), own)
+    scores = run(train, train.as_flags(keywords), own, exits=False)
     return scores if "seeds" in keywords else scores.popitem()[1]
 
 
-def run(train: Any, runs: list[flags.Run], own: dict[str, Any]) -> dict[str, Report]:
+def run(train: Any, argv: list[str], own: dict[str, Any], exits: bool) -> dict[str, Report]:
     """Train once; or under --seeds once for each, and then print their mean and spread."""
-    scores = {}
-    for settings, saved, module in runs:
+    table = dict(train.MODELS)
+    if "model" in own:
+        table[own["model"].name] = own["model"]
+    runs, scores = flags.read(train, table, argv, exits), {}
+    for settings, saved in runs:
+        module = module_of(settings, table)
         with Extras(settings, saved, own) as extras:
             scores[f"seed{settings['seed']}"] = train.train(settings, {settings["model"]: module}, extras)
     if len(runs) > 1 and RANK == 0:
-        print(records.compare([settings["out"] for settings, _, _ in runs], average=True))
+        print(records.compare([settings["out"] for settings, _ in runs], average=True))
     return scores
 
 
@@ -91,7 +95,7 @@ class Extras(ExitStack):
             self.enter_context(redirect_stdout(io.StringIO()))
         else:
             self.enter_context(run_folder.claim(self.out))
-            run_folder.check_free(self.out, self.settings, self.saved)
+            run_folder.check_free(self.out, self.settings, bool(self.saved), self.facts["filmed"])
         if self.settings["tensorboard"]:
             import tensorboard  # noqa: F401  # if it is missing, say so before any download
         if self.settings["preset"] == "paper" and not self.saved:
@@ -147,14 +151,10 @@ class Extras(ExitStack):
             self.open_folder(batches)
         # A signal is only noted, so that the step can end and be saved.
         self.enter_context(signals.on_stop(lambda number, _: self.stop_signals.append(number)))
-        hidden = {"disable": True} if RANK > 0 else {}
-        self.bar = self.enter_context(cli.progress(None, "training", initial=self.step, total=s["steps"], **hidden))
+        self.bar = self.enter_context(cli.progress(None, "training", initial=self.step, total=s["steps"]))
         self.log.clock = time.perf_counter()
-        return (
-            self.step,
-            processes.wrapped(self.model, s["compile"]),
-            processes.load(batches, self.step, s, self.device),
-        )
+        wrapped = processes.wrapped(self.model, s["compile"])
+        return self.step, wrapped, processes.load(batches, self.step, s, self.device)
 
     def open_folder(self, batches: data.Batches) -> None:
         earlier = run_folder.files_of_run(self.out) if self.settings["overwrite"] else []
@@ -187,10 +187,8 @@ class Extras(ExitStack):
             self.log.add_row(outs[-1], self.optimizers[0].param_groups[0]["lr"], s["batch_size"])
             self.bar.set_postfix(loss=f"{self.log.rows[-1].get('loss', 0):.3f}", refresh=False)
         if s["film"] and RANK == 0:
-            film = self.out / "forming.gif"
-            self.facts["filmed"] = pictures.forming(
-                self.model, self.shown, film, self.step, steps, self.facts["filmed"]
-            )
+            film, kept = self.out / "forming.gif", self.facts["filmed"]
+            self.facts["filmed"] = pictures.forming(self.model, self.shown, film, self.step, steps, kept)
         if self.step % (s["save_every"] or min(1000, math.ceil(steps / 10))) == 0 or is_scored or is_stopped:
             self.save()  # before scoring, which may be what runs out of memory
         if is_stopped:

@@ -4,6 +4,7 @@ import csv
 import math
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -45,7 +46,7 @@ class Log:
         values = iter(torch.stack([x for _, terms in self.unread for x in terms.values()]).tolist())
         own = [(step, {name: next(values) for name in terms}) for step, terms in self.unread]
         self.unread = []
-        for step, terms in sorted(sum(gathered(own), []), key=lambda one: one[0]):
+        for step, terms in sorted(chain(*gathered(own)), key=lambda one: one[0]):
             self.recent.append((step, terms))
             if not math.isfinite(terms["loss"]):
                 names = [name[5:] for name, x in terms.items() if name != "loss" and not math.isfinite(x)]

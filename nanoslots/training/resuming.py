@@ -57,8 +57,9 @@ def facts_of(clips: Any, scored: list[Clip], settings: Settings) -> Saved:
 
 def check(facts: Saved, saved: Saved, settings: Settings) -> None:
     rereads_masks = any(x != saved["settings"].get(name, x) for name, x in settings.items() if name.startswith("mask_"))
+    facts = {"val_looks": []} | facts  # to leave out the samples to score is a change too
     for name, what in WHAT.items():
-        if name not in facts.keys() & saved.keys() or (name == "val_masks" and rereads_masks):
+        if name not in facts.keys() & saved.keys() or (name.startswith("val_") and rereads_masks):
             continue
         before, now = torch.as_tensor(saved[name]), torch.as_tensor(facts[name])
         if before.shape != now.shape or (before - now).abs().max() > 0.02:

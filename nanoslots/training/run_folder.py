@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from nanoslots import cache, checkpoint
 from nanoslots.cli import Settings
+from nanoslots.errors import InputError
 
 FILES = "config.json log.csv metrics.json curves.png masks.png masks.gif motion.png labels.png forming.gif".split()
 
@@ -34,23 +35,24 @@ def claim(out: Path) -> Iterator[None]:
                 out.rmdir()  # if nothing was written
 
 
-def check_free(out: Path, settings: Settings, saved: checkpoint.Saved) -> None:
+def check_free(out: Path, settings: Settings, is_resumed: bool, filmed: int) -> None:
     """A new run needs all of its names. A resumed one owns them, but for a film that it has never made."""
     if settings["overwrite"]:
         return
-    if not saved and (out / "checkpoint.pt").exists():
-        raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
     names = FILES
-    if saved:
-        has_filmed = saved.get("filmed") or saved["settings"].get("film")
-        names = ["forming.gif"] if settings["film"] and not has_filmed else []
+    if is_resumed:
+        names = ["forming.gif"] if settings["film"] and not filmed else []
+    elif (out / "checkpoint.pt").exists():
+        raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
     for name in names:
         if os.path.lexists(out / name):
             raise FileExistsError(f"{out} has a {name} of its own; change --out, or add --overwrite")
 
 
 def files_of_run(out: Path) -> list[Path]:
-    """What an earlier run wrote here. In a folder that holds none, files of those names are the user's."""
-    if not (out / "checkpoint.pt").exists():
+    """What an earlier run wrote here. Without a checkpoint of ours, files of those names are the user's."""
+    try:
+        checkpoint.load(out)
+    except (FileNotFoundError, InputError):
         return []
     return [*(out / name for name in FILES), *out.glob("tensorboard/events.out.tfevents.*")]

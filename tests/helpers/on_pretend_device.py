@@ -1,6 +1,7 @@
 """Trains, scores, saves and resumes each model on a pretend accelerator. It changes torch, so it runs alone."""
 
 import sys
+from contextlib import suppress
 
 import pretend_device
 import torch
@@ -26,4 +27,22 @@ with pretend_device.Mode(), pretend_device.Fn():
             flags["encoder"] = resnet if flags["model"] == "dinosaur_resnet" else encoder
         train.fit(**SMALL, **flags, out=f"{out}/{n}")
         assert train.fit(resume=f"{out}/{n}", steps=2)["mbo"] > 0
+
+    # Steps 2 and 3 of so many write no row of the log and no checkpoint.
+    descend = train.descend
+
+    def counted(*arguments):
+        steps = descend(*arguments)
+        yield next(steps)
+        pretend_device.WAITS.clear()
+        yield next(steps)
+        yield next(steps)
+        raise KeyboardInterrupt
+
+    train.descend = counted
+    fate = dict(model="common_fate", encoder=encoder)
+    for flags, count in (dict(every_read=True, link=True), 1), (fate, 1), (fate | dict(regroup=True, paste=2), 0):
+        with suppress(KeyboardInterrupt):
+            train.fit(**SMALL | dict(steps=1000), **flags, out=f"{out}/waits", overwrite=True)
+        assert len(pretend_device.WAITS) == 2 * count, (flags, pretend_device.WAITS)
 assert pretend_device.OPS and not pretend_device.FAULTS, pretend_device.FAULTS

@@ -30,6 +30,7 @@ DEV = torch.device("dev", 0)
 aten = torch.ops.aten
 OPS = collections.Counter()
 FAULTS = collections.Counter()
+WAITS = []  # where the host has read a value from the device
 
 
 def where():
@@ -54,6 +55,7 @@ class T(torch.Tensor):
         return f"T({s.x})"
 
     def tolist(s):
+        WAITS.append(where())
         return s.x.tolist()
 
     def __tensor_flatten__(s):
@@ -69,6 +71,7 @@ class T(torch.Tensor):
 
 
 INDEX = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
+READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # such as item, nonzero and unique
 
 
 def run(f, a, k):
@@ -79,6 +82,9 @@ def run(f, a, k):
     if not dev and not todev:
         return f(*a, **k)
     OPS[str(f)] += 1
+    has_mask = f in INDEX and any(x.dtype == torch.bool for x in tree_leaves(a[1]) if isinstance(x, T))
+    if dev and (has_mask or READS & set(f.tags) and f not in INDEX or want is not None and not todev):
+        WAITS.append(where())
     cpu = [x for x in ts if not isinstance(x, T) and x.ndim]
     if f in INDEX and isinstance(a[0], T):
         cpu = [x for x in cpu if len(a) > 2 and x is a[2]]

@@ -1,13 +1,17 @@
 """A file is written whole or not at all, and a failure is named."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import train
 from nanoslots import cache
-from tests.helpers.commands import contents, fails, segment
+from tests.helpers.commands import LESSON, contents, fails, segment
 from tests.helpers.pictures import picture
+from tests.helpers.project import ROOT
 
 
 def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatch):
@@ -55,3 +59,23 @@ def test_a_folder_that_cannot_be_written_is_named_and_no_draft_is(tmp_path, monk
 def test_a_full_disk_is_named(tmp_path):
     with pytest.raises(OSError, match="the disk is full: cannot write .*x.npy"), cache.atomic(tmp_path / "x.npy"):
         raise OSError(28, os.strerror(28))
+
+
+DIES_WHILE_WRITING = """
+import os, pathlib, sys
+from nanoslots import cache
+with cache.atomic(pathlib.Path(sys.argv[1])) as one, cache.atomic(pathlib.Path(sys.argv[2])) as other:
+    one.write_text("half")
+    other.mkdir()
+    os._exit(9)  # as after kill -9, nothing is cleaned up
+"""
+
+
+def test_the_next_run_removes_the_drafts_of_a_killed_one_but_not_of_a_living_one(tmp_path):
+    targets = tmp_path / "run/checkpoint.pt", tmp_path / "cache/movi_e/key/clip"
+    subprocess.run([sys.executable, "-c", DIES_WHILE_WRITING, *targets], cwd=ROOT)
+    assert len(list(tmp_path.rglob(".draft-*"))) == 2
+    with cache.atomic(tmp_path / "cache/living") as draft:
+        draft.write_text("whole")
+        train.fit(**LESSON, steps=1, cache_dir=tmp_path / "cache", out=tmp_path / "run")
+    assert not list(tmp_path.rglob(".draft-*")) and (tmp_path / "cache/living").read_text() == "whole"

@@ -6,8 +6,10 @@ from torch.testing import assert_close
 
 import predict
 import train
-from nanoslots import checkpoint, interface
+from nanoslots import after_training, checkpoint, interface
 from tests.helpers.commands import fails, weights
+from tests.helpers.own_module import BRIEF, CLIPS, Palette
+from tests.helpers.pictures import write_clip
 from tests.helpers.project import ROOT
 from tests.helpers.videos import RGB
 
@@ -21,9 +23,9 @@ def test_another_number_of_slots_keeps_the_learned_ones(slots):
 
 def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
     model, settings = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
-    assert "background" not in settings and after_training.of(model) == interface.Options(
-        motion="flow", draws_frames=True
-    )
+    assert "background" not in settings and not interface.has_background(model)
+    assert after_training.of(model) == after_training.Steps()
+    assert interface.motion_source(model) == "flow" and interface.draws_frames(model)
     assert checkpoint.load_model(ROOT / "tests/format1/toy.pt", refine=64)[0].config.refine == 64
 
 
@@ -66,3 +68,47 @@ def test_the_home_folder_and_the_shipped_checkpoints_are_found_from_anywhere(tmp
         64,
     )
     assert not list(tmp_path.iterdir())
+
+
+SMALL = SHORT_LESSON | dict(steps=1, height=32, width=32)
+
+
+@pytest.mark.parametrize(
+    "first, then",
+    [
+        ({"model": "dinosaur"}, None),
+        ({"model": "dinosaur"}, "dinosaur_plus"),
+        ({"model": "dinosaur_plus", "vit_block": 1}, None),
+        ({"model": "dinosaur_plus", "vit_block": 1}, "dinosaur_ablation"),
+    ],
+)
+def test_init_from_takes_the_runs_own_model_and_features(tmp_path, encoder, first, then):
+    train.fit(**SMALL | first, encoder=encoder, out=tmp_path / "a")
+    train.fit(**SMALL | {"model": then}, init_from=tmp_path / "a", out=tmp_path / "b")
+    settings = checkpoint.load(tmp_path / "b")["settings"]
+    assert (settings["model"], settings["encoder"]) == (then or first["model"], encoder)
+    assert settings.get("vit_block", 0) == first.get("vit_block", 0)
+
+
+@pytest.mark.parametrize("data", ["toy", "folder"])
+def test_the_shipped_motok_starts_a_run_on_other_data(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    flags = SMALL | dict(model=None, data=data, init_from="checkpoints/motok.pt", lr=1e-9)
+    if data == "folder":
+        write_clip(tmp_path / "in/images/c", tmp_path / "in/masks/c", 0)
+        flags["data_dir"] = "in"
+    train.fit(**flags)
+    shipped, trained = weights("checkpoints/motok.pt"), weights(f"runs/motok_plus_{data}")
+    assert_close(trained["slot_attention.gru.weight_hh"], shipped["slot_attention.gru.weight_hh"].float())
+    train.fit(**flags | dict(steps=2), resume=True)  # the same command finds its folder again
+
+
+def test_buffers_that_are_huge_or_infinite_are_trained_with_and_shared(tmp_path):
+    module = Palette()
+    module.register_buffer("causal", torch.full((3, 3), -torch.inf).triu(1))
+    module.register_buffer("far", torch.tensor([0.0, -1e9]))
+    train.fit(model=module, data=CLIPS, out=tmp_path, **BRIEF)
+    checkpoint.main([str(tmp_path), str(tmp_path / "small.pt")])
+    shared = weights(tmp_path / "small.pt")
+    assert shared["colours"].dtype == torch.float16
+    assert torch.equal(shared["causal"].float(), module.causal) and torch.equal(shared["far"].float(), module.far)

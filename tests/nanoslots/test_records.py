@@ -7,36 +7,40 @@ import pytest
 from pytest import approx
 
 import train
-from nanoslots import records
-from nanoslots.training import tables
+from nanoslots import checkpoint, records
 from tests.helpers.commands import LESSON
+from tests.helpers.own_module import BRIEF, CLIPS, VAL, Palette
+from tests.helpers.project import ROOT
 
 
 def saved(seed, mbo, step=9, **settings):
-    return {"settings": {"model": "m", "seed": seed, **settings}, "log": [{"step": step, "mbo": mbo}], "split": "test"}
+    settings = {"model": "m", "module": "gone", "seed": seed} | settings
+    return {"settings": settings, "log": [{"step": step, "mbo": mbo}], "split": "test"}
 
 
 def test_tables_keep_text_as_text_and_unfinished_runs_apart():
     runs = [saved(0, 1.0, data_dir="=a_b|5%"), saved(1, 3.0, data_dir="=a_b|5%"), saved(0, 7.0, data_dir="c")]
     runs = dict(zip("xyz", runs, strict=True))
-    assert tables.table(runs, "csv").splitlines()[1:] == ['\'=a_b|5%,2,2.00,1.41,test,"x, y"', "c,1,7.00,,test,z"]
-    assert " ".join(tables.table(runs, "markdown").splitlines()[2].split()).startswith(
+    assert records.table(runs, "csv").splitlines()[1:] == ['\'=a_b|5%,2,2.00,1.41,test,"x, y"', "c,1,7.00,,test,z"]
+    assert " ".join(records.table(runs, "markdown").splitlines()[2].split()).startswith(
         r"| =a_b\|5% | 2 | 2.00 &plusmn; 1.41 |"
     )
-    assert r"=a\_b\textbar{}5\% & 2 & 2.00 $\pm$ 1.41 & test & x, y \\" in " ".join(tables.table(runs, "latex").split())
-    lines = tables.table({"x": saved(0, 1.0), "y": saved(1, 3.0, step=4)}).splitlines()
+    assert r"=a\_b\textbar{}5\% & 2 & 2.00 $\pm$ 1.41 & test & x, y \\" in " ".join(
+        records.table(runs, "latex").split()
+    )
+    lines = records.table({"x": saved(0, 1.0), "y": saved(1, 3.0, step=4)}).splitlines()
     assert [line.split()[:3] for line in lines] == [["step", "seeds", "mbo"], ["9", "1", "1.00"], ["4", "1", "3.00"]]
 
 
 def test_latex_prints_each_sign_as_typed():
     typed = r"\textless{}a\textgreater{}\{\}\textbackslash{}\textasciitilde{}\textasciicircum{}-{}-{}-{[}"
-    assert tables.quoted("<a>{}\\~^---[", "latex") == typed
+    assert records.quoted("<a>{}\\~^---[", "latex") == typed
 
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_run_with_a_setting_that_the_others_lack_is_a_row_of_its_own(seed):
     runs = {"old": saved(0, 1.0), "new": saved(seed, 3.0, aux_weight=0.1), "other": saved(0, 5.0, model="n", own=1)}
-    rows = list(csv.DictReader(io.StringIO(tables.table(runs, "csv"))))
+    rows = list(csv.DictReader(io.StringIO(records.table(runs, "csv"))))
     assert [(row["aux_weight"], row["seeds"], row["runs"]) for row in rows[:2]] == [
         ("", "1", "old"),
         ("0.1", "1", "new"),
@@ -56,3 +60,49 @@ def test_compare_and_tensorboard(tmp_path, capsys):
         assert row[:3] == [lr, "1", f"{x['fg_ari']:.2f}"] and row[-2:] == ["validation", str(tmp_path / f"_${lr}^$")]
     events = EventAccumulator(str(tmp_path / "_$0.1^$/tensorboard")).Reload()
     assert [event.value for event in events.Scalars("mbo")] == approx([found[0]["mbo"]])
+
+
+def rows_of(folders, **options):
+    return list(csv.DictReader(io.StringIO(records.compare(folders, form="csv", average=True, **options))))
+
+
+def test_a_table_has_each_rows_own_baseline_and_takes_strings(tmp_path):
+    found = [train.fit(**LESSON, steps=1, slots=slots, out=tmp_path / str(slots)) for slots in (2, 9)]
+    rows = rows_of([str(tmp_path / "2"), str(tmp_path / "9")], picture=str(tmp_path / "plot.png"))
+    for name in "fg_ari", "mbo":
+        first, second = (x["block_pattern"][name] for x in found)
+        assert [float(row[f"blocks_{name}_mean"]) for row in rows] == [first, second] and first != second
+    assert len(rows_of(str(tmp_path / "2"))) == 1 and (tmp_path / "plot.png").exists()
+
+
+def test_one_recipe_in_an_old_format_and_in_todays_is_one_row(tmp_path):
+    old = checkpoint.load(ROOT / "tests/format1/run.pt")
+    known = vars(train.MODELS["motok_plus"].Config())
+    config = known | {name: x for name, x in old["settings"].items() if name in known}
+    data = {name: old["settings"][name] for name in ("model", "data", "train_samples", "val_samples", "precision")}
+    train.fit(**config, **data, seed=7, device="cpu", out=tmp_path)
+    new = checkpoint.load(tmp_path)
+    assert new["settings"].keys() - old["settings"].keys()
+    old["log"] = new["log"]  # as if it had trained as far
+    assert len(records.groups({"old": old, "new": new}, average=True)[1]) == 1
+
+
+class Paler(Palette):
+    def forward(self, batch):
+        return super().forward({"video": batch["video"] * 0.5})
+
+
+def test_seeds_of_an_earlier_model_are_not_averaged_in(tmp_path):
+    same = BRIEF | dict(data=CLIPS, val=VAL, out=tmp_path)
+    train.fit(model=lambda: Palette(), seeds=[0, 1], **same)
+    renamed = type("Palette", (Paler,), {"__module__": __name__})  # as when a notebook's cell is edited
+    with pytest.raises(ValueError, match="seed1 would stay"):
+        train.fit(model=renamed, seeds=[0], overwrite=True, **same)
+    train.fit(model=renamed, seeds=[2], **same)
+    assert [row["seeds"] for row in rows_of(tmp_path)] == ["2", "1"]
+
+
+def test_seeds_on_other_tensors_are_not_averaged_in(tmp_path):
+    for seeds, clips in ([0, 1], CLIPS), ([2], 1 - CLIPS):
+        train.fit(**LESSON, steps=1, data=clips, val=VAL, seeds=seeds, out=tmp_path)
+    assert [row["seeds"] for row in rows_of(tmp_path)] == ["2", "1"]

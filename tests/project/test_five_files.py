@@ -19,7 +19,8 @@ import evaluate
 import motok
 import train
 from additions import dinosaur_plus, motok_plus
-from nanoslots import checkpoint, prepare, toy, visualize
+from nanoslots import checkpoint, prepare, toy
+from nanoslots.training import pictures
 from tests.helpers.commands import scores
 from tests.helpers.project import ROOT
 
@@ -184,7 +185,7 @@ def test_an_edit_to_any_method_of_a_paper_shows_in_the_next_run(module, kind, na
     if module is dinosaur:
         flags |= dict(encoder=encoder, frames=1)
 
-    monkeypatch.setattr(visualize, "masks", lambda *_, **__: None)  # the GIF takes most of so short a run
+    monkeypatch.setattr(pictures, "masks", lambda *_, **__: None)  # the GIF takes most of so short a run
 
     def outcome(folder):
         found = train.fit(**flags, out=tmp_path / folder)
@@ -217,7 +218,7 @@ def test_paper_presets_are_their_papers_tables():
         c = motok_plus.preset("paper", name)
         assert facts(c, names) == [5e-4, 3000, "exponential", 50_000, "adam", 1, 0.05, "perceiver", "vq", 64, 128, 64]
         assert c.steps == steps and c.motion in ("flow", "files")
-        assert not any(facts(c, "background context refine forget cluster_weight weight_decay"))
+        assert not any(facts(c, "background context refine forget weight_decay"))
 
     names = "encoder slots dim decoder steps crop flip"
     table_14 = {

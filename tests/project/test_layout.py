@@ -46,6 +46,30 @@ def test_there_is_no_circle():
     assert order.index("data") < order.index("nanoslots.prepare") < order.index("train")
 
 
+LAYERS = [  # a part of the package imports only from its own line and from those above it
+    "cache cli errors signals workers interface wheel",
+    "media",
+    "motion toy visualize",
+    "datasets",
+    "prepare",
+    "after_training own_model models checkpoint",
+    "prediction",
+    "scoring",
+    "lab records",
+    "training",
+]
+
+
+def test_imports_between_the_packages_folders_run_one_way():
+    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
+    inside = {module: levels[module.split(".")[1]] for module in MODULES if module.startswith("nanoslots.")}
+    upwards = [
+        (module, other) for module in inside for other in imports(module) if inside.get(other, 0) > inside[module]
+    ]
+    assert not upwards
+    assert not any(imports(module) & {"train", "evaluate", "predict"} for module in inside)
+
+
 def test_the_top_has_eight_scripts_and_data_knows_no_model():
     alone = ["motok", "dinosaur", "slot_attention", "data", "metrics"]
     assert {file.stem for file in ROOT.glob("*.py")} == {*alone, "train", "evaluate", "predict"}

@@ -1,4 +1,4 @@
-"""Every model keeps its tensors on one device."""
+"""Every model keeps its tensors on one device, and a step waits for that device at most once."""
 
 import os
 import subprocess

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import train
-from nanoslots import cache, checkpoint
+from nanoslots import cache, checkpoint, cli, models
 from nanoslots.datasets import movi
 from tests.helpers.project import ROOT
 
@@ -39,7 +39,7 @@ def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
 
 def test_common_fate_from_before_pasting_keeps_its_network():
     settings = checkpoint.upgraded({"model": "common_fate", "wholes": True, "slots": 6}, version=1)
-    config = checkpoint.cli.fill(checkpoint.module_of(settings).Config, settings)
+    config = cli.fill(models.module_of(settings).Config, settings)
     assert (config.regroup, config.paste, config.early_block, config.slots) == (False, 0, 0, 6)
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import train
-from nanoslots import prepare, records
+from nanoslots import cli, prepare, records
+from nanoslots.errors import InputError
 from nanoslots.training.flags import read
 from tests.helpers.commands import fails, scores
 
@@ -33,8 +34,14 @@ def test_seeds_train_apart_go_on_and_are_averaged(tmp_path, capsys):
     assert (tmp_path / "p.png").exists()
 
     shutil.rmtree(tmp_path / "a/seed3")
-    assert "has not begun" in fails(train.main, ["--resume", str(tmp_path / "a"), "--seeds", "0", "3"])
+    train.main(["--resume", str(tmp_path / "a"), "--seeds", "0", "3"])  # the missing seed gets the other's recipe
+    assert scores(tmp_path / "a/seed3") == found["seed3"]
+    shutil.rmtree(tmp_path / "a/seed0")
+    with pytest.raises(ValueError, match="was started with --lr"):
+        train.fit(**SHORT_LESSON, seeds=[0, 3], out=tmp_path / "a", resume=True, lr=0.5)
+    assert not (tmp_path / "a/seed0").exists()
     train.fit(**SHORT_LESSON, seeds=[0, 3], out=tmp_path / "a", resume=True)
+    assert scores(tmp_path / "a/seed0") == found["seed0"]
     assert scores(tmp_path / "a/seed3") == found["seed3"]
     assert "each seed once" in fails(train.main, ["--seeds", "1", "1"])
 
@@ -56,7 +63,7 @@ def test_every_preset_of_every_data_set_passes_its_own_flags(model):
         for preset in ("quick", "gpu"):
             config = train.MODELS[model].preset(preset, name)
             argv = train.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
-            ((settings, _),) = read(train.make_parser, train.read_flags, train.MODELS, argv)
+            ((settings, _),) = read(train, train.MODELS, argv, exits=False)
             steps.append(settings["steps"])
         assert steps[1] > 5 * steps[0]
     assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features
@@ -78,3 +85,26 @@ def test_quick_is_the_default_on_a_gpu_too(monkeypatch, tmp_path, capsys):
     assert "device cuda" in capsys.readouterr().out
     assert (settings["preset"], settings["train_samples"]) == ("quick", 190)
     assert settings["steps"] == train.MODELS["motok"].preset("quick", "movi_e").steps
+
+
+@pytest.mark.parametrize("seeds", [3, [], [-1], [0.5], "0 1"])
+def test_seeds_that_are_no_list_of_seeds_get_one_line(seeds, tmp_path):
+    with pytest.raises(InputError, match="seeds"):
+        train.fit(**SHORT_LESSON, seeds=seeds, out=tmp_path)
+
+
+def test_a_setting_may_be_negative_only_where_that_has_a_meaning(student):
+    student(("    clip: float", "    offset: float = 0.0  # of mine\n    shift: int = -1  # too\n    clip: float"))
+    for model, name in ("common_fate", "photo_bias"), ("mine", "offset"), ("mine", "shift"):
+        ((settings, _),) = read(train, train.MODELS, ["--model", model, f"--{name}", "-2"], exits=False)
+        assert settings[name] == -2
+
+
+@pytest.mark.parametrize("model", train.MODELS)
+def test_no_other_setting_of_ours_may_be_negative(model):
+    settings = asdict(train.Run(eval_every=1, val_samples=1)) | asdict(train.MODELS[model].Config())
+    for name in settings.keys() - {"photo_bias"}:
+        if type(settings[name]) in (int, float):
+            with pytest.raises(ValueError, match=f"--{name}"):
+                ((found, _),) = read(train, train.MODELS, [f"--model={model}", f"--{name}=-1"], exits=False)
+                cli.fill(train.MODELS[model].Config, found)

@@ -18,7 +18,7 @@ SPY = """
 import sys, torch
 sys.path.insert(0, {root!r})
 import data, train
-from nanoslots.training.machine import RANK
+from nanoslots.training.processes import RANK
 models, seen, build, sample = [], [], train.make_model, data.Batches.__getitem__
 train.make_model = lambda *x: models.append(build(*x)) or models[-1]
 data.Batches.__getitem__ = lambda self, i: seen.append(sample(self, i)) or seen[-1]

@@ -18,10 +18,11 @@ from torch.testing import assert_close
 import motok
 import train
 from additions import motok_plus
-from nanoslots import checkpoint, toy
-from nanoslots.training import record, tables
+from nanoslots import checkpoint, records, toy
+from nanoslots.training import resuming, run_folder
 from tests.helpers.commands import FEW, LESSON, TINY, contents, fails, log, scores, weights
 from tests.helpers.models import vit_weights
+from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette, squares
 from tests.helpers.pictures import picture
 from tests.helpers.project import ROOT
 
@@ -33,7 +34,7 @@ def test_overwrite_and_the_claim_on_a_folder(tmp_path):
     with pytest.raises(ValueError, match="needs --data_dir"):
         train.fit(**LESSON, data="npy", overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 2 and scores(tmp_path)
-    with record.claim(tmp_path), pytest.raises(FileExistsError, match="another run"):
+    with run_folder.claim(tmp_path), pytest.raises(FileExistsError, match="another run"):
         train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 1 and (tmp_path / "notes.txt").exists()
@@ -57,7 +58,7 @@ def test_a_resumed_run_must_be_the_same_run(tmp_path, encoder):
         checkpoint.load_model(out, encoder=str(other))
     checkpoint.load_model(out, encoder=str(shutil.copy(encoder, other)))
     (tmp_path / "in/1.png").unlink()
-    with pytest.raises(ValueError, match="had 3 frames to train on and now has 2"):
+    with pytest.raises(ValueError, match="number of frames to train on, from 3 to 2"):
         train.fit(resume=out, steps=3)
     assert (out / "checkpoint.pt").read_bytes() == before
 
@@ -85,7 +86,7 @@ def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, m
     with pytest.raises(SystemExit) as stop:
         run("--model", "motok_plus", "--steps", 9, "--eval_every", 2, name="my run")
     assert shlex.split(stop.value.code.partition("with ")[2]) == ["--resume", str(tmp_path / "my run")]
-    assert tables.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
+    assert records.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
 
 
 def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):
@@ -93,7 +94,9 @@ def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):
         (tmp_path / name / "train/c").mkdir(parents=True)
         np.save(tmp_path / name / "train/c/rgb", toy.make_clip(seed)["rgb"][:2])
     out = run("--data", "npy", "--data_dir", tmp_path / "a", "--motion", "none")
-    assert "not the frames" in fails(train.main, ["--resume", str(out), "--data_dir", str(tmp_path / "b")])
+    assert "change in the frames to train on" in fails(
+        train.main, ["--resume", str(out), "--data_dir", str(tmp_path / "b")]
+    )
     train.fit(resume=out, steps=3, data_dir=(tmp_path / "a").rename(tmp_path / "moved"))
 
 
@@ -158,10 +161,56 @@ def test_saved_moments_take_their_weights_layout():
             layer.zero_grad()
             adam = torch.optim.Adam(layer.to(memory_format=now).parameters(), 0.1, fused=True)
             if saved:
-                record.restore(adam, saved)
+                resuming.restore_optimizer(adam, saved)
             layer(x).square().sum().backward()
             adam.step()
             saved = adam.state_dict()
         return layer.weight
 
     assert_close(after_two_steps(torch.channels_last), after_two_steps(torch.contiguous_format))
+
+
+@pytest.mark.parametrize("names", [["forming.gif", "motion.png"], ["checkpoint.pt", "forming.gif", "motion.png"]])
+def test_overwrite_spares_the_users_files_that_the_run_does_not_write(tmp_path, names):
+    (tmp_path / "tensorboard").mkdir()
+    for name in [*names, "tensorboard/events.out.tfevents.1"]:
+        (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
+    before.pop(tmp_path / "checkpoint.pt", None)
+    assert before.items() <= contents(tmp_path).items() and checkpoint.load(tmp_path)["step"] == 1
+
+
+@pytest.mark.parametrize(
+    "change, what",
+    [
+        ({"motion": MASKS.flip(-1)}, "the motion masks"),
+        ({"val": squares(4, seed=2)}, "the frames to score"),
+        ({"val": (VAL[0], VAL[1].clamp(max=1))}, "the masks to score by"),
+        ({"val": (VAL[0][:3], VAL[1][:3])}, "the frames to score"),
+    ],
+)
+def test_resume_refuses_other_motion_masks_and_another_val(tmp_path, change, what):
+    same = BRIEF | dict(data=CLIPS, motion=MASKS, val=VAL, out=tmp_path)
+    train.fit(model=Palette(), **same)
+    same |= dict(resume=True, steps=3)
+    with pytest.raises(ValueError, match=f"a change in {what}"):
+        train.fit(model=Palette(), **same | change)
+    train.fit(model=Palette(), **same)
+    assert checkpoint.load(tmp_path)["step"] == 3
+
+
+def test_resume_refuses_to_go_on_without_its_val(tmp_path):
+    train.fit(model=Palette(), data=CLIPS, val=VAL, out=tmp_path, **BRIEF)
+    with pytest.raises(ValueError, match="a change in the frames to score"):
+        train.fit(model=Palette(), data=CLIPS, out=tmp_path, resume=True, **BRIEF | dict(steps=3))
+
+
+def test_resume_takes_the_folder_or_its_checkpoint_and_no_copy(tmp_path):
+    train.fit(**LESSON, steps=1, out=tmp_path)
+    train.fit(resume=tmp_path / "checkpoint.pt", out=tmp_path, steps=2)
+    assert checkpoint.load(tmp_path)["step"] == 2
+    with pytest.raises(ValueError, match="not a run's own whole checkpoint"):
+        train.fit(resume=shutil.copy(tmp_path / "checkpoint.pt", tmp_path / "my_checkpoint.pt"))
+    with pytest.raises(ValueError, match="leave out --out"):
+        train.fit(resume=tmp_path, out=tmp_path / "other")
