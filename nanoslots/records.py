@@ -11,6 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def recipe(run: checkpoint.Saved) -> dict[str, Any]:
     defaults = vars(Source()) | {"partial": False}
     with suppress(InputError):  # its model's file may be gone
         config = models.module_of(run["settings"]).Config
-        defaults |= vars(config()) | after_training.offered(config)
+        defaults |= {field.name: field.default for field in fields(config)} | after_training.offered(config)
     return run["settings"] | defaults | run["settings"] | {"step": last_scores(run)["step"]}  # in the run's order
 
 

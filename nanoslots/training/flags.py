@@ -127,6 +127,9 @@ def read(train: Any, table: dict[str, Any], argv: list[str], exits: bool) -> lis
     for folder, seed in folders.items():
         saved = begun.get(folder, {})
         settings = defaults | saved.get("settings", earlier) | {"out": str(folder), "overwrite": False}
+        for name in sorted(settings.keys() - defaults.keys() - {"out"}):
+            if settings[name]:
+                cli.warn(f"--{name} no longer exists, so {folder} goes on without it")
         settings = with_flags(settings, given | seed, saved)
         models.check(settings, module)
         runs.append((settings, saved))

@@ -84,7 +84,7 @@ SMALL = SHORT_LESSON | dict(steps=1, height=32, width=32)
 )
 def test_init_from_takes_the_runs_own_model_and_features(tmp_path, encoder, first, then):
     train.fit(**SMALL | first, encoder=encoder, out=tmp_path / "a")
-    train.fit(**SMALL | {"model": then}, init_from=tmp_path / "a", out=tmp_path / "b")
+    train.fit(**SMALL | {"model": then}, init_from=tmp_path / "a", partial=True, out=tmp_path / "b")
     settings = checkpoint.load(tmp_path / "b")["settings"]
     assert (settings["model"], settings["encoder"]) == (then or first["model"], encoder)
     assert settings.get("vit_block", 0) == first.get("vit_block", 0)

@@ -76,7 +76,7 @@ def test_a_table_has_each_rows_own_baseline_and_takes_strings(tmp_path):
 
 
 def test_one_recipe_in_an_old_format_and_in_todays_is_one_row(tmp_path):
-    old = checkpoint.load(ROOT / "tests/format1/run.pt")
+    old = checkpoint.load(ROOT / "tests/format2/run.pt")
     known = vars(train.MODELS["motok_plus"].Config())
     config = known | {name: x for name, x in old["settings"].items() if name in known}
     data = {name: old["settings"][name] for name in ("model", "data", "train_samples", "val_samples", "precision")}
@@ -106,3 +106,10 @@ def test_seeds_on_other_tensors_are_not_averaged_in(tmp_path):
     for seeds, clips in ([0, 1], CLIPS), ([2], 1 - CLIPS):
         train.fit(**LESSON, steps=1, data=clips, val=VAL, seeds=seeds, out=tmp_path)
     assert [row["seeds"] for row in rows_of(tmp_path)] == ["2", "1"]
+
+
+@pytest.mark.parametrize("model", train.MODELS)
+def test_the_runs_of_every_model_make_a_table(model):
+    module = train.MODELS[model].__name__
+    runs = {str(seed): saved(seed, 1.0 + seed, model=model, module=module) for seed in (0, 1)}
+    assert records.table(runs, "csv").splitlines()[1].startswith("2,1.50,")

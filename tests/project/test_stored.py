@@ -11,12 +11,14 @@ from nanoslots.datasets import movi
 from tests.helpers.project import ROOT
 
 
-def test_a_run_of_format_1_goes_on_as_it_did_there(tmp_path):
+def test_a_run_of_format_1_goes_on_as_it_did_there_but_for_a_term_that_is_gone(tmp_path, capsys):
+    """The figures in these two tests are those of the release that still had that term."""
     shutil.copy(ROOT / "tests/format1/run.pt", tmp_path / "checkpoint.pt")
     assert checkpoint.load(tmp_path)["format"] == 1
     train.fit(resume=tmp_path, steps=4)
     losses = [row["loss"] for row in checkpoint.load(tmp_path)["log"]]
-    assert losses == pytest.approx([25.2524, 25.3452, 25.3646, 24.361], abs=0.02)
+    assert losses == pytest.approx([25.2524, 25.3452, 25.3646 - 1.2 * 5.22935, 24.361 - 1.2 * 4.55145], abs=0.02)
+    assert "--cluster_weight no longer exists" in capsys.readouterr().err
 
 
 def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it(tmp_path):
@@ -24,7 +26,11 @@ def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it
     assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["settings"]["model"] == "motok"
     train.fit(model="motok", data="shapes", out=tmp_path, resume=True, steps=4)
     saved = checkpoint.load(tmp_path)
-    assert [row["loss"] for row in saved["log"]] == pytest.approx([5.69011, 5.66791, 5.45405, 5.42455], abs=0.002)
+    # The hint of --link now shows in the logged motion loss. It has no gradient, so the weights are the same.
+    terms = [row[f"loss_{name}"] for row in saved["log"][2:] for name in ("vqvae", "redraw")]
+    assert terms == pytest.approx([0.34832, 0.20667, 0.35622, 0.2029], abs=2e-4)
+    some = saved["weights"]["slot_attention.gru.weight_hh"][0, :4].tolist()
+    assert some == pytest.approx([-0.121787, 0.343741, -0.075664, -0.295078], abs=2e-5)
     assert (saved["settings"]["model"], saved["format"]) == ("motok_plus", 3)
     with pytest.raises(ValueError, match="started with --model motok_plus"):
         train.fit(model="motok", out=tmp_path, resume=True)

@@ -102,7 +102,7 @@ def test_a_setting_may_be_negative_only_where_that_has_a_meaning(student):
 
 @pytest.mark.parametrize("model", train.MODELS)
 def test_no_other_setting_of_ours_may_be_negative(model):
-    settings = asdict(train.Run(eval_every=1, val_samples=1)) | asdict(train.MODELS[model].Config())
+    settings = asdict(train.Run(eval_every=1, val_samples=1)) | asdict(train.MODELS[model].preset("quick", "toy"))
     for name in settings.keys() - {"photo_bias"}:
         if type(settings[name]) in (int, float):
             with pytest.raises(ValueError, match=f"--{name}"):

@@ -17,7 +17,6 @@ from torch.testing import assert_close
 
 import motok
 import train
-from additions import motok_plus
 from nanoslots import checkpoint, records, toy
 from nanoslots.training import resuming, run_folder
 from tests.helpers.commands import FEW, LESSON, TINY, contents, fails, log, scores, weights
@@ -79,9 +78,9 @@ def test_a_run_keeps_the_users_own_files(tmp_path, run, own):
 
 
 def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, monkeypatch):
-    steps, real = iter(range(1, 99)), motok_plus.motion_loss
+    steps, real = iter(range(1, 99)), motok.segments
     monkeypatch.setattr(
-        motok_plus, "motion_loss", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
+        motok, "segments", lambda *x: next(steps) == 3 and signal.raise_signal(signal.SIGINT) or real(*x)
     )
     with pytest.raises(SystemExit) as stop:
         run("--model", "motok_plus", "--steps", 9, "--eval_every", 2, name="my run")
