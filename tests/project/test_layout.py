@@ -131,11 +131,10 @@ def test_the_reported_scores_are_those_of_metrics(name, monkeypatch):
 
 @pytest.mark.parametrize("model", [name for name in train.MODELS if not name.endswith("_plus")])
 def test_a_model_file_runs_alone(model, tmp_path):
-    """The three that are built from the papers' pieces run in a clone."""
+    """The lessons, that is. The others are built from the lessons' pieces, and run in a clone."""
     if model.startswith(("dinosaur", "common_fate")):
         from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
     command, folder = ["-m", train.MODELS[model].__name__], ROOT
-    if model not in ("common_fate", "dinosaur_resnet", "dinosaur_ablation"):
-        file = next(file for file in (ROOT / f"{model}.py", ROOT / f"baselines/{model}.py") if file.exists())
-        command, folder = ["-I", shutil.copy(file, tmp_path)], tmp_path
+    if model in ("motok", "dinosaur", "slot_attention"):
+        command, folder = ["-I", shutil.copy(ROOT / f"{model}.py", tmp_path)], tmp_path
     assert b"masks (2, " in subprocess.check_output([sys.executable, *command], cwd=folder)
