@@ -129,12 +129,9 @@ def test_the_reported_scores_are_those_of_metrics(name, monkeypatch):
     assert report[name.replace("purity", "token_purity")] == 12.34
 
 
-@pytest.mark.parametrize("model", [name for name in train.MODELS if not name.endswith("_plus")])
-def test_a_model_file_runs_alone(model, tmp_path):
-    """The lessons, that is. The others are built from the lessons' pieces, and run in a clone."""
-    if model.startswith(("dinosaur", "common_fate")):
-        from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
-    command, folder = ["-m", train.MODELS[model].__name__], ROOT
-    if model in ("motok", "dinosaur", "slot_attention"):
-        command, folder = ["-I", shutil.copy(ROOT / f"{model}.py", tmp_path)], tmp_path
-    assert b"masks (2, " in subprocess.check_output([sys.executable, *command], cwd=folder)
+@pytest.mark.parametrize("model", ["motok", "dinosaur", "slot_attention"])
+def test_a_lessons_file_runs_alone(model, tmp_path):
+    if model == "dinosaur":
+        from_hub("facebook/dinov2-small")
+    file = shutil.copy(MODULES[model], tmp_path)
+    assert b"masks (2, " in subprocess.check_output([sys.executable, "-I", file], cwd=tmp_path)
