@@ -11,6 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def recipe(run: checkpoint.Saved) -> dict[str, Any]:
     defaults = vars(Source()) | {"partial": False}
     with suppress(InputError):  # its model's file may be gone
         config = models.module_of(run["settings"]).Config
-        defaults |= vars(config()) | after_training.offered(config)
+        defaults |= {field.name: field.default for field in fields(config)} | after_training.offered(config)
     return run["settings"] | defaults | run["settings"] | {"step": last_scores(run)["step"]}  # in the run's order
 
 
@@ -78,6 +79,8 @@ def groups(runs: Runs, average: bool) -> tuple[list[str], dict[tuple[str, ...], 
             values += (name,)
         elif one.get("module") == "own_model":  # no setting tells two such modules apart, but these do
             values += (re.sub(r"seed\d+$", "", name), runs[name].get("network", ""))
+        if one.get("data") == "npy" and not one["data_dir"] and "looks" in runs[name]:  # nor two sets of tensors
+            values += (cache.key(runs[name]["looks"].numpy()),)
         row = rows[values]
         if any(other["settings"]["seed"] == one["seed"] for other in row.values()):
             raise InputError(f"{name} repeats another run with seed {one['seed']}, which would count twice")

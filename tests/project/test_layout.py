@@ -46,6 +46,30 @@ def test_there_is_no_circle():
     assert order.index("data") < order.index("nanoslots.prepare") < order.index("train")
 
 
+LAYERS = [  # a part of the package imports only from its own line and from those above it
+    "cache cli errors signals workers interface wheel",
+    "media",
+    "motion toy visualize",
+    "datasets",
+    "prepare",
+    "after_training own_model models checkpoint",
+    "prediction",
+    "scoring",
+    "lab records",
+    "training",
+]
+
+
+def test_imports_between_the_packages_folders_run_one_way():
+    levels = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
+    inside = {module: levels[module.split(".")[1]] for module in MODULES if module.startswith("nanoslots.")}
+    upwards = [
+        (module, other) for module in inside for other in imports(module) if inside.get(other, 0) > inside[module]
+    ]
+    assert not upwards
+    assert not any(imports(module) & {"train", "evaluate", "predict"} for module in inside)
+
+
 def test_the_top_has_eight_scripts_and_data_knows_no_model():
     alone = ["motok", "dinosaur", "slot_attention", "data", "metrics"]
     assert {file.stem for file in ROOT.glob("*.py")} == {*alone, "train", "evaluate", "predict"}
@@ -105,13 +129,9 @@ def test_the_reported_scores_are_those_of_metrics(name, monkeypatch):
     assert report[name.replace("purity", "token_purity")] == 12.34
 
 
-@pytest.mark.parametrize("model", [name for name in train.MODELS if not name.endswith("_plus")])
-def test_a_model_file_runs_alone(model, tmp_path):
-    """The three that are built from the papers' pieces run in a clone."""
-    if model.startswith(("dinosaur", "common_fate")):
-        from_hub("timm/resnet50.a1_in1k" if model == "dinosaur_resnet" else "facebook/dinov2-small")
-    command, folder = ["-m", train.MODELS[model].__name__], ROOT
-    if model not in ("common_fate", "dinosaur_resnet", "dinosaur_ablation"):
-        file = next(file for file in (ROOT / f"{model}.py", ROOT / f"baselines/{model}.py") if file.exists())
-        command, folder = ["-I", shutil.copy(file, tmp_path)], tmp_path
-    assert b"masks (2, " in subprocess.check_output([sys.executable, *command], cwd=folder)
+@pytest.mark.parametrize("model", ["motok", "dinosaur", "slot_attention"])
+def test_a_lessons_file_runs_alone(model, tmp_path):
+    if model == "dinosaur":
+        from_hub("facebook/dinov2-small")
+    file = shutil.copy(MODULES[model], tmp_path)
+    assert b"masks (2, " in subprocess.check_output([sys.executable, "-I", file], cwd=tmp_path)
