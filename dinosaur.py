@@ -412,6 +412,8 @@ class ViT(nn.Module):
             raise ValueError(f"--encoder {self.file} has register tokens, which this ViT lacks")
         try:
             self.dim, _, self.patch, _ = weights["patchify.weight"].shape
+            if self.dim > 1024:
+                raise ValueError(f"--encoder {self.file} is wider than a ViT-L, so its heads may not be 64 wide")
             depth = 1 + max(int(key.split(".")[1]) for key in weights if key.startswith("blocks."))
             self.patchify = nn.Conv2d(3, self.dim, self.patch, self.patch)
             self.cls_token = nn.Parameter(weights["cls_token"].float())

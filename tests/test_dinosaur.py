@@ -231,3 +231,9 @@ def test_a_new_decoder_name_builds_nothing_in_silence(student, run, encoder, fil
     assert "--decoder new" in fails(
         run, "--model", "mine", "--decoder", "new", *["--encoder", encoder] * ("dino" in file)
     )
+
+
+def test_a_vit_whose_heads_may_have_another_width_is_refused(tmp_path):
+    torch.save({"patch_embed.proj.weight": torch.zeros(1280, 3, 2, 2)}, tmp_path / "huge.pth")
+    with pytest.raises(ValueError, match="heads may not be 64 wide"):
+        dinosaur.ViT(str(tmp_path / "huge.pth"))

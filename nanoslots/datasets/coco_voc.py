@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path, PureWindowsPath
@@ -186,10 +186,15 @@ def listed_image(path: Path, images: dict[str, dict[str, Any]], file: Path) -> d
     return image | {"height": size[0], "width": size[1]}
 
 
+def in_training_subset(paths: Iterable[Path]) -> set[Path]:
+    """Those that --subset coco trains on. A photo's name ends in its id, in 2014 as in 2017."""
+    ids = {f"{number:012}" for number in subset("coco")["train"]}
+    return {path for path in paths if path.stem[-12:] in ids}
+
+
 def usable(paths: list[Path], read: Callable[[Path], Any], source: Source) -> list[Any]:
     """`read` for every photo. One whose labels are unusable is named in the report; if all are, that is an error."""
-    trained_on = {f"{number:012}" for number in subset("coco")["train"]}  # a name ends in the id, in 2014 as in 2017
-    seen = {path for path in paths if source.skip_seen and path.stem[-12:] in trained_on}
+    seen = in_training_subset(paths) if source.skip_seen else set()
     if seen:
         source.left_out.append(f"{len(seen)} photos that the model may have trained on; --no-skip_seen scores them")
     found, causes = [], []

@@ -64,7 +64,8 @@ def why_no_score(source: Source) -> str:
     if isinstance(source, OwnSource):
         return "there is no score, as only the masks of `val` are scored; pass val=(videos, masks)"
     if source.data in ("npy", "folder"):
-        files = sorted([*source.root.glob("*.json"), *source.root.glob("[aA]nnotations/*.json")])
+        files = sorted(source.root.glob("*.json")) + sorted(source.root.glob("*/instances*.json"))
+        files += sorted(source.root.glob("[aA]nnotations/*.json"))
         if files:
             name = files[0].name
             return f"there is no score: labels in {name} cannot be read here; save them as PNGs in a folder masks/"

@@ -11,6 +11,7 @@ from typing import Any
 from nanoslots import after_training, checkpoint, cli, models, own_model, prepare
 from nanoslots.checkpoint import INCIDENTAL
 from nanoslots.cli import Settings
+from nanoslots.datasets import coco_voc
 from nanoslots.datasets.own_samples import Samples
 from nanoslots.datasets.source import Source
 from nanoslots.errors import InputError
@@ -209,7 +210,9 @@ def with_flags(settings: Settings, given: Settings, saved: Any) -> Settings:
     settings |= given
     if settings.get("paste") and "paste" not in given:  # a short run would never see the others
         settings["paste"] = min(settings["paste"], settings["steps"] * settings["batch_size"])
-    if given.get("subset") == "coco":
+    folders = [settings["photos"], settings["data_dir"] if settings["data"] == "folder" else None]
+    photos = [photo for folder in folders if folder for photo in Path(folder).rglob("*.jpg")]
+    if given.get("subset") == "coco" or coco_voc.in_training_subset(photos):
         settings["skip_seen"] = given.get("skip_seen", True)
     return settings
 

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import train
-from nanoslots import cli, prepare, records
+from nanoslots import checkpoint, cli, prepare, records
+from nanoslots.datasets.source import subset
 from nanoslots.errors import InputError
 from nanoslots.training.flags import read
 from tests.helpers.commands import fails, scores
+from tests.helpers.pictures import picture
 
 SHORT_LESSON = dict(model="slot_attention", steps=2, batch_size=2, train_samples=2, val_samples=1, device="cpu")
 
@@ -108,3 +110,11 @@ def test_no_other_setting_of_ours_may_be_negative(model):
             with pytest.raises(ValueError, match=f"--{name}"):
                 ((found, _),) = read(train, train.MODELS, [f"--model={model}", f"--{name}=-1"], exits=False)
                 cli.fill(train.MODELS[model].Config, found)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_run_on_a_folder_of_the_subsets_photos_is_never_scored_on_them(tmp_path, run, is_listed):
+    number = subset("coco")["train" if is_listed else "val"][0]
+    picture(tmp_path / "photos" / f"{number:012}.jpg")
+    out = run("--model", "slot_attention", "--data", "folder", "--data_dir", tmp_path / "photos")
+    assert checkpoint.load(out)["settings"]["skip_seen"] == is_listed
