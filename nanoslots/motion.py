@@ -34,6 +34,7 @@ from data import (
     trust,
 )
 from nanoslots.media import flow as estimates
+from nanoslots.media import imaging
 
 VERSION = 1  # part of the cache's key: raise it when the masks change
 
@@ -222,18 +223,26 @@ def salient_objects(frame: np.ndarray, neighbours: list[np.ndarray]) -> np.ndarr
     return largest_first(ndimage.label(both > max(0.25, 0.2 * fastest))[0])
 
 
+def confirmed(matched: np.ndarray, salient: np.ndarray) -> np.ndarray:
+    """A small frame may be a render or real video. In real video, block matching finds other things than DIS does."""
+    a, b = matched > 0, imaging.resized(salient, matched.shape) > 0
+    return matched if np.sum(a & b) > 0.4 * np.sum(a | b) else salient
+
+
 def estimated(name: str, kind: str, before: Any, frame: np.ndarray, after: Any) -> np.ndarray:
     """A frame's "flow", or its "motion" of this `kind`, at some size. A neighbour that it lacks is None."""
     neighbours = [other for other in (before, after) if other is not None] or [frame]
     sign = -1 if after is None else 1  # the last frame goes on as it came
-    if estimates.suits_matching(frame) and (name, kind) != ("motion", "salient"):
+    is_plain, is_small = estimates.is_plain(frame), min(frame.shape[:2]) <= estimates.SMALL
+    if (is_plain or is_small) and (name, kind) != ("motion", "salient"):
         for side in (estimates.SMALL, 2 * estimates.SMALL):
             flow = sign * estimates.by_matching(frame, neighbours[-1], side)
             if side < min(frame.shape[:2]) and length(flow).max() < 0.95:
                 continue  # at this size nothing moves by a whole pixel, so slow things would be lost
             if name == "flow":
                 return flow
-            return largest_first(moving_objects(flow), smallest=0.008)  # an estimate has more specks than true flow
+            ids = largest_first(moving_objects(flow), smallest=0.008)  # an estimate has more specks than true flow
+            return ids if is_plain else confirmed(ids, salient_objects(frame, neighbours))
     if name == "motion" and kind != "flow":  # the other kinds would need true flow
         return salient_objects(frame, neighbours)
     now, then = estimates.grey(frame), estimates.grey(neighbours[-1])

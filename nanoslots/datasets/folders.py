@@ -175,6 +175,7 @@ def check_no_labels(paths: list[Path]) -> None:
 
     photos: dict[Path, object] = {}  # each with its number
     labels: dict[Path, object] = {}
+    is_certain = False
     for file in files:
         # A label is named like depth_1.png or depth/1.png; or beside a photo x, like x.png or x_flat.png.
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)
@@ -184,11 +185,12 @@ def check_no_labels(paths: list[Path]) -> None:
         owner = next((stem for stem in shorter if file.parent / stem in stems), file.stem)
         has_twin = stems[file.with_suffix("")] > 1 and file.suffix.lower() in (".png", ".bmp")
         is_extension = owner != file.stem and file.suffix.lower() not in CAMERA_FILES  # x_edited.jpg is a photo
+        is_certain |= has_word and is_extension  # x_mask.png beside x is a label, however few there are
         kind = labels if has_word or has_twin or is_extension else photos
         kind[file] = tuple(re.findall(r"\d+(?![\da-z])", owner)) or owner
 
     pairs = Counter(photos.values()) & Counter(labels.values())
-    if pairs.total() > max(1, len(photos) / 2):
+    if pairs and (is_certain or pairs.total() > max(1, len(photos) / 2)):
         photo = next(file for file in photos if photos[file] in pairs)
         label = min((file for file in labels if labels[file] == photos[photo]), key=lambda file: len(file.name))
         cure = "labels must not be trained on, so give a folder with the photos alone"

@@ -14,11 +14,10 @@ DIS_PIXELS = 432 * 240  # DIS works at about this size
 SMALL = 64  # and block matching at this short side, or at twice it for slow things
 
 
-def suits_matching(frame: np.ndarray) -> bool:
-    """Is the frame small, or is much of it one exact colour, as only a renderer makes it?"""
+def is_plain(frame: np.ndarray) -> bool:
+    """Is much of the frame one exact colour, as only a renderer makes it?"""
     some = frame[::4, ::4].reshape(-1, 3).astype(int)
-    is_plain = np.mean(abs(some - np.median(some, axis=0)).sum(1) < 2) > 0.4
-    return bool(min(frame.shape[:2]) <= SMALL or is_plain)
+    return bool(np.mean(abs(some - np.median(some, axis=0)).sum(1) < 2) > 0.4)
 
 
 def by_matching(first: np.ndarray, second: np.ndarray, side: int = SMALL) -> np.ndarray:

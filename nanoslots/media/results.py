@@ -60,7 +60,9 @@ def is_result(path: Path) -> bool:
 
 
 def is_ours(place: Path) -> bool:
-    """Is this an id map that predict.py wrote, or a folder with nothing but id maps or cutouts?"""
+    """Is this an id map or a table that predict.py wrote, or a folder with nothing but id maps or cutouts?"""
+    if place.suffix == ".csv" and place.is_file():
+        return place.read_bytes().startswith(b"frame,time,id,")
     if not place.is_dir():
         return is_id_map(place)
     if place.name.endswith(EXTRAS["cutouts"]):
@@ -113,7 +115,7 @@ class Folder:
         taken = {kind: place for kind, place in places.items() if os.path.lexists(place)}
         if not taken:
             return True
-        checked = [place for kind, place in taken.items() if kind in ("masks", "tokens", "cutouts") or place.is_dir()]
+        checked = [place for kind, place in taken.items() if kind in ("masks", "tokens", "tracks") or place.is_dir()]
         return self.overwrite and "masks" in taken and all(map(is_ours, checked))
 
     def publish(self, drafts: dict[str, Path], name: str) -> str:

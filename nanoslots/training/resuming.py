@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import data
@@ -18,6 +19,7 @@ WHAT = {  # each fact, and what it is about
     "samples": "the number of samples to train on",
     "looks": "the frames to train on",
     "motion": "the motion masks",
+    "moving": "the motion masks",
     "val_looks": "the frames to score",
     "val_masks": "the masks to score by",
 }
@@ -39,6 +41,12 @@ def checksum(clips: list[Clip], name: str) -> int:
     return zlib.crc32(repr([zlib.crc32(ids.numpy().tobytes()) for ids in ends]).encode())
 
 
+def moving_shares(clips: list[Clip]) -> Tensor:
+    """How much moves in each part of the first frames, as a mean over the clips. Rounding changes that little."""
+    first = [data.read(clip, "motion", (32, 32), clip.frames[:1], None) > 0 for clip in clips]
+    return F.avg_pool2d(torch.cat(first).float(), 8).mean(0)
+
+
 def facts_of(clips: Any, scored: list[Clip], settings: Settings) -> Saved:
     taken = some(clips)
     facts: Saved = {"looks": thumbnails(taken)}
@@ -46,6 +54,8 @@ def facts_of(clips: Any, scored: list[Clip], settings: Settings) -> Saved:
         facts["motion"] = checksum(taken, "motion")
     if isinstance(clips, list):
         facts["frames"] = sum(len(clip.frames) for clip in clips)
+        if "motion" in taken[0].files:
+            facts["moving"] = moving_shares(taken)
     else:  # of a Dataset that augments, only the length is known. Rare changes may take a few readings to show
         readings = [thumbnails(some(clips)) for _ in range(math.ceil(64 / len(taken)))]
         facts = facts if all(torch.equal(x, facts["looks"]) for x in readings) else {}

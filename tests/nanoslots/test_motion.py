@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 import metrics
 from nanoslots import motion, toy
 from nanoslots.media import flow as estimates
+from nanoslots.media import imaging
 
 Y, X = np.mgrid[:128, :128]
 
@@ -181,3 +182,16 @@ def test_a_salient_mask_leaves_out_the_smear_of_either_direction(monkeypatch):
     before, frame, after = (np.full((240, 240, 3), grey, np.uint8) for grey in (10, 20, 30))
     middle = motion.salient_objects(frame, [before, after])
     assert middle[40:80, 60:100].all() and np.count_nonzero(middle) == 40 * 40
+
+
+def test_a_small_clip_gets_the_masks_of_dis_where_block_matching_fails():
+    """The square moves 7 pixels a frame, which is past the reach of block matching."""
+    rng = np.random.default_rng(0)
+    ground, skin = (ndimage.gaussian_filter(rng.normal(size=(n, n, 3)), (1.5, 1.5, 0)) * 300 for n in (64, 24))
+    clip = np.stack([100 + ground] * 3)
+    for t in range(3):
+        clip[t, 20:44, 12 + 7 * t : 36 + 7 * t] = 180 + skin
+    truth = np.zeros((64, 64), bool)
+    truth[20:44, 19:43] = True
+    found = imaging.resized(motion.estimated("motion", "plane", *clip.clip(0, 255).astype(np.uint8)), (64, 64))
+    assert np.sum((found == 1) & truth) > 0.6 * np.sum((found == 1) | truth)

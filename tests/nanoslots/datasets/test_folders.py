@@ -157,3 +157,9 @@ def test_arrays_in_one_file_are_sent_to_fit(tmp_path, run, kind, place):
     (tmp_path / "d").mkdir()
     np.savez(tmp_path / "d/all.npz", x=np.zeros((2, 8, 8, 3), np.uint8))
     assert "train.fit" in fails(run, "--data", kind, "--data_dir", tmp_path / place)
+
+
+def test_one_mask_beside_its_photo_is_not_trained_on(tmp_path):
+    picture(tmp_path / "data" / "cat0_mask.png")
+    with pytest.raises(InputError, match="mixes photos"):
+        names(tmp_path, ["cat{}.jpg"])

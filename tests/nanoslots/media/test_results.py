@@ -199,3 +199,11 @@ def test_results_in_a_folder_among_the_inputs_are_not_segmented_again(tmp_path):
         segment(tmp_path, "--out", tmp_path / "out", "--overwrite", "--cutouts", "--tokens", "--save_slots")
         names.append(set(contents(tmp_path)))
     assert names[0] == names[1]
+
+
+def test_overwrite_spares_a_users_table_beside_our_id_map(tmp_path):
+    picture(tmp_path / "x.jpg")
+    overwriting(tmp_path / "x.jpg", tmp_path / "out")
+    (tmp_path / "out" / "x_tracks.csv").write_text("my,own\n")
+    overwriting(tmp_path / "x.jpg", tmp_path / "out")
+    assert (tmp_path / "out" / "x_tracks.csv").read_text() == "my,own\n"

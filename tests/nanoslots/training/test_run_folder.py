@@ -213,3 +213,11 @@ def test_resume_takes_the_folder_or_its_checkpoint_and_no_copy(tmp_path):
         train.fit(resume=shutil.copy(tmp_path / "checkpoint.pt", tmp_path / "my_checkpoint.pt"))
     with pytest.raises(ValueError, match="leave out --out"):
         train.fit(resume=tmp_path, out=tmp_path / "other")
+
+
+def test_resuming_refuses_motion_masks_from_another_flow(tmp_path, run):
+    folders = toy.write("toy", "train", tmp_path / "clips", 2)
+    out = run("--data", "npy", "--data_dir", tmp_path / "clips")
+    for folder in folders:
+        np.save(folder / "forward_flow", 0 * np.load(folder / "forward_flow.npy"))
+    assert "motion masks" in fails(train.main, ["--resume", str(out), "--steps", "3"])
