@@ -27,6 +27,7 @@ class Config(motok.Config):
     swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
     centroids: bool = False  # k-means guides the attention; see Centroids
     locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
     background: bool = False  # slot 0 takes the ground, and no other does; see Background
     tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
@@ -63,7 +64,7 @@ def preset(name: str, data: str) -> Config:
         c = replace(c, motion_weight=8.0, centroids=True, guide=True, colour=True)
     if data.startswith(("movi", "scenes")):
         c = replace(c, background=True, tidy=True, locality=4.0, dice=0.3, refine=128)
-        c = replace(c, context=2, forget=True, weight_decay=0.05)
+        c = replace(c, context=2, forget=True, cluster_weight=1.2, weight_decay=0.05)
     if name == "gpu":
         c = replace(c, context=2)
     return c
@@ -156,6 +157,16 @@ class Centroids(nn.Module):
 
     def embedding(self, features: Tensor, grid: Tensor) -> Tensor:
         return (self.embed(features) + grid @ self.place).float()
+
+    def loss(self, x: Tensor, moving: Tensor, foreground: Tensor) -> Tensor:
+        """Make each segment (B, C, N) one tight cluster, so that a second seed inside it has nothing to split off."""
+        with torch.autocast(x.device.type, enabled=False):
+            centres = F.normalize(moving.square(), p=1, dim=2) @ x  # (B, C, 16)
+            distances = centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
+            near = foreground * (-distances.clamp(min=0) / 2).exp()  # (B, C, N): the mask that its centre would make
+            overlaps = 2 * (near * moving).sum(-1) / (near.square().sum(-1) + moving.square().sum(-1) + 1e-3)
+        present = moving.sum(-1) > 0
+        return ((1 - overlaps) * present).sum() / len(x)
 
     def forward(self, features: Tensor, grid: Tensor, centres: Any, slots: int, among: Any = 1.0) -> tuple[Tensor, ...]:
         """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N). At first, `centres` is None."""
@@ -350,11 +361,19 @@ class Model(MoTok):
         return super().reconstruct(slots, masks, batch)
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
-        if self.background is None:
-            return super().motion_losses(out, moving)
-        early = [masks[:, 1:] for masks in out["early_masks"]]  # slot 0 is kept for the ground
-        losses = super().motion_losses({"masks": out["masks"][:, :, 1:], "early_masks": early}, moving)
-        return losses | {"background": self.background.loss(out["features"].flatten(0, 1), moving)}
+        first = int(self.config.background)  # slot 0 is kept for the ground
+        early = [masks[:, first:] for masks in out["early_masks"]]
+        losses = super().motion_losses({"masks": out["masks"][:, :, first:], "early_masks": early}, moving)
+
+        features, foreground = out["features"].flatten(0, 1), moving.new_ones([])
+        if self.background is not None:
+            losses["background"] = self.background.loss(features, moving)
+            foreground = 1 - out["masks"].flatten(0, 1)[:, :1].flatten(2)
+        if self.centroids is not None and self.config.cluster_weight:
+            grid = coordinates(out["masks"].shape[3], out["masks"].shape[4], moving.device)
+            losses["clusters"] = self.centroids.loss(self.centroids.embedding(features, grid), moving, foreground)
+        return losses
 
     def loss_weights(self) -> dict[str, Any]:
-        return super().loss_weights() | {"background": self.config.motion_weight}
+        c = self.config
+        return super().loss_weights() | {"background": c.motion_weight, "clusters": c.cluster_weight}

@@ -49,7 +49,7 @@ def test_loss_terms_that_come_and_go_are_logged_by_name(tmp_path):
 def test_a_score_says_how_many_of_its_samples_were_trained_on(tmp_path, capsys, seen):
     val = torch.cat([CLIPS[:seen], VAL[0][seen:]]), torch.cat([MASKS[:seen], VAL[1][seen:]])
     split = train.fit(model=Palette(), data=CLIPS, val=val, out=tmp_path, **BRIEF)["protocol"]["split"]
-    assert f"not held out: {seen} of them" in split if seen else "held out" not in split
+    assert f"not held out: {seen} of the 4 clips" in split if seen else "held out" not in split
     assert split in capsys.readouterr().out and split == checkpoint.load(tmp_path)["split"]
 
 
