@@ -253,3 +253,12 @@ def test_tidying_frees_the_smaller_of_two_slots_on_one_object():
     x = torch.tensor([[0.0]] * 30 + [[1.0]] * 10)[None]
     centres = Centroids(4).tidy(x, torch.tensor([[[9.0], [0.9], [0.0]]]), torch.ones(1, 1, 40))
     assert centres[0, 1] == FAR and centres[0, 2] < 0.3
+
+
+def test_the_cluster_loss_against_a_loop():
+    x, moving = torch.randn(1, 6, 16) / 4, torch.tensor([[[1.0, 1, 0, 0, 0, 0], [0] * 6, [0, 0, 0, 1, 1, 1]]])
+    foreground, expected = torch.rand(1, 1, 6), 0
+    for mask in moving[0, ::2]:
+        near = foreground[0, 0] * (-(x[0] - x[0, mask > 0].mean(0)).square().sum(1) / 2).exp()
+        expected += 1 - 2 * near @ mask / (near @ near + mask @ mask)
+    assert_close(motok_plus.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)

@@ -11,14 +11,20 @@ from nanoslots.datasets import movi
 from tests.helpers.project import ROOT
 
 
-def test_a_run_of_format_1_goes_on_as_it_did_there_but_for_a_term_that_is_gone(tmp_path, capsys):
-    """The figures in these two tests are those of the release that still had that term."""
+def test_a_run_of_format_1_goes_on_as_it_did_there(tmp_path):
+    """The figures in these two tests are those of the release that wrote each run."""
     shutil.copy(ROOT / "tests/format1/run.pt", tmp_path / "checkpoint.pt")
     assert checkpoint.load(tmp_path)["format"] == 1
     train.fit(resume=tmp_path, steps=4)
     losses = [row["loss"] for row in checkpoint.load(tmp_path)["log"]]
-    assert losses == pytest.approx([25.2524, 25.3452, 25.3646 - 1.2 * 5.22935, 24.361 - 1.2 * 4.55145], abs=0.02)
-    assert "--cluster_weight no longer exists" in capsys.readouterr().err
+    assert losses == pytest.approx([25.2524, 25.3452, 25.3646, 24.361], abs=0.02)
+
+
+def test_a_run_with_a_setting_that_is_gone_says_so_and_goes_on(tmp_path, capsys):
+    saved = checkpoint.load(ROOT / "tests/format2/run.pt")
+    checkpoint.save(tmp_path / "checkpoint.pt", saved | {"settings": saved["settings"] | {"jitter": 0.25}})
+    train.fit(resume=tmp_path, steps=3)
+    assert "--jitter no longer exists" in capsys.readouterr().err and checkpoint.load(tmp_path)["step"] == 3
 
 
 def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it(tmp_path):
