@@ -15,9 +15,10 @@ SMALL = 64  # and block matching at this short side, or at twice it for slow thi
 
 
 def is_plain(frame: np.ndarray) -> bool:
-    """Is much of the frame one exact colour, as only a renderer makes it?"""
+    """Is much of the frame one colour? In a large frame it must be exact, or a real sky would pass for a render."""
+    tolerance = 38 if min(frame.shape[:2]) <= SMALL else 2  # summed over red, green and blue
     some = frame[::4, ::4].reshape(-1, 3).astype(int)
-    return bool(np.mean(abs(some - np.median(some, axis=0)).sum(1) < 2) > 0.4)
+    return bool(np.mean(abs(some - np.median(some, axis=0)).sum(1) < tolerance) > 0.4)
 
 
 def by_matching(first: np.ndarray, second: np.ndarray, side: int = SMALL) -> np.ndarray:
