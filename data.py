@@ -61,7 +61,11 @@ class Clip:
 
     @property
     def is_photo(self) -> bool:
-        return isinstance(self.files["video"], Path) and self.files["video"].suffix != ".npy"
+        return is_image(self.files["video"])
+
+
+def is_image(file: Any) -> bool:
+    return isinstance(file, Path) and file.suffix != ".npy"
 
 
 def as_array(file: Any) -> np.ndarray:
@@ -87,7 +91,7 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
         rows = [clip.frames.index(t) for t in frames]
         return torch.from_numpy(as_array(path)[rows])
 
-    array = read_image(path, name, size, crop) if clip.is_photo else as_array(path)[frames]
+    array = read_image(path, name, size, crop) if is_image(path) else as_array(path)[frames]
     kind = np.int32 if name in IDS else {"video": np.uint8}.get(name, np.float32)
     x = torch.from_numpy(array.astype(kind, copy=False))
     x = x.reshape(*x.shape[:3], -1).movedim(3, 1)  # (T, channels, H, W)

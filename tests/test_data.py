@@ -10,6 +10,7 @@ import data
 import train
 from additions import dinosaur_plus
 from nanoslots import prepare
+from tests.helpers.pictures import picture
 
 
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
@@ -78,3 +79,11 @@ def test_flow_follows_resizing_and_mirroring(tmp_path):
 def test_flow_is_scaled_along_the_side_that_it_runs_along():
     resized = data.resize("flow", torch.ones(1, 2, 8, 8), (4, 16))
     assert resized[0, :, 0, 0].tolist() == [0.5, 2]  # down, then right
+
+
+def test_a_photo_may_have_its_truth_in_an_array(tmp_path):
+    picture(tmp_path / "x.jpg", height=4, width=6)
+    ids = np.arange(24).reshape(1, 4, 6)
+    np.save(tmp_path / "x.npy", ids)
+    clip = data.Clip({"video": tmp_path / "x.jpg", "truth": tmp_path / "x.npy"})
+    assert data.read(clip, "truth").tolist() == ids.tolist()
