@@ -315,7 +315,7 @@ class Dinosaur(nn.Module):
         """y and the target, each (BT, N, E), and the decoder's masks in the shape of slot attention's."""
         c, rows = self.config, target.flatten(1, 2)
 
-        if c.sample and c.decoder == "mlp" and self.training:  # Ours. N is then the sample
+        if c.sample and c.decoder == "mlp" and self.training:  # Ours. Here N counts only the sampled patches
             patches = some_patches(target, c.sample)
             y, _ = self.decoder(slots, target, patches)
             return y, rows[:, patches], attention  # a few patches make no whole masks

@@ -285,7 +285,7 @@ class SlotAttention(nn.Module):
         return logits, values
 
     def update(self, slots: Tensor, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        masks, read = compete(logits.float(), values)
+        masks, read = compete(logits.float(), values)  # (B, K, N), (B, K, D)
 
         # S = GRU(read, S), then S + MLP(S): a slot learns how much of what it read to take in.
         rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
@@ -557,7 +557,7 @@ class MoTok(nn.Module):
         self.slow_parts = slow_parts if c.slow_lr != 1 else ()
         if c.ramp:
             self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
-            self.clips_in_run = c.steps * c.batch_size
+            self.clips_in_run = c.steps * c.batch_size  # set this if your own loop has another length
         if c.head_start:
             self.head_start()
 
@@ -677,7 +677,7 @@ class MoTok(nn.Module):
         # Slots that trained on two frames can then hold their objects through a long clip.
         if c.every_read and out["early_masks"]:
             first = moving[:: masks.shape[1]].repeat(len(out["early_masks"]), 1, 1)  # each clip's first frame
-            early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)
+            early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)  # (reads x B, C, K)
             # All reads are matched in one call. The early ones together count as much as all the others.
             total = len(cost) + len(early)
             cost = torch.cat([cost * total / len(cost), early * total / len(early)])

@@ -51,7 +51,7 @@ class Model(torch.nn.Module):
 class Pretrained(Protocol):
     """What a model adds if it works on a frozen encoder. Then the encoder stays out of its
     checkpoints, its features are cached, and a batch may hold "features" in place of "video".
-    A model that reads both names both in `needs`."""
+    To get the pixels too, put "video" and "features" in `needs`."""
 
     def frozen_encoder(self) -> Any:
         """The submodule `frozen`. Any module will do that has a `patch` size."""

@@ -24,7 +24,7 @@ def probe(model: Any, size: Size) -> np.ndarray:
 
 
 def folder_for(model: Any, size: Size, cache_dir: Path) -> Path:
-    """The folder of what `encode` now computes. Each folder keeps a `probe`, so any edit to the encoder is noticed."""
+    """The folder of what `encode` now computes. Each folder keeps a `probe`, which an edit to the encoder changes."""
     probed = probe(model, size)
     tolerance = 2e-5 if interface.device_of(model).type == "cpu" else 3e-3  # a GPU rounds more coarsely
     reading = cache.code_key(data.encoded, data.read_packed, data.read_image, data.resize, data.unpack)
