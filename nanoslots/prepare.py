@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from data import Clip
+import numpy as np
+
+from data import Clip, as_array
 from nanoslots import cache, interface, toy
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, tri_pd_kitti
@@ -118,4 +120,18 @@ def clips(source: Source, split: str, model: Model) -> Any:
     if lacking:
         flag = {"motion": f"--motion {wanted.motion}", "truth": "--boxes"}.get(lacking, "this model's target")
         raise InputError(f"--data {source.data} has no {lacking} for {flag}")
+    if source.motion_share < 1:
+        if "motion" not in wanted.names or not isinstance(found, list):
+            raise InputError("--motion_share needs a model that learns from motion masks, and clips in files or arrays")
+        return with_few_motion_masks(found, source.motion_share)
     return found
+
+
+def with_few_motion_masks(found: list[Clip], share: float) -> list[Clip]:
+    """The first clips keep their motion masks. In the others, nothing is marked as moving."""
+    kept = max(1, round(share * len(found)))
+    rest = []
+    for clip in found[kept:]:
+        nothing = np.broadcast_to(np.uint8(0), as_array(clip.files["motion"]).shape)
+        rest.append(replace(clip, files=clip.files | {"motion": nothing}))
+    return found[:kept] + rest

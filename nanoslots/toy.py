@@ -5,7 +5,7 @@
 toy      flat textured blobs under a moving camera; 12 frames of 64x64. They are drawn by data.py
 shapes   3 to 6 plain solids on plain ground, with shadows, under a still camera; 8 frames of 64x64
 scenes   11 to 23 textured solids under a moving camera, like MOVi-E but not it; 12 frames of 128x128
-scenes_wild   the same with walls, skies, rough ground and things of any look; to train on, many clips of 2 frames
+scenes_wild   the same with walls, skies, rough ground and things of any look; 24 frames, or 3 to train on
 
 In each, some objects stand still, so motion alone does not find them all.
 """
@@ -27,7 +27,6 @@ from nanoslots import cache, cli, workers
 from nanoslots.cli import Parser
 from nanoslots.errors import plain_errors
 
-VERSION = 1  # part of the cache's key: raise it when the clips change
 Arrays = dict[str, np.ndarray]  # one clip, by the names of its files in the npy layout
 
 # ---- Solids and how they move ------------------------------------------------------------------
@@ -227,7 +226,7 @@ def patterned(seed: int, scale: float, tint: np.ndarray) -> Callable[[np.ndarray
 
 def make_shapes(seed: int) -> Arrays:
     """A `shapes` clip. The classes are 1 for a box, 2 for a cylinder and 3 for a ball."""
-    rng = np.random.default_rng([seed, VERSION, 1])
+    rng = np.random.default_rng([seed, 1, 1])
     count = rng.integers(3, 7)
     sizes = rng.uniform(0.7, 1.15, count)
     moves = rng.permutation([True, False, *(rng.random(count - 2) < 0.75)])
@@ -247,7 +246,7 @@ def make_shapes(seed: int) -> Arrays:
 
 def make_scenes(seed: int) -> Arrays:
     """A `scenes` clip: 10 to 20 solids at rest and 1 to 3 that leap. Each of 12 classes has a shape and a look."""
-    rng = np.random.default_rng([seed, VERSION, 2])
+    rng = np.random.default_rng([seed, 1, 2])
     still, thrown = rng.integers(10, 21), rng.integers(1, 4)
     moves = np.arange(thrown + still) < thrown
     sizes = rng.uniform(0.5, 1.4, len(moves))
@@ -310,28 +309,34 @@ def surroundings(rng: np.random.Generator, solids: list[Solid]) -> Callable[[np.
     def colours(points: np.ndarray) -> np.ndarray:
         z = (points[:, 0] + 1j * points[:, 1]) * turn
         u, v = z.real / scale + 9, z.imag / scale + 9
-        x = np.where((z.real > kerb)[:, None], far_floor(u, v), floor(u, v))
-        far = np.maximum(abs(z.real), abs(z.imag))
-        around, up = np.angle(z) / 3.14 + 1, 1 - wall / np.maximum(far, wall) + points[:, 2].clip(0) / 20
-        x = np.where((far > wall)[:, None], backdrop(2 * around, up), x)
+        x, beyond = floor(u, v), z.real > kerb
+        x[beyond] = far_floor(u[beyond], v[beyond])
+
+        distance = np.maximum(abs(z.real), abs(z.imag))
+        far = distance > wall
+        around, up = np.angle(z[far]) / 3.14 + 1, 1 - wall / distance[far] + points[far, 2].clip(0) / 20
         is_sky = up > skyline + 0.3 * ragged(around, 0 * up)[:, 0]
-        x = np.where(is_sky[:, None], 0.5 + sky(around / 4, up / 4) / 2, x)
+        x[far] = np.where(is_sky[:, None], 0.5 + sky(around / 4, up / 4) / 2, backdrop(2 * around, up))
+
+        light, axes = np.ones(len(points), np.float32), np.ascontiguousarray(points.T)
         for solid in solids:  # less light reaches the ground beside a thing
-            near = (points - solid.places[0] * [1, 1, 0]) @ solid.turns[0] / (solid.half + 0.2)
-            x *= 1 - darkness * np.exp(-dot(near, near) / 1.5)[:, None]
-        return x
+            foot = np.append(solid.places[0, :2], np.float32(0))
+            near = (solid.turns[0] / (solid.half + 0.2)).T @ (axes - foot[:, None])  # (3, N)
+            light *= 1 - darkness * np.exp(-np.square(near).sum(0).clip(max=30) / 1.5)
+        return x * light[:, None]
 
     return colours
 
 
 def make_wild(seed: int) -> Arrays:
     """A `scenes_wild` clip. Things are long or flat, plain or printed, and some are made of two solids."""
-    rng = np.random.default_rng([seed, VERSION, 3])
-    frames = 2 if seed < 10**6 else 12  # to train, many scenes teach more than many frames of each
+    rng = np.random.default_rng([seed, 1, 3])
+    # To train, many scenes teach more than many frames of each. So those clips are short, and time runs faster.
+    frames, pace = (3, rng.uniform(1, 3)) if seed < 10**6 else (24, 1)
     moves = np.arange(rng.integers(6, 22)) < rng.integers(1, 4)
     sizes = rng.uniform(0.4, 1.6, len(moves)) * rng.uniform(0.8, 1.3)
     starts = spread_out(rng, 0.8 * sizes, reach=6)
-    paths = slide(starts, rng.normal(0, 0.2, starts.shape) * moves[:, None], 0.7 * sizes, frames)
+    paths = slide(starts, rng.normal(0, 0.2 * pace, starts.shape) * moves[:, None], 0.7 * sizes, frames)
 
     solids, owners = [], [0]
     for number, (size, path, moving) in enumerate(zip(sizes, paths, moves, strict=True), 1):
@@ -356,7 +361,8 @@ def make_wild(seed: int) -> Arrays:
             owners.append(number)
 
     eye = rng.uniform(8, 12) * towards(rng, 14, 65)
-    eyes = np.linspace(eye, eye + frames * rng.uniform(0.05, 0.2) * towards(rng, 0, 30), frames + 1, dtype=np.float32)
+    step = pace * rng.uniform(0.04, 0.17) * towards(rng, 0, 30)
+    eyes = np.linspace(eye, eye + frames * step, frames + 1, dtype=np.float32)
     ground = surroundings(rng, [solid for solid in solids if (solid.places == solid.places[0]).all()])
     clip = film(solids, ground, eyes, towards(rng, 30, 85), size=128, shadows=rng.random() ** 2)
     light = rng.uniform(0.7, 1.2) * rng.lognormal(0, 0.08, 3)
@@ -373,8 +379,10 @@ KINDS = {
     "toy": (make_clip, 600, 64),
     "shapes": (make_shapes, 600, 64),
     "scenes": (make_scenes, 200, 32),
-    "scenes_wild": (make_wild, 1600, 32),
+    "scenes_wild": (make_wild, 2400, 32),
 }
+
+VERSIONS = {"shapes": 1, "scenes": 1, "scenes_wild": 2}  # in the cache's key: raise one when its clips change
 
 
 def draw(kind: str, folder: Path) -> None:

@@ -27,6 +27,7 @@ class Source:
     cache_dir: str = "~/.cache/nanoslots"  # for converted data and features; safe to delete
     train_samples: int | None = None  # use only the first so many clips or photos to train
     val_samples: int | None = None  # and to score
+    motion_share: float = 1.0  # keep the motion masks of only this share of the training clips
     val_dir: str | None = None  # score on the val/ of this folder in the npy layout, in place of the data's own
     protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
     mask_dir: str | None = None  # folder, davis: the folder of masks, by name or path; none if there are none
@@ -38,6 +39,8 @@ class Source:
     skip_seen: bool = False  # coco: score no photo that --subset coco trains on; on for a model that saw them
 
     def __post_init__(self) -> None:
+        if not 0 < self.motion_share <= 1:
+            raise InputError("--motion_share must be above 0, and 1 at most; for no motion masks, use --motion none")
         if self.protocol == "motok" and not self.data.startswith("movi_"):
             raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
         if self.subset != "none" and not self.subset.startswith(self.data):
