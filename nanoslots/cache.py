@@ -1,6 +1,7 @@
 """Files that are made once and kept: never half written, and never stale."""
 
 import errno
+import glob
 import hashlib
 import inspect
 import os
@@ -38,7 +39,9 @@ def writing(path: Path) -> Iterator[None]:
 def sweep(folder: Path, depth: int = 0) -> None:
     """Remove the drafts of runs that were killed, down to so many folders deep. Nobody holds their lock."""
     for level in range(depth + 1):
-        for files in folder.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/files"):
+        # Path.glob would raise an error if another run finished its draft just then. glob.glob passes over it.
+        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/files", root_dir=folder):
+            files = folder / name
             with suppress(OSError):
                 FileLock(files.with_name("lock"), timeout=0).acquire().lock.release()
                 shutil.rmtree(files.parent)

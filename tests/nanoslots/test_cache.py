@@ -79,3 +79,19 @@ def test_the_next_run_removes_the_drafts_of_a_killed_one_but_not_of_a_living_one
         draft.write_text("whole")
         train.fit(**LESSON, steps=1, cache_dir=tmp_path / "cache", out=tmp_path / "run")
     assert not list(tmp_path.rglob(".draft-*")) and (tmp_path / "cache/living").read_text() == "whole"
+
+
+def test_a_sweep_passes_over_a_draft_that_another_run_finishes_meanwhile(tmp_path, monkeypatch):
+    finishing, killed = tmp_path / f"clips/.draft-{'a' * 32}", tmp_path / f"other/deeper/.draft-{'b' * 32}"
+    finishing.mkdir(parents=True)
+    (killed / "files").mkdir(parents=True)
+    scandir = os.scandir
+
+    def just_too_late(path):
+        if str(path).rstrip(os.sep) == str(finishing):
+            raise FileNotFoundError(path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", just_too_late)
+    cache.sweep(tmp_path, depth=3)
+    assert not killed.exists()

@@ -9,6 +9,7 @@ import pytest
 
 import data
 import dinosaur
+import motok
 import train
 from nanoslots import prepare, toy
 from tests.helpers.commands import LESSON, fails
@@ -70,3 +71,22 @@ def test_clips_are_drawn_and_prepared_on_every_core_with_progress(tmp_path):
         name, file = line.split(" ", 1)
         expected = [data.off_plane_objects(flow) for flow in toy.make_clip(seed)["forward_flow"]]
         assert name == str(seed) and np.array_equal(np.load(tmp_path / file), expected)
+
+
+def test_a_share_of_the_clips_keeps_its_motion_masks():
+    model = motok.MoTok(motok.preset("quick", "toy"))
+
+    def masks(share):
+        clips = prepare.clips(prepare.Source(train_samples=4, motion_share=share), "train", model)
+        return [data.read(clip, "motion", (32, 32)) for clip in clips]
+
+    whole, few = masks(1), masks(0.5)
+    assert all(x.any() for x in whole)
+    assert all(a.equal(b) for a, b in zip(whole[:2], few[:2], strict=True))
+    assert all(x.shape == whole[0].shape and not x.any() for x in few[2:])
+
+
+@pytest.mark.parametrize("flags", ["--motion_share 0", "--motion_share 10", "--motion_share 0.5 --motion none"])
+def test_a_share_that_means_nothing_is_refused(flags, tmp_path):
+    with pytest.raises(SystemExit, match="--motion_share"):
+        train.main([*flags.split(), "--train_samples", "2", "--steps", "1", "--out", str(tmp_path / "run")])

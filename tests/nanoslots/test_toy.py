@@ -39,6 +39,15 @@ def test_the_flow_carries_each_pixel_to_its_own_object(clips):
     assert np.mean(carried) < 0.5 * np.mean(left)
 
 
+def test_wild_clips_are_short_to_train_on_and_long_to_score():
+    short, long = toy.make_wild(1), toy.make_wild(10**6)
+    assert (len(short["rgb"]), len(long["rgb"])) == (3, 24)
+    # Time runs faster in a training clip. Its flow must still lead to the next frame.
+    ids, flow = short["segment"][..., 0], short["forward_flow"][0].astype(float)
+    arrived = ndimage.map_coordinates(ids[1], np.indices(ids[0].shape) + np.moveaxis(flow, 2, 0), order=0)
+    assert (arrived != ids[0]).mean() < 0.5 * (ids[1] != ids[0]).mean()
+
+
 def solid(shape):
     places, turns = np.float32([[0, 0, 1]] * 2), np.float32([np.eye(3)] * 2)
     return toy.Solid(shape, np.ones(3, np.float32), 1, toy.plain((1, 0, 0)), places, turns)
