@@ -1,10 +1,11 @@
 """DINOSAUR: Bridging the Gap to Real-World Object-Centric Learning (Seitzer et al., ICLR 2023,
 arXiv 2209.14860).
 
-A few vectors, the slots, compete for the patches of a photo and must then reconstruct it. Asked
-for its pixels, they split real photos by colour and place. So they are asked for the features
-of a frozen, self-supervised vision transformer instead. Those are alike all over a dog, whatever
-its fur and light, and the cheapest way to reconstruct them is to give the dog one slot.
+The idea. A slot is a vector that learns to describe one object. The slots compete for the patches of a photo,
+and must then reconstruct it. If the target is pixels, they split a real photo by colour and position.
+So DINOSAUR's target is the features of a frozen, self-supervised vision transformer (ViT). These features
+are similar all over a dog, whatever its fur and the light. The easiest way to reconstruct them is
+to give the dog one slot.
 
     photo -> frozen ViT -> features h -> slot attention -> slots z -> decoder -> y, and masks
                                |                                                 |
@@ -13,8 +14,8 @@ its fur and light, and the cheapest way to reconstruct them is to give the dog o
 Shapes: B photos of H x W pixels, h x w = N patches, features of dimension E, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate photos.
 
-Read SlotAttention, BroadcastMLP and Dinosaur. `--model dinosaur` builds that class under every preset, so what you
-change here shows in the next run. Lines marked "Ours" help a short run, and are off under `--preset paper`.
+Read SlotAttention, BroadcastMLP (Eq. 2) and Dinosaur.forward (Eq. 1). `--model dinosaur` builds that class, so your
+edits show in the next run. Lines marked "Ours" help a short run, and are off under `--preset paper`.
 
 Departures from the paper:
   - Eq. 1 is a mean square, as in the authors' code.
@@ -23,7 +24,7 @@ Departures from the paper:
   - The Transformer decoder's masks are the mean over its heads, as in the authors' code. That code
     starts all blocks with the same weights; here each has its own.
   - Layers start as PyTorch has them; that code has Xavier's rule for the projections, and the MLPs' biases at 0.
-  - The rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
+  - The learning rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
   - MOVi's frames are enlarged bilinearly, not bicubically.
   - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid
     by 0.1, and its features differ from these by 2.8%.
@@ -39,69 +40,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-# ---- Settings ----------------------------------------------------------------------------------
-
-
-@dataclass
-class Config:
-    """The defaults are the paper's for COCO (Table 14). Each line is also a flag, with its comment as help."""
-
-    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
-    slots: int = 7  # too few merge objects, too many split them into parts
-    dim: int = 256  # the slot dimension
-    iterations: int = 3  # rounds of competition among the slots
-    decoder: Literal["mlp", "transformer"] = "transformer"  # the second tends to join like objects
-    layers: int = 4  # linear layers of the MLP decoder, or blocks of the Transformer decoder
-    hidden: int = 2048  # width of the MLP decoder
-    heads: int = 8  # attention heads of the Transformer decoder
-    masks: Literal["decoder", "attention"] = "decoder"  # whose masks are scored and drawn (Table 13)
-
-    height: int = 224  # photos are resized and cropped to this many rows
-    width: int = 224  # and this many columns
-    frames: int = 9  # on video data, how many frames of each clip become photos
-    flip: bool = True  # mirror half of the training samples; doubles the feature cache
-    crop: bool = False  # crop photos at random, not centrally; features can then not be cached
-    steps: int = 500_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
-    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 10_000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # largest gradient norm allowed
-
-    # Ours: two aids for short runs.
-    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
-    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
-
-    def __post_init__(self) -> None:
-        if self.layers < 2 and self.decoder == "mlp":
-            raise ValueError("--layers must be 2 or more for the MLP decoder")
-
-
-def preset(name: str, data: str) -> Config:
-    """`paper` is Table 14. `quick` is sized for minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    many = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11  # slots for rendered scenes
-    if name == "paper":
-        if data.startswith("movi"):
-            return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
-        if data == "voc":
-            return Config(slots=6, heads=4, crop=True, steps=250_000)
-        return Config()
-
-    c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
-    c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
-    c = replace(c, optimizer="muon", sample=32, final_norm=True)  # Ours.
-    if name == "gpu":
-        c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
-        c = replace(c, frames=6 if data.startswith("movi") else 1, sample=64)
-    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
-        c = replace(c, slots=many)
-    if data in ("folder", "davis", "kitti", "tri_pd"):
-        c = replace(c, frames=32)
-    return c
-
 
 # ---- Grouping (Section 3, Appendix C.1) --------------------------------------------------------
 
@@ -120,7 +58,7 @@ class SlotAttention(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
 
     def first_slots(self, photos: int, slots: int) -> Tensor:
-        """All slots are drawn from one Gaussian. None has a role, so their number is free."""
+        """All slots start as samples of one Gaussian. No slot has a fixed role, so you can choose their number."""
         if self.training:
             noise = torch.randn(photos, slots, len(self.mean), device=self.mean.device)
         else:
@@ -132,8 +70,8 @@ class SlotAttention(nn.Module):
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
         x = self.norm(features)
         for _ in range(iterations):
-            # logits = q k^T / sqrt(D), with k = x W_k^T. We compute it as (q W_k) x^T: multiplying the
-            # K queries by W_k is cheaper than multiplying the N patches. The values use the same trick.
+            # logits = query(slots) @ key(x)^T / sqrt(D): how well each slot fits each patch.
+            # For speed, we multiply the K queries by the key's matrix, and not the N patches. The result is equal.
             queries = self.query(slots) @ self.key.weight  # (B, K, D)
             logits = queries @ x.mT / x.shape[-1] ** 0.5  # (B, K, N)
 
@@ -142,9 +80,12 @@ class SlotAttention(nn.Module):
             # what one slot wins the others lose. This competition is what separates objects.
             masks = logits.float().softmax(dim=1)
 
-            # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
-            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
+            # read = weights @ value(x). This is a mean and not a sum, so that a slot on the large sky and a
+            # slot on a small cup read vectors of the same scale. For speed, `value` comes after the mean.
+            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's weights now sum to 1
             read = self.value(weights @ x)  # (B, K, D)
+
+            # A GRU learns how far each slot should move towards what it read.
             rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
             slots = rows.view_as(slots)
             slots = slots.float() + self.mlp(slots)
@@ -156,11 +97,19 @@ class SlotAttention(nn.Module):
 
 
 class BroadcastMLP(nn.Module):
-    """The MLP decoder. For each patch, each slot predicts a feature and a mask logit."""
+    """The MLP decoder. For each patch, each slot predicts a feature and a mask logit, alpha. In plain form:
+
+        x = mlp(slots[:, :, None] + positions)            # (B, K, N, hidden): every slot with every patch
+        guesses, alpha = feature(x), alpha(x)[..., 0]     # (B, K, N, E), (B, K, N)
+        masks = alpha.softmax(dim=1)                      # over the slots
+        y = (guesses * masks[..., None]).sum(dim=1)       # Eq. 2: (B, N, E)
+
+    `paint` computes the same result faster, in two places that are marked "For speed".
+    """
 
     def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
         super().__init__()
-        # Random waves: neighbours start out alike, which white noise would take long to learn.
+        # The position code starts as random waves, so that neighbours are similar. That is slow to learn from noise.
         grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
         waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
         self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
@@ -174,30 +123,30 @@ class BroadcastMLP(nn.Module):
         return table[0].flatten(1).T
 
     def forward(self, slots: Tensor, target: Tensor, patches: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """It draws all patches, or those whose numbers are given."""
-        _, h, w, _ = target.shape  # of the target it sees only the size
+        """Predict all patches, or only those whose numbers are given."""
+        _, h, w, _ = target.shape  # this decoder sees only the target's size
         return self.paint(slots[:, :, None], self.positions(h, w)[patches])
 
     def paint(self, slots: Tensor, positions: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, 1, D) are broadcast over positions (N, D). A rival adds a `bias` to the mask logits."""
-        # [y_k, alpha_k] = MLP(z_k + p_n), for every slot k and patch n. The first layer is a matrix A,
-        # and A (z + p) = A z + A p: K + N products in place of K x N.
+        """Slots (B, K, 1, D) are copied to all positions (N, D). Only baselines/ passes a `bias` for alpha."""
+        # x = MLP(z_k + p_n), for every slot z_k and position p_n.
+        # For speed: the first layer is a matrix A, and A (z + p) = A z + A p. That is K + N products, not K x N.
         x = (self.first(slots) + F.linear(positions, self.first.weight)).relu_()  # (B, K, N, hidden)
         for layer in self.middle:
             x = layer(x).relu_()
 
-        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k). The slots compete again, now for
-        # the right to draw a patch, and these shares are the decoder's masks.
+        # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k) and the guess y_k = feature(x_k).
+        # The slots compete again, now to predict each patch. Their shares m_k are the decoder's masks.
         alpha = self.alpha(x)[..., 0].float()
         masks = (alpha + bias).softmax(dim=1)  # (B, K, N)
 
-        # The masks sum to 1 and the last layer is linear, so it can come after the sum, and run once a patch.
+        # For speed: `feature` is linear and the masks sum to 1, so it can run once after the sum, and not K times.
         weighted = x * masks[..., None].to(x.dtype)
         return self.feature(weighted.sum(dim=1)), masks
 
 
 def some_patches(target: Tensor, sample: int) -> Tensor | slice:
-    """Ours. The MLP draws each patch alone, so a random few give the same gradient on average, for far less work."""
+    """Ours. The MLP predicts each patch alone, so a few random patches give the same gradient on average."""
     _, h, w, _ = target.shape
     if not sample:
         return slice(None)
@@ -205,7 +154,7 @@ def some_patches(target: Tensor, sample: int) -> Tensor | slice:
 
 
 class DecoderBlock(nn.Module):
-    """A pre-norm Transformer decoder block: read earlier patches, read the slots, think."""
+    """A pre-norm Transformer decoder block: attention to earlier patches, attention to the slots, and an MLP."""
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
@@ -225,7 +174,7 @@ class DecoderBlock(nn.Module):
 
 
 class PatchTransformer(nn.Module):
-    """The Transformer decoder, y_n = Decoder(h_<n; z): a patch is predicted from the slots and the true ones before."""
+    """The Transformer decoder, y_n = Decoder(h_<n; z). It predicts a patch from the slots and the earlier patches."""
 
     def __init__(self, dim: int, features: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
@@ -241,13 +190,53 @@ class PatchTransformer(nn.Module):
         slots = self.embed_slots(slots)  # (B, K, width)
         for block in self.blocks:
             x, attention = block(x, slots)
-        return x, attention.mT.float()  # a patch belongs to the slots that the last block asked about it
+        return x, attention.mT.float()  # the masks are the last block's attention to the slots
 
     def earlier_patches(self, target: Tensor) -> Tensor:
-        """Shifted by one, so that no patch is shown its own answer. The features know their places."""
+        """The patches shifted by one, so that none sees its own answer. ViT features need no position code."""
         patches = target.flatten(1, -2)  # (B, N, E), row by row
         start = self.start.expand(len(target), -1, -1)
         return self.embed_patches(torch.cat([start, patches[:, :-1]], dim=1))
+
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's for COCO (Table 14). Each line is also a flag, with its comment as help."""
+
+    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
+    slots: int = 7  # too few merge objects, too many split them into parts
+    dim: int = 256  # the slot dimension
+    iterations: int = 3  # rounds of competition among the slots
+    decoder: Literal["mlp", "transformer"] = "transformer"  # the transformer tends to join similar objects
+    layers: int = 4  # linear layers of the MLP decoder, or blocks of the Transformer decoder
+    hidden: int = 2048  # width of the MLP decoder
+    heads: int = 8  # attention heads of the Transformer decoder
+    masks: Literal["decoder", "attention"] = "decoder"  # which masks are scored and drawn (Table 13)
+
+    height: int = 224  # photos are resized and cropped to this many rows
+    width: int = 224  # and this many columns
+    frames: int = 9  # on video data, how many frames of each clip become photos
+    flip: bool = True  # mirror half of the training samples; doubles the feature cache
+    crop: bool = False  # crop photos at random, not centrally; features can then not be cached
+    steps: int = 500_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon learns more in a short run
+    lr: float = 4e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 10_000  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the learning rate then falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the learning rate
+    clip: float = 1.0  # largest gradient norm allowed
+
+    # Ours: two aids for short runs.
+    sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
+    final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
+
+    def __post_init__(self) -> None:
+        if self.layers < 2 and self.decoder == "mlp":
+            raise ValueError("--layers must be 2 or more for the MLP decoder")
 
 
 # ---- The model ---------------------------------------------------------------------------------
@@ -265,7 +254,7 @@ class Dinosaur(nn.Module):
         super().__init__()
         self.config = c = replace(config or Config(), **settings)
         self.needs = ["video"]  # what train.py is to put into a batch
-        self.frozen = ViT(c.encoder)  # were it trained, it could make Eq. 1 zero with constant features
+        self.frozen = ViT(c.encoder)  # if it could learn, it would make Eq. 1 zero with constant features
         features, patch = self.frozen.dim, self.frozen.patch
         if c.height % patch or c.width % patch:
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
@@ -294,13 +283,13 @@ class Dinosaur(nn.Module):
     def encode(self, video: Tensor) -> Tensor:
         """The features h, (B, T, h, w, E)."""
         features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
-        # Ours. Some ViTs make a few patches' features ten times as long as the rest, which then weigh most in Eq. 1.
+        # Ours. In some ViTs, a few features are ten times as large as the rest. They would dominate Eq. 1.
         if self.config.final_norm:
             features = self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
 
     def input_and_target(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The paper's idea: the features are both what the slots read and what they must give back."""
+        """The paper's idea: the features are both what the slots read and what they must reconstruct."""
         features = batch["features"] if "features" in batch else self.encode(batch["video"])
         features = features.float()
         return features, features
@@ -318,7 +307,7 @@ class Dinosaur(nn.Module):
         if c.sample and c.decoder == "mlp" and self.training:  # Ours. Here N counts only the sampled patches
             patches = some_patches(target, c.sample)
             y, _ = self.decoder(slots, target, patches)
-            return y, rows[:, patches], attention  # a few patches make no whole masks
+            return y, rows[:, patches], attention  # a few patches do not give whole masks
 
         y, masks = self.decoder(slots, target)
         return y, rows, masks.reshape(attention.shape)
@@ -333,13 +322,40 @@ class Dinosaur(nn.Module):
         y, target, decoder_masks = self.decode(slots, target, attention)
         masks = attention if self.config.masks == "attention" else decoder_masks  # Table 13 scores both
 
-        # Eq. 1: L_rec = |y - h|^2. A term that you add here is trained on, logged and plotted under its name.
+        # Eq. 1: L_rec = |y - h|^2, where y = Decoder(z).
+        # A term that you add to `losses` is trained on, logged and plotted under its name.
         losses = {"features": F.mse_loss(y.float(), target)}
         out = {"slots": slots.unflatten(0, (B, T)), "masks": masks.unflatten(0, (B, T)), "y": y, "target": target}
         return out | {"loss": sum(losses.values()), "losses": losses}
 
 
 Model = Dinosaur  # the name by which train.py builds a file's model
+
+# ---- Presets ------------------------------------------------------------------------------------
+
+
+def preset(name: str, data: str) -> Config:
+    """`paper` is Table 14. `quick` is sized for minutes on a CPU, and `gpu` is `quick` made wider and longer."""
+    many = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11  # slots for rendered scenes
+    if name == "paper":
+        if data.startswith("movi"):
+            return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)
+        if data == "voc":
+            return Config(slots=6, heads=4, crop=True, steps=250_000)
+        return Config()
+
+    c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
+    c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
+    c = replace(c, optimizer="muon", sample=32, final_norm=True)  # Ours.
+    if name == "gpu":
+        c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
+        c = replace(c, frames=6 if data.startswith("movi") else 1, sample=64)
+    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
+        c = replace(c, slots=many)
+    if data in ("folder", "davis", "kitti", "tri_pd"):
+        c = replace(c, frames=32)
+    return c
+
 
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
 # A standard ViT, and the loading of its published weights. There is no new idea in it.
@@ -357,7 +373,7 @@ ENDINGS = ".safetensors", ".pth", ".pt", ".bin"
 
 
 class Block(nn.Module):
-    """One Transformer block: patches exchange what they know, then each works on it alone."""
+    """One Transformer block: attention between the patches, and then an MLP on each patch."""
 
     def __init__(self, dim: int, eps: float, scaled: bool) -> None:
         super().__init__()

@@ -1,28 +1,31 @@
 """MoTok: Object Discovery from Motion-Guided Tokens (Bao et al., CVPR 2023, arXiv 2303.15555).
 
-A few vectors, the slots, compete for the positions of each frame and are handed on to the next
-frame. Two things push each slot onto one object. Together the slots must reconstruct the frame, not
-as pixels but as a map of tokens: the few learned vectors to which an autoencoder, the VQ-VAE, rounds
-each patch. And wherever something moves, one slot's attention must match its outline, a motion
-segment, which comes from optical flow and not from a label. What is learned on moving things
-carries over to things that stand still.
+The idea. A slot is a vector that learns to describe one object. The slots compete for the positions
+of each frame, and are then handed on to the next frame. Two losses push each slot onto one object:
+
+  1. The motion loss. Where an object moves, optical flow gives its outline, a motion segment. The mask
+     of one slot must match that segment. What the model learns there also works on objects at rest.
+  2. The reconstruction loss. Together, the slots must reconstruct the frame, as tokens and not as pixels.
+     A token is one of a few learned vectors. An autoencoder, the VQ-VAE, rounds each patch to a token.
 
     frames -> ResNet -> ConvGRU -> slot attention -> slots -> slot decoder -> decoded
        |                                 |                                      |  Eq. 8
-       |                          attention masks <- Eq. 1-2 -> motion masks    |
+       |                               masks <- Eq. 1-2 -> motion segments      |
        +----> VQ-VAE encoder -> nearest token (Eq. 6) -> z_q <------------------+
                                                           +-> VQ-VAE decoder -> frames (Eq. 7)
 
-For the idea, read compete, matched_loss and MoTok. `--model motok` builds that class under every preset, so
-what you change here shows in the next run. The paper trains for a day on four GPUs. Lines marked "Ours" help a
-run of minutes. They add no layer, and are off under `--preset paper`.
+The file starts with the ideas: slots, the motion loss and tokens. The decoders and the encoder follow, and
+the class MoTok joins them all. `--model motok` builds that class, so your edits show in the next run.
+The paper trains for a day on four GPUs. Lines marked "Ours" help a run of minutes. They add no layer,
+and they are off under `--preset paper`.
 
-Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots,
-the slot dimension D, M tokens of dimension E, C motion segments. Formulas write m for a segment, S for
-the slots and A for their attention masks, which the paper calls W; its map F is `decoded`.
+Shapes: B clips, T frames, H x W pixels, h x w = N positions (one for each 4x4 patch), K slots of
+dimension D, M tokens of dimension E, C motion segments. In formulas, m is a segment, S the slots and
+A their masks. The paper writes W for A, and F for `decoded`.
 
-As in the authors' code, each |a - b| of Eq. 7-9 is a mean square, a slot is updated by a GRU, the slots attend
-to each other between frames, and the first frame is read more than once. The other departures end the file.
+We follow the authors' code where it differs from the paper: each |a - b| of Eq. 7-9 is a mean square,
+a GRU updates each slot, the slots attend to each other between frames, and they read the first frame
+more than once. The end of the file lists the smaller departures.
 """
 
 from dataclasses import dataclass, replace
@@ -35,237 +38,28 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-# ---- Settings ----------------------------------------------------------------------------------
-
-Space = Literal["vq", "rgb", "flow", "depth", "flow_depth", "vq_flow"]
-
-
-@dataclass
-class Config:
-    """The defaults are the paper's for MOVi-E (Appendix D). Each line is also a flag, with its comment as help."""
-
-    slots: int = 24  # the most objects in a scene, plus one for the background
-    dim: int = 64  # the slot dimension; a multiple of 8
-    backbone: Literal["resnet", "vit"] = "resnet"  # the vit of Table B learns from scratch
-    channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
-    blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
-    memory: int = 128  # channels of the ConvGRU
-    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # how slots become a map
-    space: Space = "vq"  # what the slots must reconstruct
-    tokens: int = 64  # size of the codebook; more for richer scenes
-    token_dim: int = 64  # the token dimension, and the width of the VQ-VAE and pixel decoder
-
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see docs/data.md
-    motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
-    contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
-    redraw_weight: float = 1.0  # of the slots' reconstruction loss; raise it if they draw nothing
-    token_weight: float = 1.0  # of the half of Eq. 8 that moves the tokens; 0 leaves them free to keep colours apart
-    commitment: float = 1.0  # weight of the last term of Eq. 7; lower it if the tokens huddle together
-
-    height: int = 128  # frames are resized to this many rows
-    width: int = 128  # and this many columns; both are multiples of 4
-    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
-    flip: bool = False  # mirror half of the training samples; helps on small data sets
-    steps: int = 76_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
-    lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 3000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
-    clip: float = 1.0  # largest gradient norm allowed
-
-    # Ours: aids for short runs. The defaults turn them off.
-    first_reads: int = 2  # how often the slots read a clip's first frame
-    every_read: bool = False  # each of those reads gets the motion loss, not only the last
-    warm_memory: int = 0  # the ConvGRU sees a clip's first frame this many more times
-    frame_gap: int = 1  # the frames of a training clip lie up to this far apart, so that things move more
-    link: bool = False  # a motion mask prefers the slot that was there a frame ago
-    dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
-    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
-    head_start: bool = False  # initial weights from which drawing is learned sooner
-    slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
-    weight_decay: float = 0.0  # with muon: how fast the other matrices shrink
-
-    def __post_init__(self) -> None:
-        if self.height % 4 or self.width % 4 or self.dim % 8:
-            raise ValueError("--height and --width must be multiples of 4, and --dim of 8")
-
-
-def preset(name: str, data: str) -> Config:
-    """The sizes for this data. All presets but `paper` add one recipe for short runs, the same on all data."""
-    c = sizes(name, data)
-    if name == "paper":
-        return c
-
-    # Ours: the aids at the end of Config, another optimiser, and other weights for the losses.
-    c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
-    c = replace(c, dice=0.25, ramp=0.15, head_start=True)
-    c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
-    # redraw_weight multiplies both halves of Eq. 8. Since 12 x 0.083 = 1, the tokens get the paper's pull.
-    return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
-
-
-def sizes(name: str, data: str) -> Config:
-    """`paper` is Appendix D, with 500 epochs as steps. `quick` is sized for minutes on a CPU, `gpu` for an hour."""
-    paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
-    if data in ("coco", "voc"):  # photos do not move
-        paper = replace(paper, frames=1, motion="none")
-    if data in ("toy", "npy"):  # data.py finds these motion masks by itself
-        paper = replace(paper, motion="plane")
-    if name == "paper":
-        # On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
-        driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
-        if data == "tri_pd":
-            return replace(driving, height=480, width=968, steps=58_000)
-        if data == "kitti":
-            return replace(driving, height=368, width=1248, steps=19_000)
-        return paper
-
-    c = replace(paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, height=64, width=64)
-    c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=2e-3, warmup=40, schedule="linear")
-    if data.startswith(("movi", "scenes")):
-        # Many small objects need the full size. Few of them move, so (ours) parallax outlines the rest.
-        c = replace(c, slots=paper.slots, height=128, width=128, memory=16, steps=1400, motion="parallax")
-    elif data in ("folder", "davis"):
-        c = replace(c, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
-    elif data == "tri_pd":
-        c = replace(c, slots=16, height=96, width=192, batch_size=4, motion="files")
-    elif data == "kitti":
-        c = replace(c, slots=16, height=64, width=216, batch_size=4)
-    if name == "quick":
-        return c
-
-    c = replace(c, channels=32, blocks=2, memory=64, dim=64, token_dim=32, steps=30_000, lr=1e-3, warmup=500)
-    if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
-        return replace(c, height=2 * c.height, width=2 * c.width, frames=3, batch_size=4)
-    return replace(c, batch_size=48 // c.frames)
-
-
-# ---- Encoder (Section 3.1) ---------------------------------------------------------------------
-
-
-def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    """A convolution and its BatchNorm, which would cancel a bias."""
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
-
-
-def mlp(dim: int, hidden: int) -> nn.Sequential:
-    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
-
-
-def coordinates(h: int, w: int, device: torch.device | None = None) -> Tensor:
-    """The (y, x) of every position, from -1 to 1: (N, 2)."""
-    rows, columns = torch.linspace(-1, 1, h, device=device), torch.linspace(-1, 1, w, device=device)
-    return torch.cartesian_prod(rows, columns)
-
-
-def for_convolutions(x: Tensor) -> Tensor:
-    """They are fastest with a pixel's channels side by side in memory, but on Apple's GPUs that breaks BatchNorm."""
-    return x.contiguous(memory_format=torch.contiguous_format if x.is_mps else torch.channels_last)
-
-
-class Residual(nn.Module):
-    """ResNet's basic block. The VQ-VAE's has a second kernel of 1."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> None:
-        super().__init__()
-        first, second = conv(inputs, outputs, 3, stride), conv(outputs, outputs, kernel)
-        self.body = nn.Sequential(first, nn.ReLU(inplace=True), second)
-        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1)
-        self.stride = stride
-
-    def forward(self, x: Tensor) -> Tensor:
-        # Thinned by hand: with under 8 channels, a strided 1x1 convolution crashes PyTorch on some CPUs.
-        thinned = x[:, :, :: self.stride, :: self.stride]
-        return F.relu_(self.skip(thinned) + self.body(x))
-
-
-def resnet(channels: int, blocks: int) -> nn.Sequential:
-    """The frame's first features. Only the stem and the first block stride: masks need a fine grid."""
-    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(inplace=True))
-    layers.append(Residual(channels, channels, stride=2))
-    widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
-    for inputs, outputs in pairwise(widths):
-        layers.append(Residual(inputs, outputs))
-    return layers
-
-
-class Queries(nn.Module):
-    """P: a learned position embedding. In a decoder, each position asks the slots with its own what is there."""
-
-    def __init__(self, dim: int, h: int, w: int, fine: bool = False) -> None:
-        super().__init__()
-        # Random waves: neighbours start out alike, which white noise would take long to learn.
-        frequencies = torch.randn(2, dim) * 2
-        if fine:  # Ours, with head_start. Small objects are drawn sooner from some short waves among the long.
-            frequencies = F.normalize(frequencies, dim=0) * torch.linspace(1, 7, dim)
-        waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
-        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
-
-    def forward(self, grid: Tensor) -> Tensor:
-        table = F.interpolate(self.table, grid.shape[2:], mode="bilinear")  # for other frame sizes
-        return table.flatten(2).mT  # (1, N, D)
-
-
-class ViT(nn.Module):
-    """The backbone of the paper's Table B: a vision transformer that learns from scratch, in place of the
-    ResNet. The paper gives no sizes. This one has the ResNet's grid, output width and number of blocks."""
-
-    def __init__(self, dim: int, layers: int, h: int, w: int) -> None:
-        super().__init__()
-        self.patchify = nn.Conv2d(3, dim, 4, stride=4)
-        self.places = Queries(dim, h, w)
-        heads = 1 if dim % 32 else dim // 32
-        self.blocks = nn.Sequential()
-        for _ in range(layers):
-            self.blocks.append(nn.TransformerEncoderLayer(dim, heads, 4 * dim, 0.0, batch_first=True, norm_first=True))
-        self.norm = nn.LayerNorm(dim)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        patches = self.patchify(frames)  # (B, dim, h, w)
-        x = patches.flatten(2).mT + 0.1 * self.places(patches)  # (B, N, dim); louder places would drown the picture
-        return self.norm(self.blocks(x)).mT.unflatten(2, patches.shape[2:])
-
-
-class ConvGRU(nn.Module):
-    """A GRU at every position, with 3x3 convolutions for gates: a memory that can see motion."""
-
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__()
-        self.gates = nn.Conv2d(inputs + hidden, 2 * hidden, 3, padding=1)
-        self.candidate = nn.Conv2d(inputs + hidden, hidden, 3, padding=1)
-        # Start with a short memory. A long one would still be filling when a training clip ends,
-        # and the later frames of a long clip would then look unlike anything seen in training.
-        nn.init.constant_(self.gates.get_parameter("bias")[hidden:], 2.0)
-
-    def forward(self, x: Tensor, memory: Tensor) -> Tensor:
-        """The ResNet's features of this frame, and the memory of those before, give the next memory."""
-        gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
-        reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
-        candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
-        return memory + update * (candidate - memory)  # (B, hidden, h, w)
-
-
 # ---- Slots (Section 3.1) -----------------------------------------------------------------------
 
 
 def compete(logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits (B, K, N) and values (B, N, D) give masks (B, K, N), and what each slot reads (B, K, D)."""
+    """Let K slots share out N positions. A logit says how well a slot fits a position.
+
+    Logits (B, K, N) and values (B, N, D) give masks (B, K, N), and what each slot reads (B, K, D).
+    """
     # A Transformer would take this softmax over positions, and every slot could then look at
     # the same object. Over slots, each position has one unit of attention to give away, so
     # what one slot wins the others lose. This competition is what separates objects.
     masks = logits.softmax(dim=1)  # A
 
-    # Each slot reads A v, as a mean: a slot that holds the sky is no louder than one with a cup.
+    # read_k = sum_n A_kn v_n / sum_n A_kn. This is a mean and not a sum, so that a slot on the large sky
+    # and a slot on a small cup read vectors of the same scale.
     weights = masks + 1e-8
     weights = weights / weights.sum(dim=2, keepdim=True)
     return masks, weights @ values
 
 
 class SlotAttention(nn.Module):
-    """One read of a frame by the slots (Locatello et al. 2020)."""
+    """One round of slot attention (Locatello et al. 2020). We say that the slots read the frame."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -287,10 +81,14 @@ class SlotAttention(nn.Module):
     def update(self, slots: Tensor, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         masks, read = compete(logits.float(), values)  # (B, K, N), (B, K, D)
 
-        # S = GRU(read, S), then S + MLP(S): a slot learns how much of what it read to take in.
+        # S = GRU(read, S), then S = S + MLP(S). The GRU learns how far a slot should move towards what it read.
         rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
         slots = rows.view_as(slots)
         return slots.float() + self.mlp(slots), masks
+
+
+def mlp(dim: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
 
 
 def self_attention(dim: int) -> nn.Module:
@@ -301,8 +99,53 @@ def self_attention(dim: int) -> nn.Module:
 # ---- The motion loss (Section 3.1) -------------------------------------------------------------
 
 
+def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
+    """L_seg, the binary cross-entropy of every segment (B, C, N) with every `softened` mask (B, K, N): (B, C, K)."""
+    # L_seg(m, A) = -mean(m log A + (1 - m) log(1 - A)), over the positions.
+    # A matrix product takes that sum for all C x K pairs at once.
+    with torch.autocast(masks.device.type, enabled=False):
+        inside = moving @ masks.log().mT  # does the slot cover the segment?
+        outside = (1 - moving) @ (1 - masks).log().mT  # and nothing else?
+        return -(inside + outside) / masks.shape[-1]
+
+
+def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
+    """The motion loss, from L_seg (B, C, K). A segment (B, C, N) that is absent from a frame is all 0."""
+    # Eq. 1: sigma = argmin sum_i L_seg(m_i, A_sigma(i)). Slots have no order, so each segment
+    # takes the slot that suits it best, and no two take the same one.
+    matched = match(cost, present=moving.sum(-1) > 0)  # (B, C, K)
+
+    # Eq. 2: L_motion = sum_i L_seg(m_i, A_sigma(i)). Only matched slots are taught. The rest are
+    # free to take what stands still.
+    return (cost * matched).sum() / len(cost)
+
+
+@torch.compiler.disable  # SciPy runs on the CPU, so this is the one place where a step waits for a GPU
+def match(cost: Tensor, present: Tensor) -> Tensor:
+    """The Hungarian method finds the cheapest way to give each segment a slot of its own.
+
+    It takes costs (B, C, K), and which segments are `present` (B, C). It returns 1 for each chosen pair, else 0.
+    """
+    cost_or_absent = torch.where(present[..., None], cost.detach().nan_to_num(0.0), -1)
+    tables = cost_or_absent.cpu().numpy()  # the whole batch in one copy
+    matched = torch.zeros(cost.shape).numpy()
+    for frame, table in enumerate(tables):
+        (rows,) = (table[:, 0] >= 0).nonzero()  # the segments that are present, as no real cost is negative
+        chosen, slots = linear_sum_assignment(table[rows])
+        matched[frame, rows[chosen], slots] = 1
+    return torch.from_numpy(matched).to(cost.device)
+
+
+def softened(masks: Tensor) -> Tensor:
+    """Keep the masks a little away from 0 and 1, where the logarithms of L_seg are infinite."""
+    return masks.float() * (1 - 2e-6) + 1e-6
+
+
 def segments(ids: Tensor, count: int, cell: int = 4) -> Tensor:
-    """Id maps (B, H, W) to the share of each square cell that each of the ids 1 to `count` covers: (B, C, N)."""
+    """Shrink motion segments to the grid of the masks: from id maps (B, H, W) to (B, C, N), with C = `count`.
+
+    A position stands for a square cell of pixels. Its value is the share of that cell which the segment covers.
+    """
     cells = F.pixel_unshuffle(ids[:, None], cell)  # (B, cell * cell, h, w): the ids in each cell
     cells = cells.flatten(2).long()  # (B, cell * cell, N)
     cells = cells.masked_fill(cells > count, 0)
@@ -315,37 +158,10 @@ def segments(ids: Tensor, count: int, cell: int = 4) -> Tensor:
     return shares[:, 1:]  # id 0 is not a segment
 
 
-@torch.compiler.disable  # SciPy does this on the CPU; it is the one place where a step waits for the device
-def match(cost: Tensor, present: Tensor) -> Tensor:
-    """The Hungarian method. From costs (B, C, K): 1 where a `present` segment (B, C) gets a slot, else 0."""
-    cost_or_absent = torch.where(present[..., None], cost.detach().nan_to_num(0.0), -1)
-    tables = cost_or_absent.cpu().numpy()  # the whole batch in one copy
-    matched = torch.zeros(cost.shape).numpy()
-    for frame, table in enumerate(tables):
-        (rows,) = (table[:, 0] >= 0).nonzero()  # no true cost is negative
-        chosen, slots = linear_sum_assignment(table[rows])
-        matched[frame, rows[chosen], slots] = 1
-    return torch.from_numpy(matched).to(cost.device)
-
-
-def softened(masks: Tensor) -> Tensor:
-    """In float32 and off the ends of 0..1, where logarithms are infinite."""
-    return masks.float() * (1 - 2e-6) + 1e-6
-
-
-def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
-    """L_seg of every segment (B, C, N) with every `softened` mask (B, K, N): (B, C, K)."""
-    # L_seg(m, A) = -mean(m log A + (1 - m) log(1 - A))
-    with torch.autocast(masks.device.type, enabled=False):
-        inside = moving @ masks.log().mT  # does the slot cover the segment?
-        outside = (1 - moving) @ (1 - masks).log().mT  # and nothing else?
-        return -(inside + outside) / masks.shape[-1]
-
-
 def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
     """Ours. The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K).
 
-    L_seg is a mean over positions, so to miss a small object costs next to nothing. Here all objects count alike.
+    L_seg is a mean over positions, so it costs almost nothing to miss a small object. Here all objects count equally.
     """
     with torch.autocast(masks.device.type, enabled=False):
         overlaps = moving @ masks.mT
@@ -362,93 +178,7 @@ def motion_cost(masks: Tensor, moving: Tensor, dice: float = 0.0) -> Tensor:
     return cost
 
 
-def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
-    """The motion loss, from L_seg (B, C, K). A segment (B, C, N) that is absent from a frame is all 0."""
-    # Eq. 1: sigma = argmin sum_i L_seg(m_i, A_sigma(i)). Slots have no order, so each segment
-    # takes the slot that suits it best, and no two take the same one.
-    matched = match(cost, present=moving.sum(-1) > 0)  # (B, C, K)
-
-    # Eq. 2: L_motion = sum_i L_seg(m_i, A_sigma(i)). Only matched slots are taught. The rest are
-    # free to take what stands still.
-    return (cost * matched).sum() / len(cost)
-
-
-# ---- Slot decoders (Section 3.2): slots (B, K, D) and masks (B, K, h, w) to a map (B, E, h, w) --
-
-
-class LinearDecoder(nn.Module):
-    """Paint each slot where it attended. With `cnn`, two convolutions follow."""
-
-    def __init__(self, dim: int, outputs: int, cnn: bool = False) -> None:
-        super().__init__()
-        # Eq. 4: decoded = CNN(Eq. 3). Without it, a 1x1 convolution only brings a slot to a token's width.
-        layers = [nn.Conv2d(dim, dim, 5, padding=2), nn.ReLU(), nn.Conv2d(dim, outputs, 3, padding=1)]
-        self.head = nn.Sequential(*layers) if cnn else nn.Conv2d(dim, outputs, 1)
-
-    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
-        # Eq. 3: decoded(x) = sum_i S_i A_i(x) / sum_i A_i(x). The softmax has made the divisor 1.
-        return self.head(torch.einsum("bkd,bkhw->bdhw", slots, masks))
-
-
-class TransformerDecoder(nn.Module):
-    """Positions attend to each other, at a cost of N x N, and then to the slots."""
-
-    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
-        super().__init__()
-        self.queries = Queries(dim, h, w)
-        self.layer = nn.TransformerDecoderLayer(dim, 4, 4 * dim, 0.0, batch_first=True, norm_first=True)
-        self.head = nn.Linear(dim, outputs)
-
-    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
-        # Eq. 5: decoded = Transformer(P, S, S)
-        queries = self.queries(masks).expand(len(slots), -1, -1)
-        x = self.layer(queries, slots)  # (B, N, D)
-        return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
-
-
-class PerceiverDecoder(nn.Module):
-    """Algorithm 1. The slots attend to each other and the positions only read: K x K + N x K."""
-
-    def __init__(self, dim: int, outputs: int, h: int, w: int, fine: bool = False) -> None:
-        super().__init__()
-        self.queries = Queries(dim, h, w, fine)
-        self.mix = self_attention(dim)
-        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
-        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
-        self.head = nn.Linear(dim, outputs)
-
-    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
-        keys, values = self.key_value(self.mix(slots)).chunk(2, -1)  # (B, K, D) each
-        queries = self.query(self.queries(masks)).expand(len(slots), -1, -1)  # (B, N, D)
-        x = self.attend(queries[:, None], keys[:, None], values[:, None], masks)[:, 0]  # with one head
-        return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
-        # decoded = CrossAttention(P, S, S) = softmax(q k^T / sqrt(D)) v. The masks have no part in
-        # it: to be drawn in the right place, a slot must itself know where its object is.
-        return F.scaled_dot_product_attention(queries, keys, values)
-
-
-# ---- Reconstruction spaces (Section 3.3) -------------------------------------------------------
-
-# What each reconstruction space of Table 1 asks of the data, and how many channels that has.
-SPACES = {
-    "vq": ["video"],
-    "rgb": ["video"],
-    "flow": ["flow"],
-    "depth": ["depth"],
-    "flow_depth": ["flow", "depth"],
-    "vq_flow": ["flow"],
-}
-CHANNELS = {"video": 3, "flow": 2, "depth": 1}
-
-
-def pixel_decoder(dim: int, outputs: int) -> nn.Sequential:
-    """From the decoded map to RGB, flow or depth: six transposed convolutions, of which two double the size."""
-    layers: list[nn.Module] = []
-    for stride in (2, 1, 1, 2, 1):
-        layers += [nn.ConvTranspose2d(dim, dim, 5, stride, 2, output_padding=stride - 1), nn.ReLU()]
-    return nn.Sequential(*layers, nn.ConvTranspose2d(dim, outputs, 3, padding=1))
+# ---- Tokens (Section 3.3) -----------------------------------------------------------------------
 
 
 class Quantizer(nn.Module):
@@ -460,7 +190,8 @@ class Quantizer(nn.Module):
 
     def forward(self, z_e: Tensor) -> tuple[Tensor, Tensor]:
         """Vectors (B, E, h, w) give their tokens z_q (B, E, h, w) and the tokens' ids (B, h, w)."""
-        # Eq. 6: k = argmin_j |z_e - e_j|. Of |z|^2 - 2 z.e + |e|^2, the first term cannot change k.
+        # Eq. 6: z_q = e_k, where k = argmin_j |z_e - e_j|, and e_j is row j of the codebook.
+        # For speed, we expand |z - e|^2 = |z|^2 - 2 z.e + |e|^2, and drop |z|^2, which is the same for all j.
         with torch.no_grad(), torch.autocast(z_e.device.type, enabled=False):
             z, e = z_e.movedim(1, -1).float(), self.codebook  # (B, h, w, E), (M, E)
             distances = e.square().sum(1) - 2 * z @ e.T  # (B, h, w, M)
@@ -508,11 +239,253 @@ class VQVAE(nn.Module):
         z_q, ids = self.quantizer(z_e)
         reconstruction = self.decoder(self.quantizer.straight_through(z_e, z_q))
 
-        # Eq. 7: L_VQVAE = -log p(image | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|. The paper omits
-        # the minus. For Gaussian noise, -log p is the squared error.
-        # The last term, the commitment loss, keeps the encoder near its tokens.
+        # Eq. 7: L_VQVAE = -log p(image | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|
+        # The first term is the squared error of the reconstruction. (The paper omits its minus sign.)
+        # The second moves each token towards the vectors that were rounded to it.
+        # The third, the commitment loss, keeps the encoder's vectors near their tokens.
         loss = F.mse_loss(reconstruction, image) + pull_together(z_e, z_q, self.commitment)
         return z_q, ids, reconstruction, loss
+
+
+# ---- Slot decoders (Section 3.2) ----------------------------------------------------------------
+# Each turns slots (B, K, D) and masks (B, K, h, w) into the map `decoded` (B, E, h, w).
+
+
+def coordinates(h: int, w: int, device: torch.device | None = None) -> Tensor:
+    """The (y, x) of every position, from -1 to 1: (N, 2)."""
+    rows, columns = torch.linspace(-1, 1, h, device=device), torch.linspace(-1, 1, w, device=device)
+    return torch.cartesian_prod(rows, columns)
+
+
+class Queries(nn.Module):
+    """P: a learned vector for each position. In a decoder, it is that position's query to the slots."""
+
+    def __init__(self, dim: int, h: int, w: int, fine: bool = False) -> None:
+        super().__init__()
+        # P starts as random waves, so that neighbours are similar. From white noise, that is slow to learn.
+        frequencies = torch.randn(2, dim) * 2
+        if fine:  # Ours, with head_start. Some short waves help the decoder to draw small objects sooner.
+            frequencies = F.normalize(frequencies, dim=0) * torch.linspace(1, 7, dim)
+        waves = torch.sin(coordinates(h, w) @ frequencies + torch.rand(dim) * 6.28)
+        self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
+
+    def forward(self, grid: Tensor) -> Tensor:
+        table = F.interpolate(self.table, grid.shape[2:], mode="bilinear")  # for other frame sizes
+        return table.flatten(2).mT  # (1, N, D)
+
+
+class PerceiverDecoder(nn.Module):
+    """Algorithm 1. The slots attend to each other. Then each position attends to the slots, at a cost of N x K."""
+
+    def __init__(self, dim: int, outputs: int, h: int, w: int, fine: bool = False) -> None:
+        super().__init__()
+        self.queries = Queries(dim, h, w, fine)
+        self.mix = self_attention(dim)
+        self.query = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim, bias=False))
+        self.key_value = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 2 * dim, bias=False))
+        self.head = nn.Linear(dim, outputs)
+
+    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
+        keys, values = self.key_value(self.mix(slots)).chunk(2, -1)  # (B, K, D) each
+        queries = self.query(self.queries(masks)).expand(len(slots), -1, -1)  # (B, N, D)
+        x = self.attend(queries[:, None], keys[:, None], values[:, None], masks)[:, 0]  # with one head
+        return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
+        # decoded = CrossAttention(P, S, S) = softmax(q k^T / sqrt(D)) v. The masks are not used here.
+        # So a slot must itself store where its object is, or the object is drawn in the wrong place.
+        return F.scaled_dot_product_attention(queries, keys, values)
+
+
+# Table 1 compares the perceiver with the decoders below.
+
+
+class LinearDecoder(nn.Module):
+    """Paint each slot where it attended. With `cnn`, two convolutions follow."""
+
+    def __init__(self, dim: int, outputs: int, cnn: bool = False) -> None:
+        super().__init__()
+        # Eq. 4: decoded = CNN(Eq. 3). Without it, a 1x1 convolution only brings a slot to a token's width.
+        layers = [nn.Conv2d(dim, dim, 5, padding=2), nn.ReLU(), nn.Conv2d(dim, outputs, 3, padding=1)]
+        self.head = nn.Sequential(*layers) if cnn else nn.Conv2d(dim, outputs, 1)
+
+    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
+        # Eq. 3: decoded(x) = sum_i S_i A_i(x) / sum_i A_i(x). The softmax has made the divisor 1.
+        return self.head(torch.einsum("bkd,bkhw->bdhw", slots, masks))
+
+
+class TransformerDecoder(nn.Module):
+    """Positions attend to each other, at a cost of N x N, and then to the slots."""
+
+    def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
+        super().__init__()
+        self.queries = Queries(dim, h, w)
+        self.layer = nn.TransformerDecoderLayer(dim, 4, 4 * dim, 0.0, batch_first=True, norm_first=True)
+        self.head = nn.Linear(dim, outputs)
+
+    def forward(self, slots: Tensor, masks: Tensor) -> Tensor:
+        # Eq. 5: decoded = Transformer(P, S, S)
+        queries = self.queries(masks).expand(len(slots), -1, -1)
+        x = self.layer(queries, slots)  # (B, N, D)
+        return self.head(x).mT.unflatten(2, masks.shape[2:])  # (B, E, h, w)
+
+
+# Table 1 compares tokens with other targets, or "spaces". These are the data that each space needs.
+SPACES = {
+    "vq": ["video"],
+    "rgb": ["video"],
+    "flow": ["flow"],
+    "depth": ["depth"],
+    "flow_depth": ["flow", "depth"],
+    "vq_flow": ["flow"],
+}
+CHANNELS = {"video": 3, "flow": 2, "depth": 1}
+
+
+def pixel_decoder(dim: int, outputs: int) -> nn.Sequential:
+    """From the decoded map to RGB, flow or depth: six transposed convolutions, of which two double the size."""
+    layers: list[nn.Module] = []
+    for stride in (2, 1, 1, 2, 1):
+        layers += [nn.ConvTranspose2d(dim, dim, 5, stride, 2, output_padding=stride - 1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(dim, outputs, 3, padding=1))
+
+
+# ---- Encoder (Section 3.1) ---------------------------------------------------------------------
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    """A convolution and its BatchNorm. It has no bias, because BatchNorm would cancel that."""
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+def for_convolutions(x: Tensor) -> Tensor:
+    """For speed only. Convolutions are fastest when a pixel's channels lie side by side in memory.
+    On Apple's GPUs that layout breaks BatchNorm, so there we keep the usual one."""
+    return x.contiguous(memory_format=torch.contiguous_format if x.is_mps else torch.channels_last)
+
+
+class Residual(nn.Module):
+    """ResNet's basic block: x + body(x). In the VQ-VAE, the second convolution is 1x1."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> None:
+        super().__init__()
+        first, second = conv(inputs, outputs, 3, stride), conv(outputs, outputs, kernel)
+        self.body = nn.Sequential(first, nn.ReLU(inplace=True), second)
+        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else conv(inputs, outputs, 1)
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        # We take the stride by hand. With under 8 channels, a strided 1x1 convolution crashes on some CPUs.
+        thinned = x[:, :, :: self.stride, :: self.stride]
+        return F.relu_(self.skip(thinned) + self.body(x))
+
+
+def resnet(channels: int, blocks: int) -> nn.Sequential:
+    """Turns a frame into features. It halves the size only twice, because masks need a fine grid."""
+    layers = nn.Sequential(conv(3, channels, 7, stride=2), nn.ReLU(inplace=True))
+    layers.append(Residual(channels, channels, stride=2))
+    widths = [channels] * (2 * blocks) + [2 * channels] * (2 * blocks)  # two narrow stages, then two wide ones
+    for inputs, outputs in pairwise(widths):
+        layers.append(Residual(inputs, outputs))
+    return layers
+
+
+class ViT(nn.Module):
+    """The backbone of the paper's Table B: a vision transformer that learns from scratch, in place of the
+    ResNet. The paper gives no sizes. This one has the ResNet's grid, output width and number of blocks."""
+
+    def __init__(self, dim: int, layers: int, h: int, w: int) -> None:
+        super().__init__()
+        self.patchify = nn.Conv2d(3, dim, 4, stride=4)
+        self.places = Queries(dim, h, w)
+        heads = 1 if dim % 32 else dim // 32
+        self.blocks = nn.Sequential()
+        for _ in range(layers):
+            self.blocks.append(nn.TransformerEncoderLayer(dim, heads, 4 * dim, 0.0, batch_first=True, norm_first=True))
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        patches = self.patchify(frames)  # (B, dim, h, w)
+        # The position code is scaled down, or it would hide the picture.
+        x = patches.flatten(2).mT + 0.1 * self.places(patches)  # (B, N, dim)
+        return self.norm(self.blocks(x)).mT.unflatten(2, patches.shape[2:])
+
+
+class ConvGRU(nn.Module):
+    """A memory at every position. Its gates are 3x3 convolutions, so it can notice what has moved nearby."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.gates = nn.Conv2d(inputs + hidden, 2 * hidden, 3, padding=1)
+        self.candidate = nn.Conv2d(inputs + hidden, hidden, 3, padding=1)
+        # Start with a short memory. A long memory would still be half empty at the end of a training clip.
+        # Later in a long clip it would be full, which the model has never seen.
+        nn.init.constant_(self.gates.get_parameter("bias")[hidden:], 2.0)
+
+    def forward(self, x: Tensor, memory: Tensor) -> Tensor:
+        """The ResNet's features of this frame, and the memory of those before, give the next memory."""
+        gates = self.gates(torch.cat([x, memory], 1)).sigmoid()
+        reset, update = gates.chunk(2, 1)  # how much of the memory to consult, and how much to replace
+        candidate = self.candidate(torch.cat([x, reset * memory], 1)).tanh()
+        return memory + update * (candidate - memory)  # (B, hidden, h, w)
+
+
+# ---- Settings ----------------------------------------------------------------------------------
+
+Space = Literal["vq", "rgb", "flow", "depth", "flow_depth", "vq_flow"]
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's for MOVi-E (Appendix D). Each line is also a flag, with its comment as help."""
+
+    slots: int = 24  # the largest number of objects in a scene, plus one for the background
+    dim: int = 64  # the slot dimension; a multiple of 8
+    backbone: Literal["resnet", "vit"] = "resnet"  # the encoder; the vit of Table B is not pretrained
+    channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
+    blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
+    memory: int = 128  # channels of the ConvGRU
+    decoder: Literal["linear", "cnn", "transformer", "perceiver"] = "perceiver"  # the slot decoder
+    space: Space = "vq"  # what the slots must reconstruct
+    tokens: int = 64  # size of the codebook; more for richer scenes
+    token_dim: int = 64  # the token dimension, and the width of the VQ-VAE and pixel decoder
+
+    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see docs/data.md
+    motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
+    contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
+    redraw_weight: float = 1.0  # weight of the slots' reconstruction loss; raise it if they draw nothing
+    token_weight: float = 1.0  # weight of the term of Eq. 8 that moves the tokens; 0 gives a plain VQ-VAE
+    commitment: float = 1.0  # weight of the last term of Eq. 7; lower it if the tokens become too similar
+
+    height: int = 128  # frames are resized to this many rows
+    width: int = 128  # and this many columns; both are multiples of 4
+    frames: int = 6  # frames in a training clip; more frames teach tracking, but take more time
+    flip: bool = False  # mirror half of the training samples; helps on small data sets
+    steps: int = 76_000  # updates of the weights; more is better
+    batch_size: int = 64  # samples in a step, over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon learns more in a short run
+    lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
+    warmup: int = 3000  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the learning rate then falls
+    half_life: int = 50_000  # steps in which the exponential schedule halves the learning rate
+    clip: float = 1.0  # largest gradient norm allowed
+
+    # Ours: aids for short runs. The defaults turn them off.
+    first_reads: int = 2  # how often the slots read a clip's first frame
+    every_read: bool = False  # each of those reads gets the motion loss, not only the last
+    warm_memory: int = 0  # the ConvGRU sees a clip's first frame this many more times
+    frame_gap: int = 1  # the frames of a training clip are up to this far apart, so that objects move more
+    link: bool = False  # a motion segment prefers the slot that covered its place one frame earlier
+    dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
+    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
+    head_start: bool = False  # use initial weights with which the slots learn to reconstruct sooner
+    slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
+    weight_decay: float = 0.0  # with muon: how fast the other matrices shrink
+
+    def __post_init__(self) -> None:
+        if self.height % 4 or self.width % 4 or self.dim % 8:
+            raise ValueError("--height and --width must be multiples of 4, and --dim of 8")
 
 
 # ---- The model ----------------------------------------------------------------------------------
@@ -552,7 +525,7 @@ class MoTok(nn.Module):
         else:
             self.pixel_decoder = pixel_decoder(c.token_dim, outputs)
 
-        # Ours. Large steps suit the ResNet and the slot decoder. They would make the other parts unsteady.
+        # Ours. A high learning rate suits the ResNet and the slot decoder. It makes these parts unstable.
         slow_parts = "conv_gru.", "mlp.", "slot_attention.", "predictor.", "vqvae."
         self.slow_parts = slow_parts if c.slow_lr != 1 else ()
         if c.ramp:
@@ -567,7 +540,7 @@ class MoTok(nn.Module):
             # The VQ-VAE's blocks start as identities, so that similar colours get similar tokens.
             if isinstance(layer, Residual) and name.startswith("vqvae"):
                 nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
-            # Long queries make the perceiver's attention sharp, so that a position asks one slot, not all.
+            # Large queries make the perceiver's attention sharp, so that a position attends to one slot, not to all.
             if type(layer) is PerceiverDecoder:
                 nn.init.constant_(layer.get_parameter("query.0.weight"), 3.0)
 
@@ -597,12 +570,12 @@ class MoTok(nn.Module):
         B, _, h, w = encoded.shape
         if memory is None:
             memory = for_convolutions(encoded.new_zeros(B, self.project.in_features, h, w))
-            # Ours. In a short training clip the memory would be almost empty, and a long clip fills it.
+            # Ours. Fill the memory first, so that it is as full in a short training clip as in a long clip.
             for _ in range(self.config.warm_memory):
                 memory = self.conv_gru(encoded, memory).detach()
         remembered = self.conv_gru(encoded, memory)  # (B, memory, h, w)
         features = self.project(remembered.flatten(2).mT).relu()  # (B, N, D)
-        # Convolutions cannot tell two like objects apart. Their positions can.
+        # Two objects that look the same get the same features. The position code tells them apart.
         return self.mlp(features + self.position(coordinates(h, w, encoded.device))), remembered
 
     def read(self, slots: Tensor, state: State) -> State:
@@ -613,8 +586,8 @@ class MoTok(nn.Module):
     def track(self, video: Tensor, state: State | None = None) -> dict[str, Any]:
         """Frames give features (B, T, N, D), slots (B, T, K, D), masks (B, T, K, h, w), and the state to go on from.
 
-        The state is all that is kept of the past, so a clip of any length can pass through one
-        frame at a time, in constant memory. In evaluation the result is the same.
+        The state holds all that the model remembers. So you can also pass a long clip in a few frames at
+        a time, each with the state of the call before. In evaluation, that gives the same result.
         """
         encoded = self.encode(video)
         history, reads_masks = [], []
@@ -622,11 +595,11 @@ class MoTok(nn.Module):
             reads = 1
             if state is None:
                 state = {"memory": None, "slots": self.first_slots.expand(len(video), -1, -1)}
-                reads = self.config.first_reads  # the first slots know nothing of this clip, so they look again
+                reads = self.config.first_reads  # the first slots know nothing of this clip, so they need more rounds
             features, memory = self.frame_features(encoded_frame, state["memory"])
             state = state | {"frame": frame, "features": features, "memory": memory}
             for _ in range(reads):
-                # A slot starts from where it ended last, and so tends to keep its object. First the
+                # A slot starts from its last value, and so it tends to keep its object. First the
                 # slots attend to each other, to predict where their objects are now.
                 predicted = F.layer_norm(self.predictor(state["slots"]), [self.config.dim])
                 state = state | self.read(predicted, state)
@@ -636,12 +609,12 @@ class MoTok(nn.Module):
         out: dict[str, Any] = {}
         for name in ("features", "slots", "masks"):
             out[name] = torch.stack([past[name] for past in history], 1)
-        early_reads = len(reads_masks) - len(history)  # those of a clip's first frame, but for its last
+        early_reads = len(reads_masks) - len(history)  # the extra reads of a clip's first frame
         out["early_masks"] = reads_masks[:early_reads]
         return out | {"masks": out["masks"].unflatten(3, encoded.shape[3:]), "state": state}
 
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """The reconstruction losses, and what comes out on the way. Here every frame stands alone."""
+        """The reconstruction losses, the tokens and the reconstruction. Each frame is treated alone."""
         c = self.config
         B, T = slots.shape[:2]
         scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
@@ -653,11 +626,12 @@ class MoTok(nn.Module):
             picture = self.pixel_decoder(decoded)
             return {"losses": {"redraw": F.mse_loss(picture, target)}, "reconstruction": picture.unflatten(0, (B, T))}
 
-        # The VQ-VAE's own picture has seen no slot. For the slots' picture, call `draw`.
+        # This picture comes from the VQ-VAE alone. For the picture that the slots make, call `draw`.
         z_q, ids, picture, vqvae_loss = self.vqvae(target)
 
-        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|. The slots learn to
-        # draw the tokens, and the tokens move to what slots can draw. So motion guides them.
+        # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|
+        # The last term teaches the slots to reconstruct the tokens. The middle term moves the tokens towards
+        # what the slots decode. Motion shapes the slots, so through that term motion also guides the tokens.
         losses = {"vqvae": vqvae_loss, "redraw": pull_together(z_q, decoded, c.token_weight)}
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
         return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": picture.unflatten(0, (B, T))}
@@ -667,14 +641,15 @@ class MoTok(nn.Module):
         c, masks = self.config, out["masks"].flatten(3)  # (B, T, K, N)
         cost = motion_cost(masks.flatten(0, 1), moving, c.dice)  # (BT, C, K)
 
-        # Ours. Eq. 1 matches each frame alone, so slots could swap their objects for free. This term makes
-        # a segment prefer the slot that was there before. It shows in the logged loss, but has no gradient.
+        # Ours. Eq. 1 matches each frame alone, so two slots could swap their objects at no cost. This term
+        # makes a segment prefer the slot that covered its place one frame earlier. It only changes the
+        # matching: it shows in the logged loss, but has no gradient.
         if c.link:
-            before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has only itself to go by
+            before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has no earlier one
             cost = cost + 0.3 * dice_loss(before.detach().flatten(0, 1), moving)
 
-        # Ours. If every read must give good masks, then a read learns to keep good masks as they are.
-        # Slots that trained on two frames can then hold their objects through a long clip.
+        # Ours. The extra reads of the first frame get the loss too. So a read learns to leave good masks as
+        # they are, and slots that trained on two frames can hold their objects through a long clip.
         if c.every_read and out["early_masks"]:
             first = moving[:: masks.shape[1]].repeat(len(out["early_masks"]), 1, 1)  # each clip's first frame
             early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)  # (reads x B, C, K)
@@ -689,23 +664,23 @@ class MoTok(nn.Module):
         c = self.config
         motion: Any = c.motion_weight
 
-        # Ours. Outlines can be found without knowing colours, so under a strong motion loss the encoder drops
-        # them before the decoder has a use for them. With a ramp, drawing is learned first, and outlines after.
+        # Ours. The motion loss does not need colours. If it is strong from the start, the encoder learns to
+        # ignore them, and the slots can never reconstruct the frame. So its weight starts at 0, and rises.
         if c.ramp:
             done = self.clips_seen / (c.ramp * self.clips_in_run)
             motion = motion * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
         return {"motion": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
 
     def forward(self, batch: dict[str, Tensor], state: State | None = None) -> dict[str, Any]:
-        """What `track` gives; the loss and its terms; tokens and reconstruction."""
+        """The outputs of `track` and `reconstruct`, and the loss of Eq. 10."""
         out = self.track(batch["video"], state)
         if any(name not in batch for name in SPACES[self.config.space]):
-            return out  # finding objects takes frames alone, whatever the model was taught to reconstruct
+            return out  # to find objects, the model needs only frames, and no flow or depth
 
         out |= self.reconstruct(out["slots"], out["masks"], batch)
         losses = out["losses"]  # a term that you add here is trained on, logged and plotted under its name
         if "motion" in batch:
-            most = max(32, self.config.slots + 8)  # to count the segments would make the host wait for a GPU
+            most = max(32, self.config.slots + 8)  # a fixed limit, as counting the segments would stall a GPU
             losses |= self.motion_losses(out, segments(batch["motion"].flatten(0, 1), most))
             if self.config.ramp and self.training:  # Ours. On several GPUs, each sees a part of the batch.
                 processes = dist.get_world_size() if dist.is_initialized() else 1
@@ -717,9 +692,12 @@ class MoTok(nn.Module):
         return out
 
     def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
-        """What slots (B, K, D) with masks (B, K, h, w) paint: (B, 3, H, W) in 0..1. Drop one, and its object goes."""
+        """The picture (B, 3, H, W), in 0..1, that slots (B, K, D) with masks (B, K, h, w) stand for.
+
+        Leave out one slot, and its object disappears from the picture.
+        """
         decoded = self.decoder(slots, F.normalize(masks + 1e-8, p=1, dim=1))
-        # The slots' map stands where the tokens would. We do not round it: between two tokens lies a blend.
+        # The VQ-VAE's decoder gets the slots' map in place of the tokens. We do not round the map first.
         to_picture = self.vqvae.decoder if self.config.space.startswith("vq") else self.pixel_decoder
         painted = to_picture(decoded)
         if SPACES[self.config.space] == ["video"]:
@@ -729,18 +707,75 @@ class MoTok(nn.Module):
 
 Model = MoTok  # the name by which train.py builds a file's model
 
-# ---- Lesser departures from the paper -----------------------------------------------------------
-# Where the authors' code adds to the paper or differs from it, this file follows the code in these:
+# ---- Presets ------------------------------------------------------------------------------------
+
+
+def preset(name: str, data: str) -> Config:
+    """The sizes for this data. All presets but `paper` add one recipe for short runs, the same on all data."""
+    c = sizes(name, data)
+    if name == "paper":
+        return c
+
+    # Ours: the aids at the end of Config, another optimiser, and other weights for the losses.
+    c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
+    c = replace(c, dice=0.25, ramp=0.15, head_start=True)
+    c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
+    if name == "gpu":  # the ramp needs a few hundred steps, which is a smaller share of a long run
+        c = replace(c, ramp=0.04)
+    # redraw_weight multiplies both halves of Eq. 8. Since 12 x 0.083 = 1, the tokens get the paper's pull.
+    return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
+
+
+def sizes(name: str, data: str) -> Config:
+    """`paper` is Appendix D, with 500 epochs as steps. `quick` is sized for minutes on a CPU, `gpu` for an hour."""
+    paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
+    if data in ("coco", "voc"):  # photos do not move
+        paper = replace(paper, frames=1, motion="none")
+    if data in ("toy", "npy"):  # data.py finds these motion masks by itself
+        paper = replace(paper, motion="plane")
+    if name == "paper":
+        # On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
+        driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
+        if data == "tri_pd":
+            return replace(driving, height=480, width=968, steps=58_000)
+        if data == "kitti":
+            return replace(driving, height=368, width=1248, steps=19_000)
+        return paper
+
+    c = replace(paper, slots=8, channels=16, blocks=1, memory=32, dim=48, token_dim=8, height=64, width=64)
+    c = replace(c, frames=min(c.frames, 2), flip=True, steps=2000, batch_size=8, lr=2e-3, warmup=40, schedule="linear")
+    if data.startswith(("movi", "scenes")):
+        # These scenes have many small objects, so they need the full frame size.
+        # Ours. Few of the objects move. The camera does, and its parallax gives outlines of the others.
+        c = replace(c, slots=paper.slots, height=128, width=128, memory=16, steps=1400, motion="parallax")
+    elif data in ("folder", "davis"):
+        c = replace(c, slots=6, height=96, width=160, frames=3, batch_size=3, steps=1000, motion="salient")
+    elif data == "tri_pd":
+        c = replace(c, slots=16, height=96, width=192, batch_size=4, motion="files")
+    elif data == "kitti":
+        c = replace(c, slots=16, height=64, width=216, batch_size=4)
+    if name == "quick":
+        return c
+
+    c = replace(c, channels=32, blocks=2, memory=64, dim=64, token_dim=32, steps=24_000, lr=1e-3, warmup=500)
+    if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
+        return replace(c, height=2 * c.height, width=2 * c.width, frames=5, batch_size=4)
+    frames = 3 if data == "scenes_wild" else paper.frames  # longer clips teach tracking; those of scenes_wild have 3
+    return replace(c, frames=frames, batch_size=72 // frames)
+
+
+# ---- Smaller departures from the paper ----------------------------------------------------------
+# This file follows the authors' code, and not the paper, in these points:
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
 #   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice, or `first_reads` times.
 #   - The norms of Eq. 7-9 are mean squares, and the cross-entropy of Eq. 2 is a mean over positions.
-#     Eq. 9 is thus a mean over M x M numbers, and far weaker than the paper's norm of them would be.
-#   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks a side.
-# It follows the paper, against that code, in these:
+#     So Eq. 9 is a mean over M x M numbers, which is far weaker than the paper's norm.
+#   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks on each side.
+# It follows the paper, and not that code, in these points:
 #   - The ResNet's widths, the one-layer ConvGRU and perceiver, and the learned first slots.
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
 #     code averages masks and sums clips, so that its loss grows with the batch.
-# It departs from both in these:
+# It differs from both in these points:
 #   - By default the motion masks come from geometry, not from a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
 #   - The slots attend to each other before every read, in a stock pre-norm layer; the code does
@@ -754,7 +789,7 @@ Model = MoTok  # the name by which train.py builds a file's model
 #   - Convolutions start as PyTorch has them; the code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
 #   - Eq. 2 is weaker than the code's: on TRI-PD that is 8/C (true masks) or 40/C (estimated) times ours.
-#   - A frame teaches the motion masks with ids up to 32, or up to 8 more than there are slots.
+#   - Motion segments with high ids are ignored. The limit is 32, or the number of slots plus 8 if that is more.
 
 if __name__ == "__main__":
     model = MoTok(preset("quick", "toy"))
