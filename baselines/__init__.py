@@ -1,1 +1,1 @@
-"""The methods that MoTok and DINOSAUR are compared with, one file each. docs/results.md has their table."""
+"""The methods that MoTok and DINOSAUR are compared with, one in each file. Their scores are in docs/results.md."""

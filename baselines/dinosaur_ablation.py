@@ -1,23 +1,26 @@
 """Why DINOSAUR reconstructs features, and why its encoder is frozen (Seitzer et al., ICLR 2023, Table 5).
 
-Two flags undo those two choices. Of the six models that they make, the paper finds that one works:
+Two flags change these two choices. --target sets what the slots reconstruct. --vit keeps the ViT encoder frozen,
+fine-tunes it, or trains a new one. This gives six models, and the paper finds that only one of them works:
 
-                     --target pixels     --target features
-    --vit frozen     stripes             works: this is DINOSAUR
-    --vit tuned      stripes             collapses
-    --vit new        diverges            diverges
+                     --target pixels      --target features
+    --vit frozen     masks are stripes    works: this is DINOSAUR
+    --vit tuned      masks are stripes    features collapse
+    --vit new        training diverges    training diverges
 
-To watch the collapse, run this, and open curves.png in its folder:
+"Collapse" means that the encoder gives nearly the same feature to every patch. To watch it happen, run this
+command, and open curves.png in the run's folder:
 
     python train.py --model dinosaur_ablation --data shapes --vit tuned --batch_size 2 --steps 150
 
-The loss falls far below the frozen encoder's, which looks like success. But so does `flat`, the loss
-of giving every patch its photo's mean. The encoder has made its features alike, and left nothing to explain.
+The loss falls far below the loss with a frozen encoder. This looks like success, but look at `loss_flat` too.
+That is the loss of simply predicting the photo's mean feature for every patch, and it also falls. So the encoder
+has made all its features alike, and the slots have nothing left to explain.
 
 Shapes: B photos, h x w = N patches, features of dimension E, K slots of dimension D.
 
-It departs from the paper as dinosaur.py does. `quick` also has a small pixel decoder.
-A ViT that learns costs a hundred times what cached features do, so on a CPU give it few steps and a small batch.
+This file differs from the paper in the same ways as dinosaur.py. The `quick` preset also has a small pixel decoder.
+Training the ViT costs a hundred times as much as using cached features. On a CPU, use few steps and a small batch.
 """
 
 import copy
@@ -37,15 +40,15 @@ class Config(dinosaur_plus.Config):
     """DINOSAUR's settings, and these."""
 
     target: Literal["features", "pixels"] = "features"  # what the slots must reconstruct
-    vit: Literal["frozen", "tuned", "new"] = "frozen"  # the encoder stays fixed, learns on, or learns from nothing
-    tuning: float = 0.1  # with --vit tuned: its learning rate, as a share of --lr
-    doublings: int = 4  # with --target pixels: the picture has 8 pixels a side, doubled so many times
+    vit: Literal["frozen", "tuned", "new"] = "frozen"  # keep the ViT fixed, fine-tune it, or train it from scratch
+    tuning: float = 0.1  # with --vit tuned: the ViT's learning rate is --lr times this factor
+    doublings: int = 4  # with --target pixels: the decoder starts at 8x8 pixels, and doubles that size N times
     channels: int = 64  # with --target pixels: width of the decoder
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.decoder != "mlp" or self.top_k or self.crop:
-            raise ValueError("--decoder transformer, --top_k and --crop are not in Table 5; use --model dinosaur_plus")
+            raise ValueError("--decoder transformer, --top_k and --crop do not work here; use --model dinosaur_plus")
 
 
 def preset(name: str, data: str) -> Config:

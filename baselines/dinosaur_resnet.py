@@ -1,28 +1,30 @@
-"""DINOSAUR without a vision transformer in front of the slots (Seitzer et al., ICLR 2023, Section 4.4).
+"""DINOSAUR with a ResNet as the encoder, in place of the ViT (Seitzer et al., ICLR 2023, Section 4.4).
 
-The idea: DINOSAUR takes two things from its ViT, what the slots read and what they must reconstruct.
-Which of them finds the objects? Two experiments of the paper take them apart.
+The idea: DINOSAUR uses its vision transformer (ViT) twice. The ViT's features are the input of slot attention,
+and they are also the target that the slots must reconstruct. Does the model find objects because of the input,
+or because of the target? The paper answers this with two experiments.
 
     photo -> frozen ResNet-50 -> features -> slots -> decoder -> the same features        Table 6
 
     photo -> a new ResNet-34 -> slots -> decoder -> y
       +----> frozen ViT -> features -- Eq. 1 -------+                                     --scratch
 
-In the first, both come from a network that was taught with labels. Its slots split photos mostly by
-place. In the second, the slots read a network that starts out knowing nothing, and only the target
-is the ViT's. After 300,000 steps that matches DINOSAUR with the same decoder: the target is what counts.
+In the first experiment, both the input and the target come from a ResNet-50 that was trained with labels.
+The slots then split photos mostly by position. In the second, the input comes from a ResNet-34 that starts with
+random weights, and only the target comes from the ViT. After 300,000 steps, this model is as good as DINOSAUR
+with the same decoder. So the target is what matters.
 
     python train.py --model dinosaur_resnet --data coco
     python train.py --model dinosaur_resnet --data coco --scratch
 
 Shapes: B photos of H x W pixels, K slots of dimension D, a target of h x w = N features of dimension E.
 
-Both use the MLP decoder. They depart from the paper as dinosaur.py does, and in these:
-  - The paper ran them on COCO alone. On other data, `paper` changes only the number of slots.
-  - The position code has two coordinates, not four: the other two are their negatives.
-  - `quick` and `gpu` use Muon and slot attention's masks, and the options that Config marks as
-    not in the paper. Their ResNet-34 is narrower and shallower. Without the additions below, a short
-    run of it gives loose masks, which take in the shadows and the ground nearby.
+Both experiments use the MLP decoder. This file differs from the paper as dinosaur.py does, and also in these ways:
+  - The paper ran both experiments only on COCO. On other data, the `paper` preset changes only the number of slots.
+  - The position encoding has two coordinates, not four. The paper's other two are the negatives of these.
+  - The `quick` and `gpu` presets use the Muon optimiser, and take the masks from slot attention. Their ResNet-34 is
+    narrower and has fewer layers. They also use the options that Config marks as not in the paper. Without the
+    additions below, a short --scratch run gives loose masks, which include shadows and nearby background.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -50,18 +52,18 @@ class Config(dinosaur.Config):
     """DINOSAUR's settings, and these. The defaults are the paper's for COCO (Appendix C.1)."""
 
     encoder: str = RESNET50  # the frozen network: a timm ResNet-50 or, with --scratch, a ViT such as dino_vitb16
-    scratch: bool = False  # the slots read a ResNet-34 that learns with them; --encoder is only their target
-    channels: int = 64  # with --scratch: width of its first stage; a multiple of 8
+    scratch: bool = False  # the slots read a ResNet-34 trained from scratch; --encoder only gives the target
+    channels: int = 64  # with --scratch: width of the ResNet's first stage; a multiple of 8
     blocks: int = 6  # with --scratch: the most blocks in a stage; ResNet-34 has 3, 4, 6 and 3
-    stride: Literal[1, 2, 4] = 1  # with --scratch: of its first convolution; higher is faster and coarser
-    decoder: Literal["mlp"] = "mlp"  # the paper has no other in these experiments
+    stride: Literal[1, 2, 4] = 1  # with --scratch: stride of the first convolution; higher is faster but coarser
+    decoder: Literal["mlp"] = "mlp"  # the paper uses only the MLP decoder in these experiments
     # Options that the paper lacks:
-    input_mlp: bool = True  # off, one linear layer stands before the slots, at a fraction of the cost
+    input_mlp: bool = True  # pass features through an MLP before the slots; if off, one cheaper linear layer
     head_start: bool = False  # slot attention starts out as k-means
     waves: bool = False  # with --scratch: slots read centred features, and a fixed code of colour and place
-    spotlight: bool = False  # with --scratch: a slot draws mostly around where it attended; see `spotlights`
-    stages: Literal[1, 2, 3, 4] = 4  # with --scratch: it keeps so many of them; each after the first halves the grid
-    teacher: str = "dino_vitb16"  # with --scratch: the ViT that stands in if --encoder names none
+    spotlight: bool = False  # with --scratch: a slot reconstructs mostly near where it attended; see `spotlights`
+    stages: Literal[1, 2, 3, 4] = 4  # with --scratch: ResNet stages; each after the first halves the grid
+    teacher: str = "dino_vitb16"  # with --scratch: the ViT that gives the target, unless you set --encoder
 
     def __post_init__(self) -> None:
         super().__post_init__()

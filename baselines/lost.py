@@ -1,9 +1,10 @@
-"""LOST (Simeoni et al., BMVC 2021, arXiv 2109.14279): one object in a photo, with no training and no slots.
+"""LOST (Simeoni et al., BMVC 2021, arXiv 2109.14279): find one object in a photo, with no training and no slots.
 
-An object is smaller than its background. So of all patches, the one that is like the fewest others is
-probably on an object. LOST starts there, and grows a region of the patches that are like it.
+An object is usually smaller than the background. So the patch that is similar to the fewest other patches
+probably lies on an object. LOST starts from this patch, called the seed, and grows a region of similar patches.
+It compares patches by their keys in the last attention layer of a pretrained ViT.
 
-It is a rival in DINOSAUR's Table 3, and shows what the features give by themselves:
+LOST is a baseline in Table 3 of the DINOSAUR paper. It shows how much the ViT's features can do without slots:
 
     python evaluate.py checkpoints/dinosaur.pt --data coco --task localization --rivals
 

@@ -1,13 +1,16 @@
 """SAVi (Kipf et al., ICLR 2022, arXiv 2111.12594) and SAVi++ (Elsayed et al., NeurIPS 2022, arXiv 2206.07764).
 
-The idea: let the slots paint motion, not colour. A patterned ball is hard to paint and its flow is
-easy, for all of it moves alike. So the cheapest way to paint a frame's flow is one slot for each
-thing that moves. But a thing at rest has the flow of the ground around it, and nothing then sets
-it apart. SAVi++ adds depth to the target for that reason.
+The idea: let the slots reconstruct optical flow (the motion of each pixel), not colour. The colours of a patterned
+ball are hard to reconstruct. Its flow is easy, because all its pixels move in the same way. So the easiest way to
+reconstruct a frame's flow is to use one slot for each moving object. But an object at rest has the same flow as
+the background around it, so flow cannot separate the two. For this reason, SAVi++ adds depth to the target.
 
-    frame t -> ResNet -> ConvGRU -> corrector -> slots -> each paints flow and alpha -> blend -> flow
+    frame t -> ResNet -> ConvGRU -> corrector -> slots -> each decodes flow and alpha -> blend -> flow
                                       ^            |
                                       +- predictor-+        on to frame t + 1
+
+The corrector is slot attention: it updates the slots from the current frame. The predictor guesses the slots of
+the next frame. Alpha is a slot's mask logit: at each pixel, it sets the slot's weight in the blend.
 
     python train.py --model savi                        SAVi
     python train.py --model savi --space flow_depth     SAVi++
@@ -15,22 +18,25 @@ it apart. SAVi++ adds depth to the target for that reason.
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (a quarter of each side), K slots of
 dimension D, C channels in the target.
 
-This is the model as the MoTok paper runs it (its Appendix D.2), with MoTok's encoder and schedule.
-That departs from the two original papers in these:
-  - The first slots are learned. The originals make them from each object's true box in the first frame,
-    as --boxes does. With boxes and their own recipes they score 53.4 and 84.1 on MOVi-E, not 28.1 and 31.7.
-  - SAVi++ is only a target. Its ResNet-34, Transformer encoder and random crops are left out.
-This file departs further in these:
-  - The encoder and the slots depart from MoTok's paper as motok.py's do. For KITTI, MoTok's
-    authors start from a run on TRI-PD, which here takes --init_from.
-  - The originals paint flow as a colour wheel. Here it is two numbers, cut off at the wheel's rim.
-  - The position code has two coordinates, not four: the other two are their negatives.
-  - With --boxes the first frame is scored like any other; the originals leave it out.
-  - `quick` and `gpu` use Muon, mirror clips, paint with a smaller decoder, and have the additions below.
+This is the version that the MoTok paper compares with (its Appendix D.2). It has MoTok's encoder and schedule.
+That version differs from the two original papers in these ways:
+  - The first slots are learned. The originals compute them from each object's true box in the first frame, as
+    --boxes does here. With boxes and their own training settings, SAVi and SAVi++ have an FG-ARI of 53.4 and 84.1
+    on MOVi-E. In MoTok's version they score 28.1 and 31.7.
+  - SAVi++ changes only the target. Its ResNet-34, Transformer encoder and random crops are left out.
+This file also differs in these ways:
+  - The encoder and the slots differ from the MoTok paper in the same ways as in motok.py. For KITTI, MoTok's
+    authors start from a model trained on TRI-PD. To do that here, use --init_from.
+  - The originals encode flow as a colour on a colour wheel. Here flow is two numbers, and its length is limited
+    to the wheel's radius.
+  - The position encoding has two coordinates, not four. The other two are the negatives of these.
+  - With --boxes, the first frame is scored like any other. The originals do not score it.
+  - The `quick` and `gpu` presets use the Muon optimiser, mirrored clips, a smaller decoder, and the additions below.
 
-Plain SAVi finds nothing in minutes. Its encoder must learn to measure flow, and its decoder to draw a
-shape where a slot says. Until both have, the slots have nothing to compete for, and they grow alike.
-So --measure does the first for it, and --guide the second. What is left to learn is the grouping.
+Plain SAVi finds no objects in a few minutes of training. First its encoder must learn to measure flow, and its
+decoder must learn to draw a shape at the position that a slot gives. Until then, the slots have nothing to compete
+for, and they become alike. So --measure computes each slot's flow, and --guide tells the decoder where to draw.
+The model then has to learn only how to group pixels into objects.
 """
 
 import math
@@ -52,7 +58,7 @@ class Config:
     """The defaults are MoTok's Appendix D for MOVi-E. Each comment is also its flag's help."""
 
     slots: int = 24  # the most objects in a scene, plus one for the background
-    space: Literal["flow", "flow_depth", "rgb"] = "flow"  # what the slots paint: SAVi, SAVi++, or pixels
+    space: Literal["flow", "flow_depth", "rgb"] = "flow"  # the target: flow is SAVi, flow_depth is SAVi++
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
     memory: int = 128  # channels of the ConvGRU
@@ -60,36 +66,38 @@ class Config:
     iterations: int = 1  # rounds of competition among the slots in each frame
     hidden: int = 64  # width of the decoder
     layers: int = 6  # transposed convolutions of the decoder
-    kernel: Literal[1, 3, 5] = 5  # kernel of the decoder's layers; the last has 3
-    cell: Literal[2, 4, 8, 16] = 16  # the decoder starts from a grid with one cell for so many pixels a side
+    kernel: Literal[1, 3, 5] = 5  # kernel size of the decoder's layers; the last layer always has 3
+    cell: Literal[2, 4, 8, 16] = 16  # side, in pixels, of one cell of the grid that the decoder starts from
     strided: int = 4  # decoder layers that double its grid; a grid smaller than the frame gives coarser masks
     height: int = 128  # frames are resized to this many rows
     width: int = 128  # and this many columns; both are multiples of 16
-    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
+    frames: int = 6  # frames in a training clip; more frames teach tracking, but each adds to the cost
     flip: bool = False  # mirror half of the training samples; helps on small data sets
     steps: int = 76_000  # updates of the weights; more is better
     batch_size: int = 64  # samples in a step, over all processes
     optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
     lr: float = 5e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 3000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
+    warmup: int = 3000  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the learning rate falls
+    half_life: int = 50_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
-    head_start: bool = False  # slot attention starts out as k-means, and the predictor at rest
-    centre: bool = False  # slots read each frame's features less their mean; see `centred`
-    measure: bool = False  # each slot is told how what it holds has moved; see `with_flow`
-    guide: bool = False  # a slot paints where it attended, and answers for its own error there
-    forget: bool = False  # clear the ConvGRU's memory after each frame, so that slots group by looks alone
+    head_start: bool = False  # slot attention starts out as k-means, and the predictor as "nothing changes"
+    centre: bool = False  # subtract each frame's mean feature before the slots read the features; see `centred`
+    measure: bool = False  # give each slot the measured motion of the region that it attends to; see `with_flow`
+    guide: bool = False  # each slot reconstructs the region that it attends to, and gets its own loss there
+    forget: bool = False  # clear the ConvGRU's memory after each frame, so slots group by appearance alone
     # SAVi's own paper, but not MoTok's comparison:
     boxes: bool = False  # USES LABELS, to train and to score: slots start from the first frame's true boxes
     masks: ClassVar[str] = "decoder"  # whose masks are scored
 
     def __post_init__(self) -> None:
         if self.height % 16 or self.width % 16 or self.dim % 8 or self.channels % 8:
-            raise ValueError("--height and --width must be multiples of 16, and --dim and --channels of 8")
+            raise ValueError(
+                "--height and --width must be multiples of 16; --dim and --channels must be multiples of 8"
+            )
         if 2**self.strided > self.cell or self.strided >= self.layers:
-            raise ValueError("--strided must be fewer than --layers, and must not enlarge a --cell past a pixel")
+            raise ValueError("--strided must be less than --layers, and 2 to the power of --strided at most --cell")
         if self.strided and self.kernel == 1:
             raise ValueError("--strided needs --kernel 3 or 5, or it would leave gaps")
 
@@ -167,7 +175,7 @@ class Tracker(nn.Module):
         if not self.config.boxes:
             return self.first_slots.expand(len(batch["video"]), -1, -1)
         if "truth" not in batch:
-            raise ValueError("--boxes trained this model, so it runs only on clips whose first frame has true masks")
+            raise ValueError("--boxes was used to train this model, so each clip needs true masks for its first frame")
         return self.from_box(true_boxes(batch["truth"][:, 0], self.config.slots)).float()
 
     def track(self, batch: dict[str, Tensor], state: Any) -> tuple[Tensor, Tensor, Any]:

@@ -1,11 +1,12 @@
 """SLATE: Illiterate DALL-E Learns to Compose (Singh et al., ICLR 2022, arXiv 2110.11405).
 
-The idea: treat an image as a text, and the slots as its prompt. A small autoencoder rewrites the
-image as a row of tokens. A Transformer must then predict each token from those before it, with the
-slots as its only view of the rest. Slot Attention's decoder is weak on purpose, and paints each slot
-alone; this one is strong and mixes them freely, so it can cope with texture. But the tokens are
-learned from pixels, and say no more of what belongs together than pixels do. DINOSAUR keeps this
-decoder and changes the target.
+The idea: treat an image as a text, and the slots as the prompt for that text. A small discrete autoencoder (dVAE)
+turns the image into a sequence of tokens. A Transformer must then predict each token from the earlier tokens.
+It can learn about the rest of the image only through the slots.
+
+Slot Attention's decoder is weak on purpose: it decodes each slot separately. SLATE's decoder is strong and combines
+the slots freely, so it can handle texture. But the tokens are learned from pixels. Like pixels, they do not say
+which parts belong to the same object. DINOSAUR keeps this decoder and changes the target.
 
     image -> dVAE encoder -> tokens -> dVAE decoder -> image                    L_dVAE
                                |
@@ -14,19 +15,20 @@ decoder and changes the target.
                                +-- shifted by one --> Transformer -> next token   L_ST
 
 Shapes: B images of H x W pixels, h x w = N tokens from a vocabulary of M, K slots of dimension D.
-A batch has a time axis T like any other; its frames are taken as separate images.
+A batch has a time axis T, as for every model here. SLATE treats the frames as separate images.
 
-`paper` is the baseline of the DINOSAUR paper, its Table 16. Departures from the authors' code:
-  - Both losses are means, not sums. They share no weights, so their balance matters only to the clipping.
-  - One rate serves all weights, so the dVAE too is warmed up and decays. The gradient is clipped
+The `paper` preset is the baseline in the DINOSAUR paper (its Table 16). This file differs from the code of
+SLATE's authors in these ways:
+  - Both losses are means, not sums. They train separate weights, so their balance matters only for gradient clipping.
+  - All weights share one learning rate, so the dVAE also gets the warmup and the decay. The gradient is clipped
     by its length, not by its largest entry.
-  - One draw of the noise gives both the blend that the dVAE decodes and the token to predict; the
-    code draws twice. In evaluation there is no noise, and every image starts from the same slots.
-  - The Transformer is PyTorch's own, with its initialisation. The code also normalises the first
-    block's residual path. The position code starts as random waves, not as white noise.
-  - Pixels run from -1 to 1, not from 0. A clip's frames are taken evenly spread, not at random.
-  - `quick` and `gpu` use Muon, mirror images, and have the additions below. Without those, a short run
-    cuts each image into tiles.
+  - One sample of Gumbel noise gives both the soft tokens that the dVAE decodes and the tokens to predict. The
+    authors sample twice. In evaluation there is no noise, and every image starts from the same slots.
+  - The Transformer is PyTorch's own, with PyTorch's initialisation. The authors also normalise the residual path
+    of the first block. The position encoding starts as random waves, not as white noise.
+  - Pixel values go from -1 to 1, not from 0 to 1. Frames are taken from a clip at even intervals, not at random.
+  - The `quick` and `gpu` presets use the Muon optimiser, mirrored images, and the additions below. Without the
+    additions, a short run only cuts each image into tiles.
 """
 
 import math
@@ -54,13 +56,13 @@ class Config:
     dim: int = 192  # the slot dimension, and the width of the Transformer
     iterations: int = 7  # rounds of competition among the slots
     layers: int = 8  # blocks of the Transformer
-    heads: int = 4  # its attention heads
-    dropout: float = 0.1  # share of its activations that training zeroes
+    heads: int = 4  # attention heads of the Transformer
+    dropout: float = 0.1  # share of activations that are set to zero in training
     tokens: int = 4096  # size of the dVAE's vocabulary
     patch: Literal[2, 4, 8] = 4  # pixels on a side of one token; 8 makes the decoder over four times cheaper
     vae_width: int = 64  # channels of the dVAE
-    vae_depth: int = 2  # more 1x1 layers in the dVAE: twice so many to encode, so many at each size to decode
-    cooling: int = 30_000  # steps over which the Gumbel-softmax cools from 1 to 0.1
+    vae_depth: int = 2  # extra 1x1 layers in the dVAE: 2N in the encoder, and N at each size in the decoder
+    cooling: int = 30_000  # steps over which the Gumbel-softmax temperature falls from 1 to 0.1
     height: int = 128  # images are resized and cropped to this many rows
     width: int = 128  # and this many columns; both are multiples of --patch
     frames: int = 9  # on video data, how many frames of each clip become images
@@ -69,21 +71,23 @@ class Config:
     batch_size: int = 64  # samples in a step, over all processes
     optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
     lr: float = 3e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 30_000  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the rate then falls
-    half_life: int = 250_000  # steps in which the exponential schedule halves the rate
+    warmup: int = 30_000  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"  # how the learning rate falls
+    half_life: int = 250_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means
-    centre: bool = False  # slots read each image's features less their mean; see `centred` in savi.py
+    centre: bool = (
+        False  # subtract each image's mean feature before the slots read the features; see `centred` in savi.py
+    )
     colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour` in motok_plus.py
-    palette: bool = False  # tokens start out as colours, and are predicted without their noise; see `palette_encoder`
-    hide: float = 0.0  # share of the earlier tokens that training hides from the decoder, so that it must ask the slots
+    palette: bool = False  # tokens start out as colours, and the target tokens get no noise; see `palette_encoder`
+    hide: float = 0.0  # share of the earlier tokens hidden from the decoder in training, so it must use the slots
     masks: ClassVar[str] = "attention"  # whose masks are scored
 
     def __post_init__(self) -> None:
         if self.height % self.patch or self.width % self.patch or self.dim % self.heads:
-            raise ValueError("--height and --width must be multiples of --patch, and --dim of --heads")
+            raise ValueError("--height and --width must be multiples of --patch; --dim must be a multiple of --heads")
         if self.dropout >= 1 or self.hide > 1 or self.vae_width < 1:
             raise ValueError("--dropout must be below 1, --hide at most 1, and --vae_width above 0")
 

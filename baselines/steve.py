@@ -1,30 +1,33 @@
 """STEVE: Simple Unsupervised Object-Centric Learning for Complex and Naturalistic Videos (Singh et al.,
 NeurIPS 2022, arXiv 2205.14065).
 
-The idea: SAVi's tracking with SLATE's decoder. The slots of each frame are the prompt of a language
-model, which must predict the frame's tokens one after another. So strong a decoder can learn from
-plain video, with no flow or depth. It pays in time and memory, as every token attends to all before it.
+The idea: combine SAVi's tracking (savi.py) with SLATE's decoder (slate.py). A discrete autoencoder (dVAE) turns each
+frame into tokens. A Transformer predicts these tokens one after another, like a language model, with the frame's
+slots as its prompt. This decoder is strong enough to learn from plain video, with no flow or depth. But it needs
+much time and memory, because every token attends to all earlier tokens.
 
     frame t -> ResNet -> ConvGRU -> slot attention -> slots -> predictor -> on to frame t + 1
        |                                                |
        +-> dVAE encoder -> tokens -- shifted by one --> Transformer -> next token     L_CE
                              +-> dVAE decoder -> frame                                L_dVAE
 
-    --motion flow          STEVE-m: MoTok's motion loss on the slots' attention (its Table 3, on TRI-PD)
-    --decoder perceiver    STEVE-p: tokens read the slots, but not each other (MoTok's Table E)
+    --motion flow          STEVE-m: adds MoTok's motion loss on the slots' attention (MoTok's Table 3, on TRI-PD)
+    --decoder perceiver    STEVE-p: tokens attend to the slots, but not to each other (MoTok's Table E)
 
 Shapes: B clips, T frames, H x W pixels, N positions (a quarter of each side), L tokens from a
 vocabulary of M, K slots of dimension D, C motion segments.
 
-This is the model as the MoTok paper runs it (its Appendix D.2): MoTok's encoder, slots and schedule,
-with SLATE's dVAE and Transformer. It departs from those as motok.py and slate.py do, chiefly in these:
-  - The losses are means, not sums, which gives the motion loss more weight. One rate serves all weights.
-  - One draw of the noise gives both the blend that the dVAE decodes and the token to predict.
-  - The Transformer is PyTorch's own, and the position code starts as random waves.
-  - `quick` and `gpu` use Muon, mirror clips, weigh motion more, and have the additions of savi.py and slate.py.
-    Without those, a short run cuts each frame into tiles.
+This is the version that the MoTok paper compares with (its Appendix D.2). It has MoTok's encoder, slots and
+schedule, and SLATE's dVAE and Transformer. These parts differ from their papers in the same ways as in motok.py
+and slate.py. The main differences are:
+  - The losses are means, not sums, so the motion loss counts for more. All weights share one learning rate.
+  - One sample of Gumbel noise gives both the soft tokens that the dVAE decodes and the tokens to predict.
+  - The Transformer is PyTorch's own, and the position encoding starts as random waves.
+  - The `quick` and `gpu` presets use the Muon optimiser, mirrored clips, a higher weight for the motion loss, and
+    additions from savi.py and slate.py. Without the additions, a short run only cuts each frame into tiles.
 
-`paper` needs --grad_accum on one GPU: on MOVi-E, a batch's logits alone take 6 GB, several times over.
+On one GPU, the `paper` preset needs --grad_accum. On MOVi-E, the logits of one batch take 6 GB, and training
+needs several tensors of that size.
 """
 
 from dataclasses import dataclass, replace
@@ -47,7 +50,7 @@ class Config(slate.Config):
 
     decoder: Literal["transformer", "perceiver"] = "transformer"  # perceiver makes STEVE-p
     motion: Literal["none", "plane", "flow", "parallax", "salient", "files", "gt", "all"] = "none"  # for STEVE-m
-    motion_weight: float = 1.0  # of STEVE-m's motion loss; lower it if the motion masks are poor
+    motion_weight: float = 1.0  # weight of STEVE-m's motion loss; lower it if the motion masks are poor
     channels: int = 64  # width of the ResNet's first two stages; the last two have twice that
     blocks: int = 2  # residual blocks in each of the four stages; 2 makes a ResNet-18
     memory: int = 128  # channels of the ConvGRU
@@ -56,7 +59,7 @@ class Config(slate.Config):
     slots: int = 24
     dim: int = 64  # the slot dimension; a multiple of 8
     iterations: int = 1  # rounds of competition among the slots in each frame
-    frames: int = 6  # frames in a training clip; more teaches tracking, and costs in proportion
+    frames: int = 6  # frames in a training clip; more frames teach tracking, but each adds to the cost
     steps: int = 76_000
     lr: float = 5e-4
     warmup: int = 3000
@@ -66,7 +69,9 @@ class Config(slate.Config):
 
     def __post_init__(self) -> None:
         if self.height % 8 or self.width % 8 or self.dim % 8 or self.channels % 8 or self.hidden % self.heads:
-            raise ValueError("--height, --width, --dim and --channels must be multiples of 8, and --hidden of --heads")
+            raise ValueError(
+                "--height, --width, --dim and --channels must be multiples of 8; --hidden must be a multiple of --heads"
+            )
         if self.dropout >= 1 or self.hide > 1 or self.vae_width < 1:
             raise ValueError("--dropout must be below 1, --hide at most 1, and --vae_width above 0")
 

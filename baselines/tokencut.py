@@ -1,7 +1,8 @@
-"""TokenCut (Wang et al., CVPR 2022, arXiv 2202.11539): one object in a photo, by a normalised cut.
+"""TokenCut (Wang et al., CVPR 2022, arXiv 2202.11539): find one object in a photo, with a normalised cut.
 
-The patches are a graph, with an edge between any two that are alike. The cut that breaks the fewest edges, for
-the size of its two sides, parts an object from its background. It reads the same keys as lost.py.
+Treat the patches as the nodes of a graph, with an edge between any two similar patches. A cut splits the graph
+into two sides. The normalised cut is the one that breaks the fewest edges, relative to the size of the two sides.
+This cut separates an object from the background. Patches are compared by the same ViT keys as in lost.py.
 """
 
 import numpy as np

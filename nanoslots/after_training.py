@@ -20,10 +20,10 @@ from nanoslots.interface import Output
 class Steps:
     """By default all are off."""
 
-    refine: int = 0  # any model: fit the masks to the picture's edges, at a short side of so many pixels; 0 is off
+    refine: int = 0  # any model: fit masks to edges in the picture, resized to a short side of N pixels; 0 is off
     zoom: float = 1.0  # DINOSAUR: enlarge photos by this much, for finer masks
     extra_iterations: int = 0  # DINOSAUR: let the slots compete for this many more rounds
-    smooth: int = 0  # DINOSAUR: spread the masks over similar patches this many times
+    smooth: int = 0  # DINOSAUR: average each patch's mask with those of similar, nearby patches this many times
     vit_every: int = 1  # common_fate: the ViT sees every nth frame; the masks between are blended
     regroup: bool = False  # common_fate: slots come and go, and tracks.py gives their objects lasting ids
 
@@ -39,7 +39,7 @@ CHANGES = {  # the settings that a trained model may be given anew
 def add_flags(parser: Any) -> None:
     """Give a train.Parser the flags that change a trained model."""
     for config, names in CHANGES.items():
-        title = f"changes to the trained model, for each model that has them, as {config.__module__.split('.')[-1]}.py"
+        title = f"changes to the trained model (from {config.__module__.split('.')[-1]}.py; not for every model)"
         parser.add_settings(title, config(), names, defaults=False)
 
 

@@ -127,5 +127,5 @@ def reserve(folder: Path, size: float, what: str) -> None:
     """Say what is about to be written, and refuse if it cannot fit."""
     plan = f"{what}: about {size / 1e9:.2f} GB into {folder}, where {free_space(folder) / 1e9:.1f} GB are free"
     if size > free_space(folder):
-        raise OSError(f"not enough disk for {plan}")
+        raise OSError(f"not enough disk space for {plan}; free some space, or use another disk")
     print(plan)

@@ -1,6 +1,8 @@
-"""What checkpoint.pt holds, and the model that it stands for.
+"""Save and load checkpoint.pt, and build the trained model from it.
 
-python -m nanoslots.checkpoint RUN small.pt    # a copy to share: half precision, no optimiser, no paths
+This command writes a small copy to share, in half precision and without the optimiser's state or local paths:
+
+    python -m nanoslots.checkpoint RUN small.pt
 """
 
 import io
@@ -58,7 +60,10 @@ def encoder_checksum(model: Model) -> int:
 
 def check_encoder(model: Model, saved: Saved) -> None:
     if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
-        raise InputError(f"--encoder has other weights than {saved['settings']['encoder']} had when this model trained")
+        raise InputError(
+            f"this model was trained with {saved['settings']['encoder']}, but --encoder now has other weights; "
+            "give the original weights"
+        )
 
 
 def save(path: Path, content: Saved, overwrite: bool = True) -> None:
@@ -117,8 +122,10 @@ def restore(model: Model, content: Saved, partial: bool = False) -> None:
         if name not in own or name not in saved or own[name].shape != fitted[name].shape:
             if not partial:
                 name_of_model = content["settings"]["model"]
-                cures = f"use its --model {name_of_model}, --preset and widths, or with --init_from add --partial"
-                raise InputError(f"the checkpoint does not fit this model, at {name}; {cures}")
+                cures = (
+                    f"use the same --model {name_of_model}, --preset and layer widths, or --init_from with --partial"
+                )
+                raise InputError(f"the checkpoint does not fit this model at the weight {name}; {cures}")
             why = "of another shape" if name in saved else "new"
             if name not in own:
                 why = "not in this model"
@@ -126,7 +133,7 @@ def restore(model: Model, content: Saved, partial: bool = False) -> None:
             fitted.pop(name, None)
     if partial:
         if not fitted:
-            raise InputError("--partial has nothing to take: no weight of the checkpoint fits this model")
+            raise InputError("--partial found no weight in the checkpoint that fits this model; check --model")
         print("\n".join([f"took {len(fitted)} of this model's {len(own)} tensors; the rest start at random", *others]))
     network.load_state_dict(fitted, strict=False)
 
@@ -152,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("run", help="a run's folder or checkpoint")
     parser.add_argument("out", type=cli.path, help="the file to write")
-    parser.add_argument("--about", help="a note to keep in it: what it trained on, under which licence")
+    parser.add_argument("--about", help="a note to store in the file, such as the training data and its licence")
     args = parser.parse_args(argv)
     full = load(args.run)
     paths = "out", "data_dir", "val_dir", "cache_dir", "data_url", "init_from", "mask_dir", "photos"

@@ -27,7 +27,10 @@ def one_line(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         return f'{error.name} is missing: in the nanoslots folder, run pip install ".[{EXTRAS[error.name]}]"'
     if isinstance(error, RuntimeError | MemoryError):
-        return "out of memory: lower --refine or --zoom; to train, raise --grad_accum, with --resume if it has saved"
+        return (
+            "out of memory: lower --refine or --zoom; "
+            "in training, raise --grad_accum, and add --resume if the run has a checkpoint"
+        )
     last_line = str(error).strip().rpartition("\n")[2]  # a loader process puts its traceback above the message
     return re.sub(r"^[\w.]+Error: ", "", last_line)
 

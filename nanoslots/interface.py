@@ -23,7 +23,7 @@ Output = dict[str, Any]
 class Recipe:
     """The settings that every Config must have. The defaults are for a module that comes without one."""
 
-    slots: int = 8  # blocks in the pattern that the scores are set beside
+    slots: int = 8  # number of blocks in the block pattern, the baseline that scores are compared with
     height: int = 64  # frames are resized to this many rows
     width: int = 64  # and this many columns
     frames: int = 2  # frames in a training clip
@@ -32,9 +32,9 @@ class Recipe:
     batch_size: int = 8  # samples in a step, over all processes
     optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
     lr: float = 1e-3  # peak learning rate
-    warmup: int = 40  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "linear"  # how the rate then falls
-    half_life: int = 50_000  # steps in which the exponential schedule halves the rate
+    warmup: int = 40  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "linear"  # how the learning rate falls after warmup
+    half_life: int = 50_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
 
 

@@ -31,7 +31,7 @@ def module_of(settings: Settings, table: dict[str, Any] = MODELS) -> Any:
         is_released = name.partition(".")[0] in TOP_LEVEL  # else it is a file that a student has added to a clone
         return import_module(f"nanoslots.{name}" if is_released else name)
     if name not in sys.modules:
-        raise InputError(f"this run's model, {settings['model']}, is in the module {name}; import that first")
+        raise InputError(f"this run's model, {settings['model']}, is in the module {name}; import that module first")
     return sys.modules[name]
 
 
@@ -40,7 +40,7 @@ def check(settings: Settings, module: Any) -> None:
         if settings.get(name, 0) > most:
             raise InputError(f"--{name} can be {most} at most")
     for name in Recipe.__annotations__.keys() - {field.name for field in fields(module.Config)}:
-        raise TypeError(f"{module.__name__}.Config lacks {name}, which the loop needs; see interface.Recipe")
+        raise TypeError(f"{module.__name__}.Config lacks {name}, which training needs; add it as in interface.Recipe")
 
 
 def build(settings: Settings) -> Model:

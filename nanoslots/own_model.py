@@ -24,10 +24,10 @@ class Config(Recipe):
     """The loop's settings. Those of the network are the module's own business."""
 
     motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see docs/data.md
-    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+    refine: int = 0  # after training, fit masks to edges in the frame, resized to a short side of N pixels
     crop: bool = False  # crop photos at random
     frame_gap: int = 1  # the frames of a training clip lie up to this far apart
-    weight_decay: float = 0.0  # with muon: how fast its matrices shrink
+    weight_decay: float = 0.0  # with muon: how fast the weight matrices shrink
     slow_lr: float = 1.0  # with muon: a factor on the learning rate of the module's `slow_parts`
 
 
@@ -51,7 +51,10 @@ def asked_by(module: nn.Module, keywords: Settings) -> Settings:
     for name in sorted(asked.keys() - keywords.keys()):
         is_alone = name == "steps" and not asked.keys() & {"lr", "batch_size"}  # it may count slot iterations
         if is_alone or not fits(name, asked[name]):
-            raise InputError(f"the module's config.{name} may mean something else to fit; give fit its own {name}=")
+            raise InputError(
+                f"the module's config.{name} may not mean the same as the setting in train.fit; "
+                f"give fit its own {name}=..."
+            )
 
     # A bare MoTok() would train for days. If any of its schedule was set, only the paper's two lengths are left out.
     for paper in PAPERS:
@@ -126,9 +129,9 @@ class Adapter(nn.Module):
                 masks = self({name: x.to(device) for name, x in batch.items()})["masks"]
         except KeyError as key:
             cure = "; pass motion='flow', or your own masks" if key.args == ("motion",) else ""
-            raise InputError(f"the model looks for {key}, but {holds}{cure}") from key
+            raise InputError(f"the model looks for {key} and does not find it; {holds}{cure}") from key
         except (AttributeError, TypeError, RuntimeError) as error:
-            error.add_note(f"The model was being tried out, and {holds}.")
+            error.add_note(f"This error came from a test call of the model before any data was read; {holds}.")
             raise
         if masks.min() < 0 or (masks.float().sum(2) - 1).abs().max() > 0.02:
             raise InputError("the model's masks must be (B, T, K, h, w) and sum to 1 over the K slots, as by a softmax")
@@ -165,7 +168,7 @@ class Adapter(nn.Module):
     def checked_draw(self, slots: Tensor, masks: Tensor) -> Tensor:
         picture: Tensor = self.own_module.draw(slots, masks)
         if picture.shape[:-2] != (len(slots), 3):
-            raise InputError(f"the model's draw must return (B, 3, H, W) in 0..1, but gave {tuple(picture.shape)}")
+            raise InputError(f"the model's draw() must return (B, 3, H, W) in 0..1, but gave {tuple(picture.shape)}")
         return picture
 
 
@@ -190,7 +193,7 @@ def as_model(module: Any, source: Any, **sizes: Any) -> Any:
 def as_entry(model: Any, shape: tuple[int, ...] | None, keywords: Settings) -> Any:
     """A module, or a function that makes one, in the place of a model's file."""
     if "slots" in keywords:
-        raise InputError("a module has the slots that it was built with, so give that number to the module")
+        raise InputError("a module keeps the slots that it was built with; set their number in the module, not in fit")
     is_function = callable(model) and not isinstance(model, nn.Module)
     make: Callable[[], Any] = model if is_function else lambda: model
     with torch.random.fork_rng([]):
@@ -223,5 +226,8 @@ def fingerprint(module: nn.Module) -> str:
 
 
 def Model(config: Config) -> None:  # what models.build calls
-    how = 'module.load_state_dict(torch.load(FILE, weights_only=True)["weights"]), or pass it to train.fit as model'
-    raise InputError(f"this run is of a module of your own, which you must build: then call {how}")
+    how = (
+        'module.load_state_dict(torch.load(FILE, weights_only=True)["weights"]), '
+        "or pass the module to train.fit as model="
+    )
+    raise InputError(f"this run trained your own module; build that module in Python, then call {how}")

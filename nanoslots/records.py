@@ -1,4 +1,4 @@
-"""Compare runs: their curves in one plot, and their last scores beside the settings in which they differ.
+"""Compare runs. Plot their curves together, and print their last scores with the settings that differ.
 
 python -m nanoslots.records runs/a runs/b --out compare.png
 python -m nanoslots.records runs/a runs/b --format markdown     one row for all runs that differ only in their seed
@@ -83,7 +83,9 @@ def groups(runs: Runs, average: bool) -> tuple[list[str], dict[tuple[str, ...], 
             values += (cache.key(runs[name]["looks"].numpy()),)
         row = rows[values]
         if any(other["settings"]["seed"] == one["seed"] for other in row.values()):
-            raise InputError(f"{name} repeats another run with seed {one['seed']}, which would count twice")
+            raise InputError(
+                f"{name} repeats another run, so seed {one['seed']} would count twice; leave one of them out"
+            )
         row[name] = runs[name]
     return differing, rows
 
@@ -152,8 +154,12 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("runs", nargs="+", type=cli.path, help="the folders of the runs")
     parser.add_argument("--out", type=cli.path, default=Path("compare.png"), help="the plot to write [compare.png]")
-    parser.add_argument("--overwrite", action="store_true", help="replace that plot; else it is compare_2.png")
-    parser.add_argument("--format", choices=FORMATS, help="average over seeds, and print as this")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an existing plot; without this flag, the new plot gets a number, as in compare_2.png",
+    )
+    parser.add_argument("--format", choices=FORMATS, help="average over seeds, and print the table in this format")
     args = parser.parse_args(argv)
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise InputError(f"--out must end in .png, .pdf or .svg, not {args.out.name}")

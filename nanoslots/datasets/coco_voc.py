@@ -109,12 +109,14 @@ def coco_objects(source: Source, split: str) -> tuple[Path, dict[str, dict[str, 
         numbers = {c: c if official else metrics.skip_void_id(i) for i, c in enumerate(classes, 1)}
         for thing in things:
             if as_int(thing["image_id"]) not in images:
-                raise ValueError(f"annotation {thing.get('id')} is of image {thing['image_id']}, which it lacks")
+                raise ValueError(
+                    f"annotation {thing.get('id')} refers to image {thing['image_id']}, which is not listed"
+                )
             number = numbers[as_int(thing.get("category_id", 1))]
             images[as_int(thing["image_id"])]["objects"].append(thing | {"category_id": number})
         by_name = {PureWindowsPath(image["file_name"]).name: image for image in images.values()}
         if len(by_name) < len(content["images"]):
-            raise ValueError("two of its images have one id, or one file name")
+            raise ValueError("two of its images have the same id or the same file name")
         return file, by_name
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged, or is not a COCO instances file: {error}") from None
@@ -251,7 +253,7 @@ def coco_boxes(source: Source, listed: Path | None = None) -> list[tuple[Path, n
     names = [PureWindowsPath(line.strip().strip('"')).stem + ".jpg" for line in lines if line.strip()]
     names = list(dict.fromkeys(names))
     if listed and not names:
-        raise InputError(f"{listed} names no photo")
+        raise InputError(f"{listed} names no photo; write one photo's name on each line")
     split = "train2014" if names and "train2014" in names[0] else "val2017"
     file, images = coco_objects(source, split)
     unknown = [name for name in names if name not in images]
@@ -309,7 +311,9 @@ def voc(source: Source, wanted: DataRequest) -> list[Clip]:
     root = voc_root(source)
     names = voc_names(root, "Segmentation/val")
     if not names:
-        raise FileNotFoundError(f"{root / 'ImageSets/Segmentation/val.txt'} is missing or empty; VOC needs its lists")
+        raise FileNotFoundError(
+            f"{root / 'ImageSets/Segmentation/val.txt'} is missing or empty; it must list the validation photos"
+        )
     if wanted.split == "train":  # the paper's list, trainaug, is not in the official archive
         listed = voc_names(root, "Segmentation/trainaug")
         if not listed:

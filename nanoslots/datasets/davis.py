@@ -38,7 +38,10 @@ def listed(split: str, root: Path, url: str | None) -> list[Path]:
     lists = [root / "ImageSets" / year / f"{split}.txt" for year in ("2017", "2016", "480p")]
     file = next(filter(Path.exists, lists), None)
     if file is None:
-        raise FileNotFoundError(f"{lists[0]} is missing, and so is 2016's {lists[2]}; without lists, use --data folder")
+        raise FileNotFoundError(
+            f"found no list of clips at {lists[0]} (DAVIS 2017) or {lists[2]} (DAVIS 2016); "
+            "if you have no such list, use --data folder"
+        )
     # 2017 has a clip's name on each line. 2016 has a line for each frame: /JPEGImages/480p/bear/00000.jpg, its mask.
     words = [line.split()[0] for line in frames.read_text(file).splitlines() if line.strip()]
     if not words:

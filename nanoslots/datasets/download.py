@@ -37,7 +37,7 @@ class Remote(io.RawIOBase):
                 self.response, cause = None, error
                 if isinstance(error, HTTPError) and error.code < 500 and error.code != 429:
                     break  # the server has said no, and will again
-        ways = "name a copy with --data_dir or a mirror with --data_url; --data toy needs no network"
+        ways = "give a local copy with --data_dir or a mirror with --data_url; --data toy needs no network"
         raise ConnectionError(f"cannot download {self.url} ({cause}); {ways}")
 
     def connect(self) -> None:

@@ -116,7 +116,10 @@ def mask_folder(path: Path, source: Source) -> Path | None:
         return beside[likely[0]]
     if candidates:
         names = " or ".join(folder.name for folder in likely or candidates)
-        raise InputError(f"the masks of {path} may be in {names}; name their folder with --mask_dir, or give it none")
+        raise InputError(
+            f"the masks of {path} may be in {names}; name their folder with --mask_dir, "
+            "or use --mask_dir none if there are no masks"
+        )
     return None
 
 
@@ -148,7 +151,10 @@ def check_stray_masks(path: Path, source: Source) -> None:
             is_for_masks = source.mask_dir == folder.name
         if is_for_masks and frames.pictures_in(own):
             mask, frame = next(iter(frames.pictures_in(own).values())), sources(path)[0]
-            raise InputError(f"no mask has the name of a frame: {mask} is there, and {frame.stem}.png is looked for")
+            raise InputError(
+                f"no mask has the name of a frame: found {mask}, but expected {frame.stem}.png; "
+                "give each mask the name of its frame"
+            )
     if source.mask_dir:
         raise InputError(f"--mask_dir {source.mask_dir} has no mask with the name of a frame in {source.root}")
 
@@ -193,7 +199,7 @@ def check_no_labels(paths: list[Path]) -> None:
     if pairs and (is_certain or pairs.total() > max(1, len(photos) / 2)):
         photo = next(file for file in photos if photos[file] in pairs)
         label = min((file for file in labels if labels[file] == photos[photo]), key=lambda file: len(file.name))
-        cure = "labels must not be trained on, so give a folder with the photos alone"
+        cure = "those files look like labels, so give a folder that holds only the photos"
         raise InputError(f"the folder mixes photos such as {photo} with files such as {label}; {cure}")
 
 
@@ -201,7 +207,7 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
     """Everything in the folder; or if it has splits, at any depth, one of them. Only "val" has masks."""
     root = source.root
     if root.is_file() and root.suffix in (".npy", ".npz", ".h5", ".hdf5", ".pt"):
-        raise InputError(f"{root} is no photo and no video{source.hint}")
+        raise InputError(f"{root} is not a photo or a video{source.hint}")
     paths = list(frames.find(root, as_clips=wanted.temporal)) if root.is_dir() else [root]
     splits = [split_of(path, root) for path in paths] if root.is_dir() else []
     held_out = [split for split in ("val", "test") if split in splits]
@@ -210,7 +216,7 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
         split = "train" if wanted.split == "train" else held_out[0]
         source.part = f"the folder's {split} split"
         if None in splits:
-            cli.warn(f"{root} has splits, and what is in none of them is left out, such as {paths[splits.index(None)]}")
+            cli.warn(f"files outside the split folders of {root} are left out, such as {paths[splits.index(None)]}")
         paths = [path for path, own in zip(paths, splits, strict=True) if own == split]
 
     # Masks are never footage: neither those in use, nor their counterparts under another folder.

@@ -86,7 +86,11 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
         if size:
             cache.reserve(local, size, f"downloading {name} {split}")
         taken = size if local.stat().st_dev == cache_dir.stat().st_dev else 0  # on one disk, both must fit
-        cache.reserve(cache_dir, taken + CLIP_BYTES * sum(todo.values()), f"with {name} {split} converted")
+        cache.reserve(
+            cache_dir,
+            taken + CLIP_BYTES * sum(todo.values()),
+            f"converting {name} {split} (plus any download to the same disk)",
+        )
         for shard, clips in cli.progress(todo.items(), f"{name} {split}", unit="shard"):
             download.fetch(f"{address}/{shard}", local / shard)
             convert(local / shard, converted / shard, clips)

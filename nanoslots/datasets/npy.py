@@ -44,7 +44,9 @@ def finder(name: str, kind: str, video: np.ndarray, flow: np.ndarray | None, t: 
 def found(name: str, kind: str, video: Any, flow: Any, cache_dir: Path) -> Path:
     """What `finder` finds in all frames, kept in the cache. `video` and `flow` are arrays, or their files."""
     if flow is None:
-        cli.warn("some clips come with no flow, so it is estimated from their frames; motion.png shows how well")
+        cli.warn(
+            "some clips have no optical flow, so it is estimated from their frames; check the result in motion.png"
+        )
         key = [video, motion.VERSION, name, kind, cache.code_key(motion.estimated)]
     else:
         key = [flow, motion.VERSION, FROM_FLOW[kind].__name__]
@@ -79,7 +81,7 @@ class FoundLater:
 
 def check_values(name: str, array: np.ndarray, place: object) -> None:
     if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
-        raise InputError(f"{place} holds inf or NaN; give such pixels, the sky's for one, a finite value")
+        raise InputError(f"{place} holds inf or NaN; give those pixels (such as the sky) a finite value")
     if name == "classes" and (array.min() < 0 or array.max() > 255 or (array != array.round()).any()):
         raise InputError(f"{place} must hold integers from 0 to 255")
     if name == "depth" and array.min() < 0:

@@ -28,7 +28,7 @@ def as_array(x: Any, name: str) -> np.ndarray:
             x = x.float()
     array = np.asarray(x)
     if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
-        raise InputError(f"a sample's {name} must be finite numbers, but is empty or holds NaN, inf or other things")
+        raise InputError(f"a sample's {name} must hold finite numbers, but it is empty or has NaN, inf or non-numbers")
     return array
 
 
@@ -48,7 +48,10 @@ def as_bytes(video: np.ndarray) -> np.ndarray:
     white = 255 if video.dtype.kind in "ui" else 1
     low, high = float(video.min()), float(video.max())
     if low < -1e-3 or high > white + 1e-3:
-        raise InputError(f"frames must be floats in 0..1 or bytes, but these {video.dtype} go from {low:g} to {high:g}")
+        raise InputError(
+            "frames must be floats in 0..1 or integers in 0..255, "
+            f"but these {video.dtype} values go from {low:g} to {high:g}"
+        )
     return (video * (255 / white)).round().astype(np.uint8)
 
 
@@ -72,7 +75,7 @@ def checked(sample: Mapping[str, Any], names: list[str]) -> dict[str, np.ndarray
         x = as_array(sample[name], name)
         x = channels_last(x, name).astype(np.float32) if CHANNELS[name] else id_maps(x, name, len(video))
         if len(x) != len(video):
-            raise InputError(f"a sample's {name} must have its video's {len(video)} frames, not {len(x)}")
+            raise InputError(f"a sample's {name} must have {len(video)} frames like its video, but has {len(x)}")
         arrays[name] = x
     return arrays
 
@@ -90,7 +93,9 @@ class Samples:
         self.beside = {name: x for name, x in {"truth": masks, "motion": motion}.items() if x is not None}
         for name, x in self.beside.items():
             if len(x) != self.count:
-                raise InputError(f"there must be {name} masks for each of the {self.count} samples, not for {len(x)}")
+                raise InputError(
+                    f"give {name} masks for each of the {self.count} samples; there are masks for {len(x)}"
+                )
         self.shape = checked(self[0], [])["video"].shape[:3]  # frames, height and width
         if not any(checked(self[n], [])["video"].max() > 1 for n in range(self.count)):
             raise InputError("frames must be floats in 0..1 or bytes in 0..255, but these are black all over")

@@ -22,31 +22,31 @@ class Source:
     """Which data, where it is, and how much of it to use."""
 
     data: str = "toy"
-    data_dir: str | None = None  # where the data is, or is to go; default for downloads: in the cache
+    data_dir: str | None = None  # the data's folder; without it, downloads go into --cache_dir
     data_url: str | None = None  # a mirror to download from; for MOVi, the address that ends in /tfds
     cache_dir: str = "~/.cache/nanoslots"  # for converted data and features; safe to delete
-    train_samples: int | None = None  # use only the first so many clips or photos to train
-    val_samples: int | None = None  # and to score
+    train_samples: int | None = None  # train on only the first N clips or photos
+    val_samples: int | None = None  # score only the first N clips or photos
     motion_share: float = 1.0  # keep the motion masks of only this share of the training clips
-    val_dir: str | None = None  # score on the val/ of this folder in the npy layout, in place of the data's own
-    protocol: Literal["own", "clips", "motok"] = "own"  # clips: any model on whole clips; motok: MOVi's test at 32x32
-    mask_dir: str | None = None  # folder, davis: the folder of masks, by name or path; none if there are none
-    mask_background: str | None = None  # folder, npy: the background's value in the masks, as 0 or 255,255,255
-    mask_ignore: str | None = None  # folder, npy: the value that no score counts, or none
-    mask_exact: bool = False  # folder, npy: every value in a mask is an object, even if it looks like a blend
-    photos: str | None = None  # common_fate with --paste: a folder of photos to cut more things from
-    subset: Literal["none", "coco", "davis16", "davis17"] = "none"  # take just the samples behind docs/results.md
-    skip_seen: bool = False  # coco: score no photo that --subset coco trains on; on for a model that saw them
+    val_dir: str | None = None  # score on the clips in this folder's val/ (npy layout), not on those of --data
+    protocol: Literal["own", "clips", "motok"] = "own"  # clips: score whole clips; motok: MOVi's test split at 32x32
+    mask_dir: str | None = None  # for --data folder or davis: name or path of the mask folder; none for no masks
+    mask_background: str | None = None  # for --data folder or npy: the background's mask value, such as 0 or 255,0,0
+    mask_ignore: str | None = None  # for --data folder or npy: the mask value that scores ignore, or none
+    mask_exact: bool = False  # for --data folder or npy: each mask value is an id, even on edges that look blurred
+    photos: str | None = None  # for common_fate with --paste: a folder of photos to cut more objects from
+    subset: Literal["none", "coco", "davis16", "davis17"] = "none"  # use the same samples as docs/results.md
+    skip_seen: bool = False  # do not score the training photos of --subset coco; on if the model trained on them
 
     def __post_init__(self) -> None:
         if not 0 < self.motion_share <= 1:
-            raise InputError("--motion_share must be above 0, and 1 at most; for no motion masks, use --motion none")
+            raise InputError("--motion_share must be above 0 and at most 1; for no motion masks, use --motion none")
         if self.protocol == "motok" and not self.data.startswith("movi_"):
             raise InputError(f"--protocol motok is for MOVi, not for --data {self.data}")
         if self.subset != "none" and not self.subset.startswith(self.data):
             raise InputError(f"--subset {self.subset} is not a part of --data {self.data}")
         if self.subset != "none" and self.mask_dir:
-            raise InputError("--subset has masks of its own, and takes no --mask_dir")
+            raise InputError("--subset has its own masks; leave out --mask_dir")
         if self.mask_dir and self.data not in ("folder", "davis"):
             raise InputError(f"--mask_dir is for --data folder or davis, not for {self.data}")
         if (self.mask_background or self.mask_ignore) and self.data not in ("folder", "npy", "davis"):
@@ -90,7 +90,7 @@ class Source:
     def hint(self) -> str:
         """The end of a message about files that are not there."""
         if self.data in ("npy", "folder"):
-            return "; give tensors, and arrays that you load from an .npz or .h5, to train.fit or evaluate.slots"
+            return "; for tensors or an .npz or .h5 file, pass the arrays to train.fit or evaluate.slots in Python"
         return f"; get the files from {WHERE[self.data]}" if self.data in WHERE else ""
 
     @property

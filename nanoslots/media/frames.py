@@ -105,7 +105,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; if it is UTF-16, as PowerShell writes it, save it as UTF-8")
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 (PowerShell may have saved it as UTF-16)")
     return text
 
 

@@ -42,7 +42,7 @@ class Rule:
         for text in filter(None, [self.background, None if self.ignore == "none" else self.ignore]):
             is_colour = re.fullmatch(r"\d{1,3},\d{1,3},\d{1,3}", text) and max(map(int, text.split(","))) < 256
             if not (is_colour or re.fullmatch(r"\d{1,15}", text)):
-                raise InputError(f"a mask's value is a number, or a colour such as 255,0,0; not {text}")
+                raise InputError(f"a mask value must be a number, or a colour such as 255,0,0, but you gave {text}")
 
 
 GUESS = Rule()

@@ -114,7 +114,7 @@ def read(path: Path) -> Iterator[tuple[int, float, np.ndarray]]:
                     size = {"width": round(frame.width * (video.sample_aspect_ratio or 1)), "height": frame.height}
                     start = float((video.start_time or 0) * video.time_base) if faults else stamp
                     if video.codec_context.color_trc in (16, 18):
-                        warn(f"{path} is HDR video, whose colours are read too pale; export it as ordinary video")
+                        warn(f"{path} is HDR video, so its colours will look too pale; export it without HDR")
                 gap = stamp - start - time
                 if faults:  # in a whole file, a gap is only a frame that is shown for longer
                     lost += range(number + 1, number + round(gap / step))

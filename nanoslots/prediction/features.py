@@ -53,7 +53,10 @@ def attach(model: Any, clips: list[Clip], names: list[str], size: Size, cache_di
     frames = sum(len(clip.frames) for clip, _ in missing.values())
     needed = frames * np.load(folder / "probe.npy")[0].size * 2  # float16
     if needed > 0.9 * cache.free_space(cache_dir):
-        print(f"features are computed live: their cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}")
+        print(
+            "features are computed live, each time they are needed, "
+            f"because a cache of {needed / 1e9:.1f} GB would not fit in {cache_dir}"
+        )
         return
     rows = data.encoded(model, list(missing.values()), size)
     rows = iter(cli.progress(rows, f"caching {needed / 1e9:.1f} GB of features", total=frames))

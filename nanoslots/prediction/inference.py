@@ -190,7 +190,7 @@ def id_map(out: Frame, size: Size) -> Tensor:
     if "ids" not in out:
         return winners
     if out["ids"].max() >= 2**16:
-        raise InputError("this clip has more objects than the 65,535 that a PNG can tell apart; use --start and --end")
+        raise InputError("this clip has over 65,535 objects, too many for a PNG; shorten it with --start and --end")
     ids = out["ids"].numpy().astype(np.uint8 if out["ids"].max() < 256 else np.int32)
     return torch.from_numpy(ids[winners.numpy()])
 

@@ -84,8 +84,8 @@ class FrameRange:
     """Which frames of a clip to take."""
 
     stride: int = 1  # take every nth frame of a clip
-    start: float = 0.0  # from this second on; a folder of frames counts 24 to a second
-    end: float | None = None  # and up to this second
+    start: float = 0.0  # start at this time, in seconds; a folder of frames counts as 24 frames per second
+    end: float | None = None  # stop at this time, in seconds
 
     def frames(self, source: Path | np.ndarray, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
         """The frames that are taken. The list `taken` gets the number and second of each in the whole clip."""

@@ -58,7 +58,9 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
     background = interface.has_background(model)
     stems = [photo.stem for photo in frames.photos_in(path)] if args.keep_names and path.is_dir() else []
     if len({stem.casefold() for stem in stems}) < len(stems):
-        raise InputError(f"--keep_names cannot be used on {path}: two of its frames differ only in their ending")
+        raise InputError(
+            f"--keep_names cannot be used on {path}: two frames have the same name, apart from case or extension"
+        )
 
     taken: list[tuple[int, float]] = []
     seen: set[int] = set()

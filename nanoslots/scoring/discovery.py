@@ -112,7 +112,9 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
                     scores[who][name] += values
 
     if not percent(scores["model"]):
-        raise InputError(f"there is no score: no object is in the {len(clips)} samples, as they are scored")
+        raise InputError(
+            f"there is no score: the {len(clips)} samples show no object at the size and crop used for scoring"
+        )
     perfect = empty and objects and source.data in EMPTY_IS_PERFECT
     if perfect:
         for found in scores.values():
@@ -189,14 +191,16 @@ def remarks(scores: Report, settings: Settings) -> list[str]:
     """What to say before a run's last scores. The rest is in metrics.json."""
     lines = []
     if settings["preset"] == "quick" and settings["module"] != "own_model":
-        lines.append("to go further, --preset gpu takes about an hour on a GPU")
+        lines.append("for a longer run, use --preset gpu, which takes about an hour on a GPU")
     if "mbo" in scores and scores["mbo"] < scores["block_pattern"]["mbo"] + 3:
         lines.append("warning: these masks are hardly better than the block pattern, so no objects were found")
     if settings["data"] in ("folder", "davis") and settings["model"].startswith("motok"):
-        lines.append("MoTok finds little in real video after a short run; --model common_fate is made for it")
+        lines.append("a short MoTok run finds little in real video; try --model common_fate, which is made for that")
     error = scores.get("drawing", {}).get("error", 0)
     if error > NOT_DRAWN:
-        lines.append(f"warning: the slots do not draw the frame: their error is {error:.2f} times its mean colour's")
+        lines.append(
+            f"warning: the slots do not draw the frame: their error is {error:.2f} times that of one flat colour"
+        )
     if "protocol" not in scores:
         return lines
     facts = scores["protocol"]

@@ -21,7 +21,7 @@ def predicted_masks(folder: Path, clip: Clip) -> list[Path | None]:
     """A file for each frame: by name if they bear the frames' names, else in order. Unlabelled frames need none."""
     if clip.is_photo:
         if clip.name not in frames.pictures_in(folder):
-            raise InputError(f"{folder} has 0 masks for {clip.name}")
+            raise InputError(f"{folder} has no mask for the photo {clip.name}")
         return [frames.pictures_in(folder)[clip.name]]
     place = folder / clip.name
     masks = frames.pictures_in(place)
@@ -51,7 +51,9 @@ def labelled(folder: Path, source: Source) -> list[Clip]:
             example = f"{clips[0].name}.png" if clips[0].is_photo else f"{clips[0].name}/"
             raise InputError(f"--predictions {folder} has nothing with a sample's name, such as {example}")
     if len({clip.name for clip in clips if clip.name}) < len(clips):
-        raise InputError(f"--predictions needs samples with names of their own, which these of {source.data} lack")
+        raise InputError(
+            f"--predictions needs a unique name for each sample, but --data {source.data} lacks such names"
+        )
     return clips
 
 

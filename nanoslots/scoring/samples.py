@@ -102,7 +102,9 @@ def labelled(clips: list[Clip], source: Source) -> list[Clip]:
         if kept and given not in (None, "none") and not any(x[value] for clip in kept for x in pixel_counts(clip)):
             raise InputError(f"--{flag} {given} matches no pixel of the masks; it takes one number, or one colour")
     if kept and not any(map(count_objects, kept)):
-        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
+        raise InputError(
+            f"there is no score: the masks of --data {source.data} show no object, only background and ignored pixels"
+        )
     if source.left_out and not kept:
         raise InputError(f"there is no score: {source.left_out[0]}")
     if 0 < len(kept) < len(clips):
@@ -141,9 +143,9 @@ def announce(clips: list[Clip], source: Source, slots: float = np.inf) -> None:
             ignored, pixels = ignored + counts[VOID], pixels + counts.sum()
         objects += len(frames)
         if labelled_frames > 1 and max(frames.values()) == 1:
-            hint = "as a tracker's prompts are; in the other labelled frames it counts as absent"
+            hint = "as in prompts for a tracker; each object counts as absent from the other labelled frames"
             cli.warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
     facts = f"{len(clips)} {kind_of(clips)}s, {objects} objects, background {source.rule.background or 0}"
     print(f"labels: {facts}, {100 * ignored / max(pixels, 1):.2g}% ignored", flush=True)
     if most >= slots:
-        print(f"warning: a frame has {most} objects and a background, which {slots} slots cannot hold; see --slots")
+        print(f"warning: a frame has {most} objects and a background, which {slots} slots cannot hold; raise --slots")

@@ -122,7 +122,9 @@ def segmentation(model: Model, clips: list[Clip], source: Source, kind: str, vit
     members = F.one_hot(discovery.kmeans(torch.stack(vectors), clusters, restarts=20)).numpy()  # (all slots, clusters)
     table = np.stack(columns, 1) @ members  # (classes, clusters)
     if not table[int(kind == "objects") :].any():
-        raise InputError(f"there is no score: the masks of --data {source.data} show no object, only 0 and void")
+        raise InputError(
+            f"there is no score: the masks of --data {source.data} show no object, only background and ignored pixels"
+        )
     miou, accuracy = matched_miou(table, background=kind == "objects")
     facts = {
         "data": source.data,

@@ -249,7 +249,7 @@ class Extras(ExitStack):
         if RANK > 0:
             return signals.Stopped()
         folder = subprocess.list2cmdline([self.out]) if os.name == "nt" else shlex.quote(str(self.out))
-        return signals.Stopped(f"stopped and saved at step {self.step}; go on with --resume {folder}")
+        return signals.Stopped(f"stopped and saved at step {self.step}; continue with --resume {folder}")
 
     def after_error(self, kind: object, error: BaseException | None, trace: object) -> None:
         # A cluster's signal also ends the loader processes, which raises an error here, in mid-step.

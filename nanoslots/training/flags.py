@@ -26,21 +26,21 @@ Run = tuple[Settings, checkpoint.Saved]  # with the checkpoint to resume, or {}
 @dataclass
 class More:
     init_from: str | None = None  # start from this run's weights; frame size and slots may differ
-    partial: bool = False  # with --init_from: take the weights that fit, list the rest
+    partial: bool = False  # with --init_from: load only the weights that fit this model, and list the others
     save_every: int | None = None  # steps between checkpoints [a tenth of the run, at most 1000]
-    film: bool = False  # also write forming.gif, of the masks as they form in training
-    tensorboard: bool = False  # also write the log for TensorBoard; needs its extra
+    film: bool = False  # also write forming.gif, which shows how the masks change during training
+    tensorboard: bool = False  # also write the log for TensorBoard; needs pip install ".[tensorboard]"
     workers: int | None = None  # processes that load data [0 on a CPU, else up to 8]
-    compile: bool = False  # torch.compile: minutes to start, then faster steps
+    compile: bool = False  # use torch.compile: it takes minutes to start, but then steps are faster
 
 
 def add_flags(parser: Any) -> None:
-    add = parser.add_argument_group("several runs, and stopped ones", argument_default=argparse.SUPPRESS).add_argument
+    add = parser.add_argument_group("several seeds, and resuming", argument_default=argparse.SUPPRESS).add_argument
     add("--seeds", type=int, nargs="+", metavar="N", help="train once for each seed, into the folders OUT/seedN")
-    add("--resume", nargs="?", const="", metavar="RUN", help="go on with the run in --out, or with RUN")
-    parser.add_settings("more for the run", More())
+    add("--resume", nargs="?", const="", metavar="RUN", help="continue the run in RUN, or by default the run in --out")
+    parser.add_settings("more settings for the run", More())
     known = "data", "data_dir", "train_samples", "val_samples"  # train.py has these
-    parser.add_settings("more for the data", Source(), [name for name in vars(Source()) if name not in known])
+    parser.add_settings("more settings for the data", Source(), [name for name in vars(Source()) if name not in known])
 
 
 def typed(parser: Any, argv: list[str]) -> Settings:
@@ -63,7 +63,7 @@ def without_objects(keywords: Settings) -> tuple[Settings, dict[str, Any]]:
         del flags["resume"]
     if "seeds" in flags:
         if not isinstance(flags["seeds"], Iterable):
-            raise InputError(f"seeds is a list, such as [0, 1, 2], and not {flags['seeds']}")
+            raise InputError(f"seeds must be a list such as [0, 1, 2], not {flags['seeds']}")
         flags["seeds"] = list(flags["seeds"])
 
     model = flags.get("model", "motok")
@@ -76,7 +76,7 @@ def without_objects(keywords: Settings) -> tuple[Settings, dict[str, Any]]:
         if motion is not None or ("motion" in own["data"][0] and takes_motion):
             flags.setdefault("motion", "files")
     elif motion is not None:
-        raise InputError("motion masks of your own go with data of your own, as a tensor, an array or a Dataset")
+        raise InputError("your motion masks need data of your own; pass data= as a tensor, an array or a Dataset")
     if "val" in flags:
         own["val"] = Samples(flags.pop("val"))
         if "data" not in own:  # a preset's slice is of the data's own samples
@@ -130,7 +130,7 @@ def read(train: Any, table: dict[str, Any], argv: list[str], exits: bool) -> lis
         settings = defaults | saved.get("settings", earlier) | {"out": str(folder), "overwrite": False}
         for name in sorted(settings.keys() - defaults.keys() - {"out"}):
             if settings[name]:
-                cli.warn(f"--{name} no longer exists, so {folder} goes on without it")
+                cli.warn(f"--{name} no longer exists, so the run in {folder} continues without it")
         settings = with_flags(settings, given | seed, saved)
         models.check(settings, module)
         runs.append((settings, saved))
@@ -144,17 +144,22 @@ def run_folders(given: Settings, default: str) -> dict[Path, Settings]:
         resumed = cli.path(given["resume"])
         resumed = resumed.parent if resumed.name == "checkpoint.pt" else resumed
         if "out" in given and out.resolve() != resumed.resolve():
-            raise InputError(f"--resume goes on in {resumed}; leave out --out, or use --init_from")
+            raise InputError(
+                f"--resume always writes to the run's folder, {resumed}; "
+                "leave out --out, or start a new run with --init_from"
+            )
         out = resumed
     if "seeds" not in given:
         return {out: {}}
 
     folders = {out / f"seed{seed}": {"seed": seed} for seed in given["seeds"]}
     if "seed" in given or len(folders) < len(given["seeds"]) or min(given["seeds"]) < 0:
-        raise InputError("--seeds takes each seed once, none below 0, and stands in place of --seed")
+        raise InputError("give each seed once in --seeds, use no negative seed, and leave out --seed")
     for old in sorted(file.parent for file in out.glob("seed*/checkpoint.pt")):
         if old not in folders and given.get("overwrite"):
-            raise InputError(f"{old} would stay, and be averaged with the new runs; delete it, or change --out")
+            raise InputError(
+                f"the old run {old} would stay and be averaged with the new runs; delete it, or change --out"
+            )
     return folders
 
 
@@ -165,7 +170,10 @@ def to_resume(folders: Iterable[Path], given: Settings) -> dict[Path, checkpoint
         if "resume" in given and ("seeds" not in given or (folder / "checkpoint.pt").exists()):
             begun[folder] = checkpoint.load(folder)
             if folder.is_file() or "optimizers" not in begun[folder]:
-                raise InputError(f"{folder} is not a run's own whole checkpoint; use --init_from")
+                raise InputError(
+                    f"{folder} is not a run's own whole checkpoint; give --resume the folder that training wrote, "
+                    "or load only the weights with --init_from"
+                )
     return begun
 
 
@@ -201,7 +209,7 @@ def with_flags(settings: Settings, given: Settings, saved: Any) -> Settings:
     if "photos" in given and not (settings | given).get("paste"):
         raise InputError("--photos goes with --model common_fate and a --paste above 0")
     if given.get("partial") and not (given.get("init_from") or saved):
-        raise InputError("--partial goes with --init_from")
+        raise InputError("--partial needs --init_from")
     if saved:
         check_resume(given, settings, saved["step"])
         return settings | given
@@ -221,8 +229,8 @@ def check_resume(given: Settings, settings: Settings, step: int) -> None:
     out = settings["out"]
     for name, value in given.items():
         if name not in MAY_CHANGE and value != settings[name]:
-            raise InputError(f"{out} was started with --{name} {settings[name]}; for another, use a new --out")
+            raise InputError(f"{out} was started with --{name} {settings[name]}; to change it, use a new --out")
     if given.get("steps", step) < step:
         raise InputError(f"{out} is at step {step} already, which is past --steps {given['steps']}")
     if given.get("overwrite"):
-        raise InputError("--resume goes on with a run and --overwrite replaces it; give one of them")
+        raise InputError("--resume continues a run, but --overwrite replaces it; give only one of them")

@@ -52,9 +52,11 @@ class Log:
                 names = [name[5:] for name, x in terms.items() if name != "loss" and not math.isfinite(x)]
                 cure = "the last good checkpoint is kept; try a lower --lr"
                 if step == 1:
-                    cure = "no weight has changed yet, so look at that term's code and at the data"
-                where = ", ".join(names) or "their sum"
-                raise FloatingPointError(f"the loss is not finite at step {step}, in its term {where}; {cure}")
+                    cure = "no weight has changed yet, so check the data and the code of that term"
+                where = ", ".join(names) or "'loss' (the total)"
+                raise FloatingPointError(
+                    f"the loss is not finite at step {step}: NaN or inf in the term {where}; {cure}"
+                )
 
     def add_row(self, latest: Output, lr: float, batch_size: int) -> None:
         """Each term is the mean over the steps that had it."""

@@ -100,7 +100,7 @@ def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene
         return cut(rgb, layer(x.flatten(0, 1)[None].float()).view(x.shape[:2]))
 
     of_photos = []
-    for path in cli.progress(photos, "cutting things out"):
+    for path in cli.progress(photos, "cutting objects out"):
         try:
             rgb = imaging.read_photo(path)
         except InputError as error:  # one bad file does not stop the rest
@@ -194,7 +194,7 @@ def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path)
     if not place.exists():
         kinds = scenes(model, clips, photos)
         if not any(scene.things for kind in kinds for scene in kind):
-            print("warning: no whole thing stands out in these clips, so nothing is pasted; see motion.png")
+            print("warning: found no whole object to cut out of these clips, so nothing is pasted; check motion.png")
         with cache.atomic(place) as draft:
             draft.mkdir()
             for n in cli.progress(range(c.paste), "pasting"):

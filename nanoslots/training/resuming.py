@@ -74,8 +74,8 @@ def check(facts: Saved, saved: Saved, settings: Settings) -> None:
         before, now = torch.as_tensor(saved[name]), torch.as_tensor(facts[name])
         if before.shape != now.shape or (before - now).abs().max() > 0.02:
             counts = f", from {before} to {now}" if name in ("frames", "samples") else ""
-            cure = "restore the data, or use --init_from"
-            raise InputError(f"{settings['out']} cannot go on, as there is a change in {what}{counts}; {cure}")
+            cure = "restore the old data, or start a new run with --init_from"
+            raise InputError(f"{settings['out']} cannot be resumed: there is a change in {what}{counts}; {cure}")
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def check_free(out: Path, settings: Settings, is_resumed: bool, filmed: int) -> 
         raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
     for name in names:
         if os.path.lexists(out / name):
-            raise FileExistsError(f"{out} has a {name} of its own; change --out, or add --overwrite")
+            raise FileExistsError(f"{out} has a {name} of its own; change --out, or add --overwrite to replace it")
 
 
 def files_of_run(out: Path) -> list[Path]:
