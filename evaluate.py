@@ -1,15 +1,19 @@
-"""Score a trained model under the papers' protocols, on its own data set or on another.
+"""Score a trained model in the way that the papers do, on its own data set or on another.
 
     python evaluate.py runs/motok_toy
     python evaluate.py runs/dinosaur_coco --data voc --task localization
     python evaluate.py --predictions masks_of_another_program --data davis
 
-discovery      Do the slots match the objects?            FG-ARI, mBO, ARI, F1; on videos also J and F
-localization   Do their boxes match the objects' boxes?   CorLoc and detection rate (coco, voc)
-segmentation   Clustered, do they match the classes?      mIoU and pixel accuracy (coco, coco_stuff, voc)
+There are three choices for --task:
+
+discovery      Do the slots match the objects?                FG-ARI, mBO, ARI, F1; on videos also J and F
+localization   Do the slots' boxes match the objects' boxes?  CorLoc and detection rate (coco, voc)
+segmentation   Do clusters of slots match the classes?        mIoU and pixel accuracy (coco, coco_stuff, voc)
+
+docs/evaluation.md describes these scores.
 """
 
-import nanoslots  # noqa: F401  # before torch, which reads a setting of its threads once
+import nanoslots  # noqa: F401  # must come before torch, which reads its thread settings only once
 
 # isort: split
 import argparse
@@ -38,15 +42,16 @@ from train import Parser, as_flags, pick_device
 
 
 def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto", **keywords: Any) -> Slots:
-    """The slots of a whole split as arrays, with their masks and objects; see Slots.
+    """Return the slots of a whole split as arrays, with their masks and objects. The class Slots describes them.
 
-    `model` is a run or a module. `data` is one of our names, or what train.fit takes as `val`; by default the run's
-    own, or `shapes`. Further keywords are flags, such as val_samples=8 or slots=11, or a module's height and width.
+    `model` is the path of a run, or a module. `data` is the name of a data set, or anything that train.fit takes
+    as `val`. By default, a run uses its own data, and a module uses `shapes`.
+    Other keywords are flags, such as val_samples=8 or slots=11. For a module, you can also give height and width.
     """
     parser = Parser(None, exits=False)
     parser.add_settings("", Source())
     after_training.add_flags(parser)
-    keywords |= vars(parser.parse_known_args(as_flags(keywords))[0])  # checked, as a command's flags are
+    keywords |= vars(parser.parse_known_args(as_flags(keywords))[0])  # check the keywords like command-line flags
     sizes = {name: keywords.pop(name) for name in ("height", "width") if name in keywords}
     settings: Settings = {"data": "shapes"}
     if isinstance(model, str | os.PathLike):
@@ -65,18 +70,23 @@ def make_parser() -> Parser:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("run", nargs="?", help="a run's folder, or a checkpoint file")
-    add("--predictions", type=cli.path, help="in place of a run: a folder of masks")
-    add("--predicted_background", help="their background's value, if it is unclear")
+    add("--predictions", type=cli.path, help="score this folder of masks instead of a run")
+    add("--predicted_background", help="with --predictions: the pixel value of the background, if it is unclear")
     add("--task", choices=["discovery", "localization", "segmentation"], default="discovery", help="[discovery]")
-    add("--data", choices=[*prepare.DATASETS, "coco_stuff"], default=argparse.SUPPRESS, help="[the run's own slice]")
-    add("--list", type=cli.path, help="localization: a file of COCO photos' names (COCO-20k)")
+    add(
+        "--data",
+        choices=[*prepare.DATASETS, "coco_stuff"],
+        default=argparse.SUPPRESS,
+        help="the data set to score on [the run's own validation samples]",
+    )
+    add("--list", type=cli.path, help="localization: a file that lists the COCO photos to score, as for COCO-20k")
     add("--rivals", action="store_true", help="localization: also score LOST and TokenCut, on DINO ViT-S/16")
-    add("--vit", default="dinov2_small", help="segmentation: the ViT for a model that has none")
+    add("--vit", default="dinov2_small", help="segmentation: the ViT to use if the model has none")
     add("--device", default="auto", help="cpu, cuda or mps")
     add("--json", type=cli.path, help="also write the scores to this file")
-    add("--show_labels", type=cli.path, help="draw the first labels into this PNG")
+    add("--show_labels", type=cli.path, help="draw the labels of the first samples into this PNG")
     add("--save_slots", type=cli.path, help="also write the samples' slots, masks and objects to this .npz file")
-    add("--overwrite", action="store_true", help="replace those files if they exist")
+    add("--overwrite", action="store_true", help="replace the output files if they exist")
     of_data = [name for name in vars(Source()) if name not in ("data", "train_samples", "photos", "val_dir")]
     parser.add_settings("data", Source(), of_data)
     after_training.add_flags(parser)
@@ -84,7 +94,7 @@ def make_parser() -> Parser:
 
 
 def choose_data(args: argparse.Namespace, settings: Settings) -> Source:
-    """The run's own data, but for what the flags change. What it said of that data does not hold for other data."""
+    """Start from the run's data settings, and apply the flags. Drop settings that only fit the run's own data."""
     given = vars(args)
     prepare.check_data_dir(given, settings)
     data = (settings | given)["data"]
@@ -114,7 +124,11 @@ def introduce(clips: list[Clip], source: Source, args: argparse.Namespace, slots
 
 
 def name_of_samples(clips: list[Clip], source: Source, saved: checkpoint.Saved) -> str:
-    """A run has noted how many of its scored samples it trained on. That holds only for those very samples."""
+    """Describe the scored samples for the report.
+
+    A checkpoint records how many of its validation samples were also used in training.
+    We repeat that note only if we score the same samples now.
+    """
     if not saved.get("split", "").startswith(f"{source.part};") or "val_looks" not in saved:
         return source.part
     then, now = saved["val_looks"], resuming.thumbnails(resuming.some(clips))
@@ -169,7 +183,7 @@ def score_predictions(args: argparse.Namespace) -> dict[str, Report]:
 
 
 def show(title: str, report: Report) -> None:
-    """A line for the scores, which says what they are of; one for each baseline; and the protocol."""
+    """Print the scores and the samples that they were measured on, then each baseline, then the protocol."""
     facts = report["protocol"]
     rows = {title: {name: x for name, x in report.items() if not isinstance(x, dict)}}
     rows[title]["on"] = f"{facts['samples']} samples ({facts.get('split', facts['data'])})"
@@ -197,7 +211,7 @@ def main(argv: list[str] | None = None) -> None:
     reports = score_run(args) if args.run else score_predictions(args)
     for title, report in reports.items():
         show(title, report)
-    if args.json and args.json.exists() and not args.json.stat().st_size:  # a pipe, or a file with nothing to lose
+    if args.json and args.json.exists() and not args.json.stat().st_size:  # a pipe or an empty file: write directly
         args.json.write_text(json.dumps(reports, indent=2))
     elif args.json:
         with cache.atomic(args.json.resolve(), args.overwrite) as draft:

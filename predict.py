@@ -3,13 +3,16 @@
     python predict.py checkpoints/dinosaur.pt photo.jpg --out found
     python predict.py checkpoints/video.pt clip.mp4 --out found
 
-A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at. A clip c (an
-animation, a video file, or for a video model a folder of frames) gives c/00000.png, c/00001.png, ...,
-c_overlay.gif and, with the video extra, c_overlay.mp4. A model with a background also gives x_tracks.csv,
-with a row for each object in each frame. From Python, call predict.find.
+A photo x.jpg gives x.png, whose pixel values are slot ids, and x_overlay.jpg to look at.
+
+A clip is an animation or a video file. For a video model, a folder of frames is a clip too. A clip named c gives
+c/00000.png, c/00001.png, ... and c_overlay.gif. If the `video` extra is installed, it also gives c_overlay.mp4.
+
+A model with a background slot also gives x_tracks.csv, with a row for each object in each frame.
+From Python, call predict.find.
 """
 
-import nanoslots  # before torch, which reads a setting of its threads once
+import nanoslots  # must come before torch, which reads its thread settings only once
 
 # isort: split
 import argparse
@@ -37,17 +40,17 @@ from train import Parser, as_flags, pick_device
 
 @dataclass
 class Found:
-    """What `find` found. Id k is the same in all of these, and in every frame."""
+    """The result of `find`. An id has the same meaning in all of these fields, and in every frame."""
 
     ids: np.ndarray  # (T, H, W): each pixel's id
     slots: np.ndarray  # (T, K, D): the vector of each id's slot
-    boxes: np.ndarray  # (T, K, 4): each id's (x0, y0, x1, y1), with the far sides excluded
-    background: bool  # id 0 is the background; if not, the model cannot say which slots are objects
-    tracks: list[dict[str, Any]] = field(default_factory=list)  # with a background: the rows of x_tracks.csv
+    boxes: np.ndarray  # (T, K, 4): each id's box (x0, y0, x1, y1); column x1 and row y1 are outside the box
+    background: bool  # True if id 0 is the background; if False, the model cannot say which slots are objects
+    tracks: list[dict[str, Any]] = field(default_factory=list)  # the rows of x_tracks.csv, if `background` is True
     origin: Any = field(default=None, repr=False, compare=False)  # the model, and how to get the frames again
 
     def explain(self, frame: int = 0) -> Image.Image:
-        """The figure of --explain, for one of the frames. A notebook shows it; else call its `save`."""
+        """The figure of --explain for one frame. A notebook displays it. In a script, call its `save` method."""
         model, source, part = self.origin
         number = range(len(self.ids))[frame]
         with interface.evaluating(model):
@@ -56,10 +59,12 @@ class Found:
 
 
 def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> Found:
-    """The objects in a photo, a video, a folder of frames, a PIL image, or an RGB array (H, W, 3) or (T, H, W, 3).
+    """Find the objects in a photo, a video, a folder of frames, a PIL image or an RGB array.
 
-    `run` may be a model of ours. With none, it takes the shipped checkpoint for photos or for video.
-    Further keywords are the flags of the command: slots=12, stride=2, start=1.5.
+    An array has the shape (H, W, 3) or (T, H, W, 3).
+    `run` is a run's folder, a checkpoint file, or one of this project's models. By default, the project's own
+    checkpoint for photos or for video is used. Other keywords are the flags of the command:
+    slots=12, stride=2, start=1.5.
     """
     parser = Parser(None, exits=False)
     parser.add_settings("", FrameRange())
@@ -72,7 +77,7 @@ def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> 
         source = Path(source).expanduser()
         is_video = not frames.is_photo(source)
     elif part.start or part.end is not None:
-        raise InputError("start and end are in seconds, which only a file has; slice the array")
+        raise InputError("start and end are in seconds, so they work only for a file; slice the array")
     else:
         source = imaging.as_frames(source)
         is_video = len(source) > part.stride
@@ -100,7 +105,7 @@ def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> 
 
 
 def segment_file(model: Model, path: Path, name: str, out: results.Folder, args: argparse.Namespace) -> None:
-    while len(os.fsencode(name)) > 230:  # room for our endings, within the 255 bytes of a file's name
+    while len(os.fsencode(name)) > 230:  # a file name has at most 255 bytes, and we still add an ending
         name = name[:-1]
     endings = results.OF_PHOTO if frames.is_photo(path) else results.OF_CLIP
     with cache.writing(out.path / name), cache.drafts(out.path) as hidden:
@@ -120,11 +125,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("run", help="a run's folder, or a checkpoint file")
     parser.add_argument("inputs", nargs="+", type=cli.path, help="photos, GIFs, video files and folders")
     parser.add_argument("--out", type=cli.path, default=Path("predictions"), help="the folder for the results")
-    parser.add_argument("--overwrite", action="store_true", help="replace results of the same name")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results that have the same name")
     after_training.add_flags(parser)
     parser.add_settings("clips", FrameRange())
-    parser.add_argument("--clips", action="store_true", help="any model: a folder of photos is a clip")
-    parser.add_argument("--keep_names", action="store_true", help="name a clip's masks as its frames")
+    parser.add_argument("--clips", action="store_true", help="treat a folder of photos as one clip, with any model")
+    parser.add_argument("--keep_names", action="store_true", help="name each mask of a clip after its frame's file")
     parser.add_argument("--save_slots", action="store_true", help="also write slots and boxes, as .npz")
     parser.add_argument("--cutouts", action="store_true", help="also write objects as transparent PNGs")
     parser.add_argument("--explain", action="store_true", help="also draw what each slot does")
@@ -146,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
     for path in dict.fromkeys(paths):
         try:
             segment_file(model, path, names[path], out, args)
-        except Exception as error:  # one bad file must not lose the others
+        except Exception as error:  # one bad file must not stop the other files
             if not is_input_error(error):
                 raise
             problems.append(one_line(error))

@@ -1,18 +1,18 @@
 """Lesson zero: Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), where both papers start.
 
 A few vectors, the slots, compete for the positions of an image. Each slot then paints a picture on
-its own, and the pictures, blended, must give the image back. A slot is too small to hold a whole
-scene, so the work gets split. On plain shapes it is split by object. On textures and real photos it
-is split by colour and place, which is the problem that motok.py and dinosaur.py solve.
+its own, and the blend of these pictures must reconstruct the image. A slot is too small to hold a whole
+scene, so the slots split the work. On plain shapes they split it by object. On textures and real photos they
+split it by colour and position, which is the problem that motok.py and dinosaur.py solve.
 
     image -> ResNet -> slot attention -> slots -> each paints RGB and alpha -> blend -> image
 
 Shapes: B images of H x W pixels, N positions of the ResNet's output, K slots of dimension D.
 A batch has a time axis T like any other; its frames are taken as separate images.
 
-The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. Departures:
-  - In evaluation every image starts from the same random slots, so that scores repeat.
-  - The position code has two coordinates, not four: the other two are their negatives.
+The sizes are those of the DINOSAUR paper, Appendix C.2 and Table 15. What differs from the paper:
+  - In evaluation every image starts from the same random slots, so that scores are repeatable.
+  - The position code has two coordinates, not four. The other two only run in the opposite directions.
 """
 
 from dataclasses import dataclass
@@ -27,24 +27,24 @@ from torch import Tensor, nn
 class Config:
     """The defaults are those of DINOSAUR's baseline. Each comment is also its flag's help."""
 
-    slots: int = 11  # the most objects in a scene, plus one for the background
+    slots: int = 11  # the largest number of objects in a scene, plus one for the background
     dim: int = 256  # the slot dimension
     iterations: int = 3  # rounds of competition among the slots
     channels: int = 64  # width of the decoder and of the ResNet's first stage; a multiple of 8
-    stages: int = 4  # of the ResNet-34, 1 to 4; each after the first halves the grid
-    doublings: int = 4  # the decoder starts from a grid this many halvings below the image
+    stages: int = 4  # stages of the ResNet-34, 1 to 4; each stage after the first halves the grid
+    doublings: int = 4  # how many times the decoder doubles the size of its grid to reach the image size
     height: int = 128  # images are resized and cropped to this many rows
-    width: int = 128  # and this many columns
+    width: int = 128  # images are resized and cropped to this many columns
     frames: int = 9  # on video data, how many frames of each clip become images
     flip: bool = False  # mirror half of the training samples
     crop: bool = False  # crop photos at random, not centrally
     steps: int = 500_000  # updates of the weights; more is better
-    batch_size: int = 64  # samples in a step, over all processes
-    optimizer: Literal["adam", "muon"] = "adam"  # muon gets further in a short run
+    batch_size: int = 64  # samples in one step, summed over all processes
+    optimizer: Literal["adam", "muon"] = "adam"  # muon learns more in a short run
     lr: float = 2e-4  # peak learning rate; lower it if the loss jumps
-    warmup: int = 2500  # steps over which the rate rises to its peak
-    schedule: Literal["exponential", "linear", "cosine"] = "cosine"  # how the rate then falls
-    half_life: int = 100_000  # steps in which the exponential schedule halves the rate
+    warmup: int = 2500  # steps over which the learning rate rises to its peak
+    schedule: Literal["exponential", "linear", "cosine"] = "cosine"  # how the learning rate falls
+    half_life: int = 100_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ class Config:
 
 
 def preset(name: str, data: str) -> Config:
-    """`paper` is DINOSAUR's Table 15, and `gpu` a smaller and shorter one. `quick` takes minutes on a CPU."""
+    """`paper` is DINOSAUR's Table 15, and `gpu` is smaller and shorter. `quick` takes minutes on a CPU."""
     slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11
     if name == "paper":
         return Config(slots=slots, flip=data in ("coco", "voc"), crop=data == "voc")
@@ -66,19 +66,19 @@ def preset(name: str, data: str) -> Config:
         )  # fmt: skip
     return Config(
         slots=7, dim=48, channels=16, stages=1, doublings=2, height=32, width=32, flip=True,
-        steps=2800 if data == "shapes" else 2000,  # there, objects take a thousand steps to begin to appear
+        steps=2800 if data == "shapes" else 2000,  # on shapes, objects begin to appear after a thousand steps
         batch_size=8, optimizer="muon", lr=1e-3, warmup=100, schedule="linear",
     )  # fmt: skip
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    """GroupNorm, unlike BatchNorm, treats each image alone."""
+    """A convolution and a GroupNorm. Unlike BatchNorm, GroupNorm normalises each image separately."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return nn.Sequential(layer, nn.GroupNorm(32 if outputs % 32 == 0 else 4, outputs))
 
 
 class Residual(nn.Module):
-    """ResNet's basic block. Where it widens, it also halves the grid."""
+    """ResNet's basic block. A block that doubles the channels also halves the grid."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class SlotAttention(nn.Module):
         self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.ReLU(), nn.Linear(hidden, dim))
 
     def first_slots(self, images: int, slots: int) -> Tensor:
-        """All slots are drawn from one Gaussian. None has a role, so any slot can take any object."""
+        """All slots are drawn from one Gaussian. No slot has a fixed role, so any slot can take any object."""
         if self.training:
             noise = torch.randn(images, slots, len(self.mean), device=self.mean.device)
         else:
@@ -150,10 +150,10 @@ class SlotAttention(nn.Module):
             masks = logits.float().softmax(dim=1)
 
             # A mean, not a sum: a slot that holds the sky is no louder than one that holds a cup.
-            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's now sum to 1
+            weights = F.normalize(masks + 1e-8, p=1, dim=2)  # each slot's weights now sum to 1
             read = weights @ values  # (B, K, D)
 
-            # Where k-means would jump to that mean, a GRU learns how far to move.
+            # In k-means, a centre would jump to that mean. Here a GRU learns how far to move the slot.
             rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
             slots = rows.view_as(slots)
             slots = slots.float() + self.mlp(slots)
@@ -171,7 +171,7 @@ class Model(nn.Module):
         self.needs = ["video"]
 
         width = c.channels * 2 ** (c.stages - 1)
-        self.encoder = resnet34(c.channels, c.stages)  # with no stride at first: masks need a fine grid
+        self.encoder = resnet34(c.channels, c.stages)  # the first layer has no stride, as masks need a fine grid
         self.encoder.append(Position(width))
 
         hidden = max(width, c.dim)
@@ -220,7 +220,7 @@ class Model(nn.Module):
         return (rgb * masks).sum(dim=1), masks[:, :, 0]
 
     def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
-        """What any number of slots paint, in 0..1. The masks (B, K, H, W) give only the size."""
+        """Decode any number of slots to an image in 0..1. The masks (B, K, H, W) are used only for the image size."""
         image, _ = self.paint(slots, masks.shape[2], masks.shape[3])
         return (image / 2 + 0.5).clamp(0, 1)
 

@@ -1,21 +1,22 @@
 """Train a model to find objects without labels. One loop serves every model and data set.
 
     python train.py                                    MoTok on the built-in toy clips
-    python train.py --data npy --data_dir DIR          and on clips of your own; data.py has the layout
+    python train.py --data npy --data_dir DIR          MoTok on your own clips; data.py describes their layout
     python train.py --model dinosaur
 
-Those need only five files: this one, motok.py, dinosaur.py, data.py and metrics.py. The whole project has more:
+These commands need only five files: this one, motok.py, dinosaur.py, data.py and metrics.py.
+The whole project adds more data sets, and training on several GPUs:
 
     python train.py --data shapes
     python train.py --model motok --data movi_e
     python train.py --model dinosaur --data coco
     torchrun --nproc_per_node 4 train.py --data movi_e
 
-The flags below and their [defaults] follow --model, --data and --preset, so give those with --help.
+The flags below and their [defaults] depend on --model, --data and --preset, so give those together with --help.
 """
 
-# Read `train`, near the end, and then `descend`. One step goes through three files. data.py makes a batch.
-# The model's file turns it into a loss. `descend` turns the loss into better weights.
+# Start reading at `train`, near the end, and then read `descend`. One training step goes through three files.
+# data.py makes a batch. The model's file computes a loss from it. `descend` uses the loss to improve the weights.
 
 import argparse
 import dataclasses
@@ -32,9 +33,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-# The seam. In the whole project, the package `nanoslots` adds more models and data sets, logs, resuming and
-# several GPUs. It does so only where this file says `project` or `extras`. You can skip those lines.
-# This file is inside that package once it is installed, and beside it in a clone.
+# In the whole project, the package `nanoslots` adds more models and data sets, logs, resuming and several GPUs.
+# This file uses the package only in the lines that mention `project` or `extras`. You can skip those lines.
+# After installation, this file is inside the package. In a git clone, it is next to the package.
 WHOLE_PROJECT = __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath("training").is_dir()
 if WHOLE_PROJECT:
     from nanoslots.training import extras as project
@@ -54,7 +55,7 @@ from data import Clip, InputError
 Settings = dict[str, Any]  # every flag's value, by its name
 Scores = dict[str, Any]  # what metrics.json holds
 
-# To add a model, write a file with Config, preset and Model like dinosaur.py, and give it a line here.
+# To add a model, write a file with Config, preset and Model like dinosaur.py, and list it here.
 MODELS: dict[str, Any] = {
     "motok": motok,
     "dinosaur": dinosaur,
@@ -71,7 +72,7 @@ if WHOLE_PROJECT:
 SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
 stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
 train_samples val_samples eval_every save_every grad_accum""".split()
-# Of the other floats, these and the weights of losses must not be below 0.
+# These settings must be 0 or more. So must the loss weights, whose names end in "_weight".
 AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
 
 
@@ -79,20 +80,20 @@ AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide
 class Run:
     """The settings of every run. Each line is a flag, with its comment as help. A model's Config adds its own."""
 
-    data_dir: str | None = None  # where the data is, or is to be downloaded
-    train_samples: int | None = None  # use only the first so many clips or photos to train
-    val_samples: int | None = None  # and to score
+    data_dir: str | None = None  # the folder that holds the data, or that it is downloaded to
+    train_samples: int | None = None  # train on only the first N clips or photos
+    val_samples: int | None = None  # score on only the first N validation clips or photos
     seed: int = 0  # decides the initial weights, the samples' order and all noise
     out: str | None = None  # the run's folder [runs/MODEL_DATA]
     overwrite: bool = False  # replace the run that is in --out
-    eval_every: int | None = None  # steps between scores [a quarter of the run, at most 10000]
-    device: str = "auto"  # cpu, cuda or mps; auto is the best there is
+    eval_every: int | None = None  # steps between evaluations [a quarter of the run, at most 10000]
+    device: str = "auto"  # cpu, cuda or mps; auto picks the best one available
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto is 16 bits on CUDA
     grad_accum: int = 1  # split each batch into this many micro-batches, so that it fits in memory
 
 
 class Parser(argparse.ArgumentParser):
-    """argparse, with errors of one line. From Python, where `exits` is off, they are exceptions."""
+    """An argument parser whose errors are one line long. With exits=False, an error raises an exception instead."""
 
     def __init__(self, description: str | None, exits: bool = True, **options: Any) -> None:
         layout = argparse.RawDescriptionHelpFormatter
@@ -105,8 +106,8 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
     def add_settings(self, title: str, settings: Any, only: Iterable[str] = (), defaults: bool = True) -> None:
-        """One flag for each field of a dataclass instance. The result of parsing has only those that are given."""
-        comments: dict[str, str] = {}  # from the lines "name: type = default  # comment"
+        """Add a flag for each field of a dataclass instance. Parsing returns only the flags that the user gave."""
+        comments: dict[str, str] = {}  # the help texts, from lines like "name: type = default  # comment"
         for kind in reversed(type(settings).__mro__):
             with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
                 comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
@@ -121,7 +122,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def flag_options(name: str, kind: Any, default: Any) -> dict[str, Any]:
-    """How argparse is to read a setting of this type."""
+    """The options that tell argparse how to read a setting of this type."""
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
     if type(None) in get_args(kind):
@@ -153,8 +154,13 @@ def make_parser(models: dict[str, Any] = MODELS, exits: bool = True) -> Parser:
     parser = Parser(__doc__, exits, add_help=False, usage="%(prog)s [flags]")
     add = parser.add_argument_group("what to train").add_argument
     add("--model", choices=list(models), default="motok", help="[motok]")
-    add("--data", choices=DATASETS, default="toy", help="npy is clips of your own, in --data_dir [toy]")
-    presets = "minutes on a CPU, an hour on a GPU, or the paper's [quick]"
+    add(
+        "--data",
+        choices=DATASETS,
+        default="toy",
+        help="the data set; data.py and docs/data.md describe the choices. npy is your own clips, in --data_dir [toy]",
+    )
+    presets = "quick takes minutes on a CPU, gpu takes an hour on a GPU, and paper has the paper's settings [quick]"
     add("--preset", choices=["quick", "gpu", "paper"], default="quick", help=presets)
     parser.add_settings("the run", Run())
     return parser
@@ -169,12 +175,12 @@ def read_flags(parser: Parser, models: dict[str, Any], argv: list[str] | None) -
     parser.add_argument("-h", "--help", action="help", help="show this")
 
     settings = dataclasses.asdict(Run(out=f"runs/{chosen.model}_{chosen.data}")) | dataclasses.asdict(config)
-    settings["module"] = module.__name__.removeprefix("nanoslots.")  # for a checkpoint to find the model's file
+    settings["module"] = module.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
     return settings | vars(parser.parse_args(argv))
 
 
 def as_flags(keywords: dict[str, Any]) -> list[str]:
-    """steps=5, flip=False as --steps=5 --no-flip, so that Python and the command line pass the same checks."""
+    """Turn steps=5, flip=False into --steps=5 --no-flip, so that keywords get the same checks as the command line."""
     flags = []
     for name, value in keywords.items():
         if value is True:
@@ -196,7 +202,7 @@ def pick_device(name: str) -> torch.device:
         name = "cpu"
         if torch.cuda.is_available():
             name = "cuda"
-        elif torch.backends.mps.is_available() and "RANK" not in os.environ:  # torchrun cannot share it
+        elif torch.backends.mps.is_available() and "RANK" not in os.environ:  # torchrun cannot share an Apple GPU
             name = "mps"
     try:
         device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
@@ -209,7 +215,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def autocast_type(precision: str, device: torch.device) -> torch.dtype:
-    """Older cards only emulate bfloat16, slowly. They get float16, and its loss scaling."""
+    """The number type for the forward pass. Older GPUs only emulate bfloat16, slowly, so "auto" gives them float16."""
     if precision == "auto" and device.type == "cuda":
         precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
@@ -219,22 +225,24 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Move the model to the device, and set PyTorch up for fast steps. Afterwards it is as it was."""
-    # Convolutions are fastest with a pixel's channels side by side in memory. But on Apple's
-    # GPUs, BatchNorm's gradients are then wrong (pytorch/pytorch#175189).
+    """Move the model to the device, and set PyTorch up for fast steps. PyTorch's settings are restored at the end."""
+    # Convolutions are fastest when a pixel's channels are next to each other in memory (channels_last).
+    # But on Apple GPUs, that layout gives BatchNorm wrong gradients (pytorch/pytorch#175189).
     model.to(device, memory_format=torch.preserve_format if device.type == "mps" else torch.channels_last)
     with ExitStack() as undo:
-        if device.type == "cuda":  # TF32 is faster than float32, but keeps only 10 bits
+        if device.type == "cuda":  # TF32 is faster than float32, but has only 10 bits of precision
             cudnn, tf32 = torch.backends.cudnn, dtype != torch.float32
             unchanged = {"enabled": cudnn.enabled, "deterministic": cudnn.deterministic}
             undo.enter_context(cudnn.flags(benchmark=True, allow_tf32=tf32, **unchanged))
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
         undo.callback(torch.set_flush_denormal, False)
-        torch.set_flush_denormal(True)  # attention near 0 would otherwise take a CPU's slow path
+        # Round tiny numbers to 0. A CPU is very slow on them, and attention weights are often that tiny.
+        torch.set_flush_denormal(True)
 
-        # A small step is thousands of tiny operations. After each, the threads wait for the one that shares its
-        # core with another program. So one core is left free, which costs such a step little.
+        # A small training step consists of thousands of tiny operations. After each operation, all threads wait for
+        # the slowest thread. A thread is slow if it shares its core with another program. So we leave one core
+        # free, which costs little time when the step is small.
         c, threads = model.config, torch.get_num_threads()
         pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
         if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
@@ -255,7 +263,7 @@ def make_model(settings: Settings, models: dict[str, Any] = MODELS) -> Any:
 
 
 def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip], list[Clip]]:
-    """The clips to train on, and the labelled ones to score."""
+    """The clips to train on, and the labelled validation clips to score on."""
     if (settings["data"] == "npy") != bool(settings["data_dir"]):
         raise InputError("--data npy and --data_dir go together")
     print("preparing the data", flush=True)
@@ -277,22 +285,23 @@ def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip
 
 
 def make_batches(model: Any, clips: Any, batch_size: int, seed: int, store_features: Callable) -> data.Batches:
-    """The training set. Its batches hold what the model `needs` and no more, so no label can leak in."""
+    """The training batches. They hold only the entries in `model.needs`, so no label can leak into training."""
     c = model.config
     size, crop = (c.height, c.width), getattr(c, "crop", False)
     names = [name for name in model.needs if name != "features"]
-    is_fixed = isinstance(clips, list)  # else it is a user's Dataset, which may give other frames at each reading
+    # If `clips` is not a list, it is a user's Dataset, which may return different frames each time it is read.
+    is_fixed = isinstance(clips, list)
 
-    # A video model takes a few frames in a row. An image model takes frames one by one, as photos.
+    # A video model takes a short sequence of frames. An image model takes frames one by one, as photos.
     frames = c.frames if model.temporal else 1
     if is_fixed and not model.temporal:
         clips = data.as_photos(clips, c.frames)
 
-    # A frozen encoder gives a frame the same features in every epoch, and is most of the work. So they are
-    # computed once, and the batches hold them in place of the pixels, unless the model needs both.
+    # A frozen encoder gives a frame the same features in every epoch, and running it is most of the work. So we
+    # compute the features once. The batches then hold features instead of pixels, unless the model needs both.
     if is_fixed and not crop and data.has_fixed_features(model):
         store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size)
-        if "features" in clips[0].files:  # else the disk has no room for them
+        if "features" in clips[0].files:  # they are missing if the disk had no room for them
             names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
 
     return data.Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
@@ -302,19 +311,22 @@ def make_batches(model: Any, clips: Any, batch_size: int, seed: int, store_featu
 
 
 def lr_factor(step: int, config: Any) -> float:
-    """The learning rate at a step, as a factor on its peak: a linear warm-up, times a decay."""
+    """The learning rate at a step, divided by the peak learning rate. It is a linear warm-up times a decay."""
     done = step / config.steps
     warmup = min(1, (step + 1) / max(config.warmup, 1))
     decay = {
-        "exponential": 0.5 ** (step / config.half_life),  # both papers
-        "cosine": (1 + math.cos(math.pi * done)) / 2,  # their Slot Attention baseline
-        "linear": min(1, (1 - done) / 0.4),  # level, then down to 0 over the last 40%: best for short runs
+        "exponential": 0.5 ** (step / config.half_life),  # used by MoTok and DINOSAUR
+        "cosine": (1 + math.cos(math.pi * done)) / 2,  # used by DINOSAUR's Slot Attention baseline
+        "linear": min(1, (1 - done) / 0.4),  # constant, then down to 0 over the last 40%; best for short runs
     }
     return float(warmup * decay[config.schedule])
 
 
 def orthogonal(x: Tensor) -> Tensor:
-    """The matrix with x's singular vectors and all singular values near 1, by a Newton-Schulz iteration."""
+    """Keep the singular vectors of x, and bring all singular values near 1. This is a Newton-Schulz iteration.
+
+    If x has more rows than columns, the result is also multiplied by sqrt(rows / columns).
+    """
     if len(x) > x.shape[1]:
         return orthogonal(x.T).T * (len(x) / x.shape[1]) ** 0.5
     x = x / (x.norm() + 1e-7)
@@ -327,8 +339,9 @@ def orthogonal(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update made orthogonal (Jordan et al. 2024). It is in neither paper.
 
-    A gradient is dominated by a few directions. Muon steps equally far in all of them, so the rare
-    ones are learned sooner. PyTorch's own takes no convolutions, and its bfloat16 is slow on a CPU.
+    A gradient is dominated by a few directions. Muon steps equally far in all directions, so the weak
+    directions are learned sooner. We do not use PyTorch's own Muon: it does not accept the weights of
+    convolutions, and it computes in bfloat16, which is slow on a CPU.
     """
 
     @torch.no_grad()
@@ -341,7 +354,7 @@ class Muon(torch.optim.Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(weight)
                 momentum = state["momentum"].lerp_(weight.grad, 0.1)
-                ahead = weight.grad.lerp(momentum, 0.9)  # Nesterov's look ahead
+                ahead = weight.grad.lerp(momentum, 0.9)  # Nesterov momentum looks one step ahead
                 update = orthogonal(ahead.flatten(1)).reshape(weight.shape)
                 if group.get("decay"):
                     weight.mul_(1 - group["lr"] * group["decay"])
@@ -351,12 +364,13 @@ class Muon(torch.optim.Optimizer):
 def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
     """An optimiser turns gradients into steps. Adam scales each weight's step by the size of its recent gradients.
 
-    Under --optimizer muon, the layers' matrices get Muon instead. Each starts at its peak learning rate.
+    With --optimizer muon, the layers' weight matrices use Muon instead. Each optimiser is created with its
+    peak learning rate, and `descend` applies the schedule.
     """
     c = model.config
     learned = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
-    # A model may name parts that always get Adam, each with a factor on the learning rate.
+    # In `own_rates`, a model may list parts that always use Adam. Each part has a factor on the learning rate.
     parts = []
     for prefix, factor in getattr(model, "own_rates", {}).items():
         names = [name for name in learned if name.startswith(prefix)]
@@ -364,7 +378,7 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
     if c.optimizer == "adam":
         return [torch.optim.Adam([{"params": list(learned.values())}, *parts], c.lr, fused=True)]
 
-    # It may also name `slow_parts`, whose matrices get a factor on Muon's learning rate, and do not shrink.
+    # A model may also list `slow_parts`. Their matrices use Muon's learning rate times --slow_lr, and no weight decay.
     # Biases, norms, codebooks and very thin matrices stay with Adam.
     slow_parts = getattr(model, "slow_parts", ())
     matrices, slow, rest = [], [], []
@@ -395,12 +409,13 @@ def descend(
     dtype: torch.dtype = torch.float32,
     scaler: torch.amp.GradScaler | None = None,
 ) -> Iterator[list[dict[str, Any]]]:
-    """Gradient descent, with one step for each number in `schedule`: a factor on the peak learning rate.
+    """Gradient descent, with one step for each number in `schedule`. That number multiplies the peak learning rate.
 
     After each step it yields the model's output for each micro-batch, so write `for outs in descend(...)`.
     """
     device = next(model.parameters()).device.type
-    # Small gradients round to 0 in float16. There the scaler multiplies the loss; elsewhere it does nothing.
+    # Small gradients round to 0 in float16, so the scaler multiplies the loss by a large factor.
+    # With other number types, the scaler does nothing.
     scaler = scaler or torch.amp.GradScaler(device, enabled=dtype == torch.float16)
 
     for factor in schedule:
@@ -409,11 +424,12 @@ def descend(
         for number in range(1, micro_batches + 1):
             batch = next(batches)
 
-            # On several GPUs, DistributedDataParallel averages their gradients. Once, at the end, is enough.
+            # On several GPUs, DistributedDataParallel averages the gradients of all GPUs.
+            # It is enough to do that once, after the last micro-batch.
             waits = number < micro_batches and hasattr(model, "no_sync")
             with model.no_sync() if waits else nullcontext():
                 # The forward pass. The model finds its slots, and says how badly they explain the
-                # batch. No label is in that number: the target is the input itself, or its motion.
+                # batch. That loss uses no labels: the target is the input itself, or its motion.
                 with torch.autocast(device, dtype, enabled=dtype != torch.float32):
                     out = model(batch)
 
@@ -428,7 +444,8 @@ def descend(
         for optimizer in optimizers:
             scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        overflowed = scaler.is_enabled() and not norm.isfinite()  # then the scaler lowers its factor
+        # If a float16 gradient overflowed, we skip the update, and the scaler lowers its factor.
+        overflowed = scaler.is_enabled() and not norm.isfinite()
 
         for optimizer in optimizers:
             # The learning rate. It rises from 0, since large steps while the masks are still random
@@ -451,7 +468,7 @@ def descend(
 
 @torch.no_grad()
 def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tuple[Tensor, dict[str, Any]]:
-    """Each pixel's slot in these frames, (T, *size); and the model's output for the last few of them."""
+    """Return each pixel's slot id in these frames, as (T, *size), and the model's output for the last few frames."""
     name = "features" if "features" in clip.files else "video"
     ids, state = [], None
     for start in range(0, len(frames), 6):  # a few at a time, so that a long clip fits in memory
@@ -459,13 +476,13 @@ def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tupl
         batch = {name: x[None].to(next(model.parameters()).device)}
         out = model(batch, state) if model.temporal else model(batch)
         state = out.get("state")
-        for masks in out["masks"][0]:  # they are enlarged before the argmax, so outlines can fall between cells
+        for masks in out["masks"][0]:  # enlarge the masks before the argmax, for outlines finer than their grid
             ids.append(F.interpolate(masks[None], size, mode="bilinear")[0].max(dim=0).indices.cpu())
     return torch.stack(ids), out
 
 
 def score(model: Any, clips: list[Clip]) -> Scores:
-    """FG-ARI and mBO in percent, beside those of a block pattern that never looks at the frames."""
+    """FG-ARI and mBO in percent, for the model and for a baseline: a block pattern that ignores the frames."""
     ours: list[list[float]] = []
     blind: list[list[float]] = []
     for clip in clips:
@@ -475,7 +492,7 @@ def score(model: Any, clips: list[Clip]) -> Scores:
         blocks = np.broadcast_to(metrics.block_pattern(*size, model.config.slots), truth.shape)
         if ((truth != 0) & (truth != metrics.VOID)).any():  # a sample without objects has no score
             for rows, ids in (ours, pred), (blind, blocks):
-                pairs = metrics.cells(metrics.overlaps(ids, truth))  # far shorter than a clip, with the same scores
+                pairs = metrics.cells(metrics.overlaps(ids, truth))  # much smaller than the clip, with equal scores
                 rows.append([metrics.fg_ari(*pairs), metrics.mbo(*pairs)])
     if not ours:
         return {"note": "there is no score, as this data has no masks of objects"}
@@ -490,7 +507,7 @@ def score(model: Any, clips: list[Clip]) -> Scores:
 
 @torch.no_grad()
 def picture(model: Any, clips: list[Clip]) -> Image.Image:
-    """A row for the middle frame of each clip. Look at it before you trust a score."""
+    """A picture with one row for the middle frame of each clip. Look at it before you trust a score."""
     size = 160, 160 * model.config.width // model.config.height
     height, width = size
     sheet = Image.new("RGB", (4 * (width + 2), len(clips) * (height + 16)), "white")
@@ -516,15 +533,15 @@ def picture(model: Any, clips: list[Clip]) -> Image.Image:
 
 def tinted(rgb: Tensor, ids: Tensor) -> Tensor:
     """The frame (3, H, W), with a colour for each id."""
-    hues = 2.4 * ids + torch.tensor([0, 2.1, 4.2]).view(3, 1, 1)  # at the golden angle, no two ids meet
+    hues = 2.4 * ids + torch.tensor([0, 2.1, 4.2]).view(3, 1, 1)  # 2.4 is the golden angle, so hues do not repeat
     return 0.3 * rgb + 0.7 * (hues.cos() + 1) / 2
 
 
 def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: Any, is_last: bool) -> Scores:
-    """Score, write masks.png, and print a line."""
+    """Score the model, write masks.png, and print the scores."""
     model.eval()
     scores: Scores = {}
-    if not extras or extras.is_plain:  # photos, real video and refined masks have protocols of their own
+    if not extras or extras.is_plain:  # the package scores photos, real video and refined masks in its own way
         scores = score(model, clips if model.temporal else data.as_photos(clips, model.config.frames))
         picture(model, shown[:4]).save(out / "masks.png")
     if extras:
@@ -545,13 +562,14 @@ def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: 
 
 
 def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = None) -> Scores:
-    """Train with these settings, and return the final scores. `extras` is the package's part in this run."""
+    """Train with these settings, and return the final scores. `extras` adds the features of the package."""
     out, steps, seed = Path(settings["out"]).expanduser(), settings["steps"], settings["seed"]
     eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
     device = pick_device(settings["device"])
     dtype = autocast_type(settings["precision"], device)
     rank, processes = 0, 1
-    if extras:  # it claims the run's folder. Under torchrun there is a process for each GPU, and rank 0 writes
+    # Under torchrun there is one process for each GPU. Only the process with rank 0 writes the results.
+    if extras:  # reserve the run's folder
         rank, processes = extras.begin(device)
     elif not settings["overwrite"] and any((out / name).exists() for name in FILES):
         raise InputError(f"{out} holds a run already; change --out, or add --overwrite")
@@ -568,7 +586,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
     model.train()
 
     with at_full_speed(model, device, dtype), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        # The data. Toy clips, motion masks and features go into a scratch folder, or into the package's cache.
+        # The data. Toy clips, motion masks and features go into a temporary folder, or into the package's cache.
         clips, val_clips = extras.find_clips(model) if extras else find_clips(model, settings, Path(scratch))
         store_features = extras.store_features if extras else partial(data.store_features, scratch=Path(scratch))
         batches = make_batches(model, clips, batch_size, seed, store_features)
@@ -579,7 +597,9 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         step, wrapped = 0, model
         loader = (batches[i] for i in range(steps * micro_batches))
-        if extras:  # a resumed run's step; the model on all GPUs; the same batches, from worker processes
+        # The package sets the step of a resumed run, wraps the model for several GPUs,
+        # and loads the same batches in worker processes.
+        if extras:
             step, wrapped, loader = extras.start(batches, optimizers, scaler, partial(checkpoint_of, model, settings))
         on_device = ({name: x.to(device) for name, x in batch.items()} for batch in loader)
         schedule = [lr_factor(later, model.config) for later in range(step, steps)]
@@ -590,14 +610,14 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         for outs in descend(wrapped, on_device, optimizers, schedule, model.config.clip, micro_batches, dtype, scaler):
             step += 1
             is_scored = step % eval_every == 0 or step == steps
-            if extras:  # the log, checkpoints on the way, and a clean stop after Ctrl-C
+            if extras:  # write the log, save checkpoints, and stop cleanly after Ctrl-C
                 extras.after_step(outs, is_scored)
             if is_scored and rank == 0:
                 loss = outs[-1]["loss"].item()
                 if not math.isfinite(loss):
                     raise InputError(f"the loss is not finite at step {step}; try a lower --lr")
                 print(f"step {step} of {steps}, loss {loss:.4g}", flush=True)
-                if not extras:  # else it is saved already, with what --resume needs
+                if not extras:  # the package has already saved a checkpoint, with all that --resume needs
                     torch.save(checkpoint_of(model, settings, step), out / "checkpoint.pt")
                 if step < steps:
                     report(model, val_clips, shown, out, extras, is_last=False)
@@ -605,7 +625,7 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
         if rank > 0:
             return {}
 
-        # The final scores. They get their file's name only when they are written in full.
+        # The final scores. We write a draft and then rename it, so that metrics.json is never half written.
         scores = report(model, val_clips, shown, out, extras, is_last=True)
         (out / ".draft-metrics.json").write_text(json.dumps(scores, indent=2))
         (out / ".draft-metrics.json").replace(out / "metrics.json")
@@ -614,8 +634,10 @@ def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = Non
 
 
 def seed_noise(seed: int, step: int, rank: int, processes: int) -> None:
-    """Noise, such as DINOSAUR's first slots, depends only on the step and the process. So a run
-    that is stopped and resumed ends with the very same weights as one that is not."""
+    """Make random numbers, such as DINOSAUR's first slots, depend only on the seed, the step and the process.
+
+    A run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
+    """
     torch.manual_seed((seed * 10**7 + step) * processes + rank)
 
 
@@ -632,7 +654,8 @@ def fit(**keywords: Any) -> Scores:
 
         scores = fit(model="motok", steps=600, out="runs/a")
 
-    In the whole project, `model` may be a module of your own, and `data` and `val` tensors; see docs/projects.md.
+    In the whole project, `model` may be a module of your own, and `data` and `val` may be tensors.
+    See docs/projects.md.
     """
     if WHOLE_PROJECT:
         return project.fit(sys.modules[__name__], keywords)
@@ -640,14 +663,14 @@ def fit(**keywords: Any) -> Scores:
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Bad input ends the command with one line. A mistake in the code keeps its traceback."""
+    """Run the command. Bad input gives a one-line error message. A bug in the code gives the full traceback."""
     try:
-        if WHOLE_PROJECT:  # it adds its flags, and may go on with an earlier run, or train several seeds
+        if WHOLE_PROJECT:  # the package adds its flags, and can resume a run or train several seeds
             project.main(sys.modules[__name__], argv)
         else:
             train(read_flags(make_parser(), MODELS, argv))
     except (OSError, ValueError) as error:
-        # A model's file imports nothing from here, so it starts its message with the flag that is to blame.
+        # A model's file does not import InputError. It raises a ValueError that starts with the name of the bad flag.
         is_input = isinstance(error, OSError | InputError) or str(error).startswith("--")
         if sys.flags.dev_mode or not is_input:
             raise

@@ -1,4 +1,6 @@
-"""--model dinosaur_plus: our variant of DINOSAUR. It has a cheaper input layer, and turns on the steps after training.
+"""--model dinosaur_plus: our variant of DINOSAUR.
+
+It has a cheaper input layer, and it turns on the steps that improve the masks after training.
 
 Each addition has a flag, and overrides one small step of dinosaur.Dinosaur. Shapes and letters are as in dinosaur.py.
 """
@@ -18,24 +20,24 @@ from motok import coordinates
 
 @dataclass
 class Config(dinosaur.Config):
-    """The paper's settings, and these. The defaults change nothing."""
+    """The settings of dinosaur.py, plus our additions. The defaults turn all additions off."""
 
-    input_mlp: bool = True  # off, one linear layer stands before the slots, at a quarter of the cost
-    top_k: int = 0  # MLP decoder: draw a patch from its k most attentive slots only; 0 is all
-    zoom: float = 1.0  # outside training, enlarge photos by this much, for finer masks
+    input_mlp: bool = True  # use an MLP before slot attention; if off, one linear layer, at a quarter of the cost
+    top_k: int = 0  # MLP decoder: reconstruct each patch from only the k slots that attend to it most; 0 is all
+    zoom: float = 1.0  # outside training, enlarge photos by this factor, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
-    smooth: int = 0  # outside training, spread masks over like patches this many times
-    refine: int = 0  # outside training, fit masks to the photo's edges, at this short side; 0 is off
-    target_scale: float = 1.0  # Transformer decoder: train it on a map with sides this much shorter, as in Table 12
-    narrow: int = 0  # Transformer decoder: work at this width, not at the features'; 0 is the paper's
-    hide: float = 0.0  # Transformer decoder: share of the earlier patches that training hides from it
-    supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is its last; see `encode`
-    vit_block: int = 0  # the same for any other ViT
+    smooth: int = 0  # outside training, spread masks over similar patches this many times
+    refine: int = 0  # outside training, fit masks to the photo's edges, at a short side of N pixels; 0 is off
+    target_scale: float = 1.0  # Transformer decoder: in training, scale the target's sides by this factor (Table 12)
+    narrow: int = 0  # Transformer decoder: its width; 0 uses the width of the features, as in the paper
+    hide: float = 0.0  # Transformer decoder: the share of the earlier patches that is hidden from it in training
+    supervised_block: int = 0  # take a supervised ViT's features from this block; 0 is the last; see `encode`
+    vit_block: int = 0  # take any other ViT's features from this block; 0 is the last
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.target_scale <= 1 or self.hide > 1:
-            raise ValueError("--target_scale must be above 0, and it and --hide at most 1")
+            raise ValueError("--target_scale must be above 0 and at most 1, and --hide must be at most 1")
 
 
 def preset(name: str, data: str) -> Config:
@@ -45,12 +47,13 @@ def preset(name: str, data: str) -> Config:
         return c
     c = replace(c, input_mlp=False, supervised_block=9, extra_iterations=4)
     if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
-        return c  # smoothing would join their small objects, and a zoom on their small frames would show nothing new
+        # Smoothing would merge the small objects of these data sets. Enlarging their small frames adds no detail.
+        return c
     return replace(c, zoom=1.5, smooth=12, refine=160)
 
 
 def projection(features: int, dim: int, norm: bool, mlp: bool) -> nn.Sequential:
-    """The paper's layers before the slots, of which the first `norm` and the `mlp` can be left out."""
+    """The paper's layers before slot attention. `norm` keeps the first LayerNorm, and `mlp` keeps the hidden layer."""
     layers = nn.Sequential()
     if norm:
         layers.append(nn.LayerNorm(features))
@@ -60,8 +63,11 @@ def projection(features: int, dim: int, norm: bool, mlp: bool) -> nn.Sequential:
 
 
 class Hide(nn.Module):
-    """A patch is much like the one before it, so the Transformer first learns to copy
-    its neighbours, and needs the slots only far later. With most neighbours hidden it needs them at once."""
+    """In training, hide a random share of the earlier patches from the Transformer decoder.
+
+    A patch is very similar to the patch before it. So the decoder first learns to copy neighbouring patches, and
+    only much later learns to use the slots. If most neighbours are hidden, it needs the slots from the start.
+    """
 
     def __init__(self, dim: int, share: float) -> None:
         super().__init__()
@@ -77,7 +83,7 @@ class Hide(nn.Module):
 
 
 class TransformerDecoder(PatchTransformer):
-    """It can work at a `narrow` width, which is cheaper than the features', and `hide` a share of the patches."""
+    """The paper's Transformer decoder, with two options: a `narrow` width is cheaper, and `hide` hides some patches."""
 
     def __init__(self, dim: int, features: int, layers: int, heads: int, narrow: int = 0, hide: float = 0.0) -> None:
         width = narrow or features
@@ -95,7 +101,7 @@ class TransformerDecoder(PatchTransformer):
 
 
 class Model(Dinosaur):
-    """Dinosaur with the additions that its Config turns on. With none, the two are equal to the last bit."""
+    """Dinosaur with the additions that its Config turns on. With all off, the two give exactly the same results."""
 
     config: Config
 
@@ -115,18 +121,24 @@ class Model(Dinosaur):
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        # A classifier reads only its class token, so in its last blocks the patches forget where they
-        # are. Slots made from them cannot tell the MLP decoder where to draw. Earlier blocks still know.
+        # A supervised ViT classifies from its class token only, so its last blocks lose the patches' positions.
+        # Slots made from those features cannot tell the MLP decoder where an object is.
+        # The earlier blocks still have the positions.
         features = self.frozen(video.flatten(0, 1), depth=self.block or None)  # (BT, h, w, E)
-        if self.config.final_norm:  # it also tames the few patches that some ViTs make ten times as long
+        if self.config.final_norm:  # this also shrinks outliers: some ViTs give a few patches ten times the norm
             features = F.layer_norm(features, [self.frozen.dim]) if self.block else self.frozen.norm(features)
         return features.unflatten(0, video.shape[:2])
 
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A sample or a smaller map has no whole masks, so there slot attention's stand in."""
+        """Decode as in dinosaur.py, but with --target_scale and --top_k.
+
+        On sampled patches or on a smaller target, the decoder gives no full masks.
+        Then we return the masks of slot attention instead.
+        """
         c = self.config
         _, h, w, _ = target.shape
-        if c.decoder == "transformer" and c.target_scale != 1 and self.training:  # it then leans more on the slots
+        # With a smaller target, the decoder relies more on the slots.
+        if c.decoder == "transformer" and c.target_scale != 1 and self.training:
             smaller = math.ceil(h * c.target_scale), math.ceil(w * c.target_scale)
             target = F.interpolate(target.movedim(3, 1), smaller, mode="bicubic").movedim(1, 3)
             y, _ = self.decoder(slots, target)
@@ -136,7 +148,7 @@ class Model(Dinosaur):
         return super().decode(slots, target, attention)
 
     def decode_top(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Only a patch's k most attentive slots draw it, which saves the others' work."""
+        """Reconstruct each patch from only the k slots that attend to it most. This saves decoding the other slots."""
         c, rows = self.config, target.flatten(1, 2)
         is_sampled = c.sample and self.training
         patches = dinosaur.some_patches(target, c.sample if is_sampled else 0)

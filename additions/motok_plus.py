@@ -1,5 +1,7 @@
-"""--model motok_plus: our variant of MoTok. On textured clips, k-means separates the objects, and the slots are told
-their colours. Its outlines are sharper than MoTok's after minutes of training, but it is not the paper's network.
+"""--model motok_plus: our variant of MoTok.
+
+On textured clips, k-means separates the objects, and our code writes each object's colour into its slot. After
+minutes of training, the outlines are sharper than MoTok's. But this is not the paper's network.
 
 Each addition has a flag, and overrides one small step of motok.MoTok. Shapes and letters are as in motok.py.
 """
@@ -19,24 +21,24 @@ from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
 
 @dataclass
 class Config(motok.Config):
-    """The paper's settings, and these. By default all are off."""
+    """The settings of motok.py, plus our additions. By default, all additions are off."""
 
-    fine_waves: bool = False  # the perceiver's position code starts with some short waves
-    colour: bool = False  # slots are told their mean colour and place; see with_colour
+    fine_waves: bool = False  # initialise the perceiver's position embedding with some high-frequency waves
+    colour: bool = False  # write the mean colour and position of each slot's mask into the slot; see with_colour
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
-    swap_idle: bool = False  # the decoder learns to ignore slots that hold nothing; see swap_idle
+    swap_idle: bool = False  # the decoder learns to ignore idle slots, which hold no object; see swap_idle
     centroids: bool = False  # k-means guides the attention; see Centroids
-    locality: float = 1.0  # with --centroids: how much nearness counts at first; more for small objects
+    locality: float = 1.0  # with --centroids: initial weight of position in k-means; raise it for small objects
     cluster_weight: float = 0.0  # with --centroids: weight of a loss that makes each motion mask one cluster
-    background: bool = False  # slot 0 takes the ground, and no other does; see Background
-    tidy: bool = False  # with --centroids and --background: after training, free the slots that double another
+    background: bool = False  # slot 0 takes the background, and the other slots take only objects; see Background
+    tidy: bool = False  # with --centroids and --background: outside training, free a slot that duplicates another
     context: int = 0  # the ResNet also looks at this many coarser grids; see Context
-    forget: bool = False  # clear the ConvGRU's memory after each frame; goes with --frames 1
-    refine: int = 0  # after training, fit masks to the frame's edges, at this short side
+    forget: bool = False  # clear the ConvGRU's memory after each frame; use it with --frames 1
+    refine: int = 0  # outside training, fit masks to the frame's edges, at a short side of N pixels; 0 is off
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.motion == "none" or self.slots == 1:  # then nothing teaches what an object is
+        if self.motion == "none" or self.slots == 1:  # then the model cannot learn what is an object
             self.background = False
         if self.decoder != "perceiver":
             self.guide = False
@@ -52,12 +54,12 @@ def preset(name: str, data: str) -> Config:
 
     if data == "shapes" and name == "quick":
         c = replace(c, steps=2400)
-    if data.startswith(("movi", "scenes")):  # single frames, which leaves time for more steps or clips
+    if data.startswith(("movi", "scenes")):  # single frames leave time for more steps or larger batches
         c = replace(c, frames=1, steps=2000) if name == "quick" else replace(c, frames=1, batch_size=48)
     if name == "quick" and not data.startswith(("movi", "scenes", "shapes")):
         c = replace(c, lr=1e-3)
     c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0, commitment=0.1)
-    if data == "shapes":  # plain enough for the paper's own network
+    if data == "shapes":  # this data is simple enough for the paper's own network
         c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, fine_waves=True)
         c = replace(c, link=True, swap_idle=True, refine=64)
     else:
@@ -74,10 +76,11 @@ def preset(name: str, data: str) -> Config:
 
 
 def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
-    """Replace each slot that holds nothing by an idle one from anywhere in the batch.
+    """Replace each idle slot by a random idle slot from the batch. A slot is idle if it holds no object.
 
-    An idle slot still reads a little of the frame, and the decoder would let it help to draw some object.
-    With that object's own slot left out, a ghost would remain. Swapped, idle slots are of no use to it.
+    An idle slot still reads a little of the frame, and the decoder would use it to help draw some object.
+    If you then removed that object's own slot, a faint copy of the object would remain.
+    After the swap, an idle slot says nothing useful about the frame, so the decoder learns to ignore it.
     """
     idle = masks.flatten(3).amax(3).flatten() < 0.25  # (BTK,)
     rows = slots.flatten(0, 2)  # (BTK, D)
@@ -89,130 +92,151 @@ def swap_idle(slots: Tensor, masks: Tensor) -> Tensor:
 
 
 def colours_and_places(frame: Tensor, cell: int) -> Tensor:
-    """A frame (B, 3, H, W) gives the mean colour and the (y, x) of each square of `cell` pixels: (B, N, 5)."""
+    """Cut a frame (B, 3, H, W) into squares of side `cell`. Return each square's mean colour and (y, x): (B, N, 5)."""
     colours = F.avg_pool2d(frame, cell, ceil_mode=True)  # (B, 3, h, w)
     places = coordinates(colours.shape[2], colours.shape[3], frame.device).expand(len(frame), -1, -1)
     return torch.cat([colours.flatten(2).mT, places], dim=2)
 
 
 def with_colour(slots: Tensor, masks: Tensor, frame: Tensor, cell: int = 4) -> Tensor:
-    """Write into five of each slot's dimensions the mean colour and place of what it holds in a frame (B, 3, H, W).
+    """Overwrite each slot's first five dimensions with the mean colour and position of its mask.
 
-    On textured clips, minutes are too few for the slots to learn that. What is written here, they have not learned.
+    The frame is (B, 3, H, W). On textured clips, the slots cannot learn colour and position in minutes.
+    So keep in mind that our code inserts these five values. The slots have not learned them.
     """
     means = F.normalize(masks + 1e-8, p=1, dim=2) @ colours_and_places(frame * 2 - 1, cell)  # (B, K, 5)
-    told = torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # 8: loud enough to be heard among the rest
-    return told[..., : slots.shape[2]]  # a small slot has room for only some
+    told = torch.cat([8 * means.float(), slots[..., 5:]], dim=2)  # times 8, to stand out among the other dimensions
+    return told[..., : slots.shape[2]]  # a slot with fewer than 5 dimensions keeps only the first values
 
 
 def with_shading(slots: Tensor, masks: Tensor, frame: Tensor) -> Tensor:
-    """`with_colour`, and in 15 more dimensions how that colour changes across the frame, as from sky to grass."""
+    """Like `with_colour`, plus 15 dimensions for how the colour changes across the mask, as from sky to grass."""
     colours, places = colours_and_places(frame * 2 - 1, 4).split([3, 2], dim=2)  # (B, N, 3), (B, N, 2)
     y, x = places[0].T
     trends = torch.stack([y, x, y * x, y * y - 1 / 3, x * x - 1 / 3], dim=1)  # (N, 5)
 
-    # The covariance of each colour with each trend, under each mask.
+    # A trend is a simple function of the position. Inside each mask, compute the covariance
+    # of each of the 3 colour channels with each of the 5 trends.
     weights = F.normalize(masks + 1e-8, p=1, dim=2)
     products = (colours[..., None] * trends[:, None]).flatten(2)  # (B, N, 15)
     expected = ((weights @ colours)[..., None] * (weights @ trends)[:, :, None]).flatten(2)  # (B, K, 15)
     shading = (weights @ products - expected).float()
     slots = with_colour(slots, masks, frame)
     shaded = torch.cat([slots[..., :5], 40 * shading, slots[..., 20:]], dim=2)
-    return shaded[..., : slots.shape[2]]  # a small slot has room for only some
+    return shaded[..., : slots.shape[2]]  # a slot with fewer than 20 dimensions keeps only the first values
 
 
 class GuidedDecoder(PerceiverDecoder):
-    """In minutes, a slot does not learn to carry the outline of one in twenty objects. Here a position
-    asks mostly the slot that attended to it: outlines then come from the masks, and colours from the slots."""
+    """A perceiver decoder that uses the attention masks to decide where each slot is drawn.
+
+    In a scene with twenty objects, a slot cannot learn to store its object's outline in minutes of training.
+    So here each position reads mostly from the slot that attended to it. The outlines then come from the masks,
+    and the colours come from the slots.
+    """
 
     def __init__(self, dim: int, outputs: int, h: int, w: int) -> None:
         super().__init__(dim, outputs, h, w)
         self.shade = nn.Linear(dim, dim)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, masks: Tensor) -> Tensor:
-        # Detached, or the masks would bend so as to smuggle the picture past the slots.
+        # Detach the masks. Otherwise they would learn to carry the image to the decoder, bypassing the slots.
         hint = (masks.detach().flatten(2).mT + 1e-6).log()  # (B, N, K)
         x = F.scaled_dot_product_attention(queries, keys, values, attn_mask=hint[:, None].to(keys.dtype))
-        # Each position weighs a slot's dimensions its own way, or an object would be of one flat colour.
+        # Each position scales the slot's dimensions differently. Otherwise an object would have one flat colour.
         return x * (1 + self.shade(self.queries(masks)))
 
 
 # ---- Additions to the encoder and the slots ----------------------------------------------------
 
-FAR = 100.0  # a centre with this in every dimension attracts nothing
+FAR = 100.0  # a k-means centre with this value in every dimension is so far away that it attracts no position
 
 
 class Centroids(nn.Module):
-    """A head start for short runs, from k-means.
+    """k-means guides the attention, which gives short runs a head start.
 
-    Slot attention must first learn how to cluster and how to track. Here each position also gets a
-    small embedding, and a slot is drawn to the positions near the mean of those it held last. That
-    clusters and tracks from the first step on, so only the embedding is left to learn.
+    Slot attention must first learn how to cluster and how to track. Here each position also gets a small
+    embedding. Each slot has a centre: the mean embedding of the positions that it held last. The slot's attention
+    is pulled towards positions whose embeddings are near that centre. This clusters and tracks from the first
+    step on, so only the embedding must be learned.
     """
 
     def __init__(self, dim: int, locality: float = 1.0) -> None:
         super().__init__()
         self.embed = nn.Linear(dim, 16)
-        self.place = nn.Parameter(torch.eye(2, 16) * locality)  # near positions start out with near embeddings
+        self.place = nn.Parameter(torch.eye(2, 16) * locality)  # nearby positions start with similar embeddings
 
     def embedding(self, features: Tensor, grid: Tensor) -> Tensor:
         return (self.embed(features) + grid @ self.place).float()
 
     def loss(self, x: Tensor, moving: Tensor, foreground: Tensor) -> Tensor:
-        """Make each segment (B, C, N) one tight cluster, so that a second seed inside it has nothing to split off."""
+        """Make the embeddings of each motion segment (B, C, N) one tight cluster.
+
+        Then k-means does not split the object, even if two centres start inside it.
+        """
         with torch.autocast(x.device.type, enabled=False):
             centres = F.normalize(moving.square(), p=1, dim=2) @ x  # (B, C, 16)
             distances = centres.square().sum(-1, keepdim=True) - 2 * centres @ x.mT + x.square().sum(-1)[:, None]
-            near = foreground * (-distances.clamp(min=0) / 2).exp()  # (B, C, N): the mask that its centre would make
+            near = foreground * (-distances.clamp(min=0) / 2).exp()  # (B, C, N): the mask that each centre gives
             overlaps = 2 * (near * moving).sum(-1) / (near.square().sum(-1) + moving.square().sum(-1) + 1e-3)
         present = moving.sum(-1) > 0
         return ((1 - overlaps) * present).sum() / len(x)
 
     def forward(self, features: Tensor, grid: Tensor, centres: Any, slots: int, among: Any = 1.0) -> tuple[Tensor, ...]:
-        """The positions' embeddings (B, N, 16), and each slot's pull on them (B, K, N). At first, `centres` is None."""
+        """Return the positions' embeddings (B, N, 16), and each slot's pull on each position (B, K, N).
+
+        At the start of a clip, `centres` is None.
+        """
         x = self.embedding(features, grid)
         if centres is None:
             centres = self.seeds(x, slots, among)
         return x, self.pull(x, centres)
 
     def pull(self, x: Tensor, centres: Tensor) -> Tensor:
-        # -|x - centre|^2, less the term |x|^2, which is the same for all slots. The two
-        # terms left are large and nearly cancel, so they are taken in float32.
+        # The pull is -|x - centre|^2. We leave out its term |x|^2, which is the same for all slots.
+        # The two remaining terms are large and nearly cancel, so we compute them in float32.
         with torch.autocast(x.device.type, enabled=False):
             centres = centres.float()
             return 2 * centres @ x.mT - centres.square().sum(-1, keepdim=True)
 
     def move(self, x: Tensor, masks: Tensor, tidying: bool = False) -> Tensor:
-        """Each centre goes to the mean of what its slot now holds: (B, K, 16)."""
-        # The masks are detached, since gradients through a chain of these means make training erratic.
+        """Move each centre to the mean embedding of the positions that its slot now holds: (B, K, 16)."""
+        # The masks are detached, since gradients through a chain of these means make training unstable.
         weights = masks.detach().square() if tidying else masks.detach()
         centres = F.normalize(weights + 1e-8, p=1, dim=2) @ x
-        if tidying:  # an idle slot stays aside
+        if tidying:  # the centre of an idle slot stays far away
             centres = centres.masked_fill(masks.sum(-1, keepdim=True) < 1e-4, FAR)
         return centres
 
     def tidy(self, x: Tensor, centres: Tensor, foreground: Tensor) -> Tensor:
-        """Over a long clip, spare slots creep into objects and split them, and a new object finds none
-        free. So before each read, slots with nothing of their own step aside, and one may start anew."""
-        # A round of k-means lets the centres catch up with things that move fast.
+        """Free the slots that have no object of their own, and give a free slot to a new object.
+
+        Over a long clip, spare slots drift into objects and split them. A new object then finds no free slot.
+        So this runs before the slots read a frame.
+        """
+        # A round of k-means lets the centres catch up with objects that move fast.
         weights = with_background(foreground, -torch.cdist(centres, x).square()).square()  # (B, K, N)
         areas = weights.sum(-1, keepdim=True)
         centres = weights @ x / (areas + 1e-8)
 
-        # Of two slots in one cluster, the smaller steps aside: far from every position.
+        # If two slots share a cluster, the smaller slot becomes idle. Its centre moves far from every position.
         is_twin = (torch.cdist(centres, centres[:, 1:]) < 1.2) & (areas < areas[:, 1:].mT)
         idle = is_twin.any(-1) | (areas[..., 0] < 0.05)  # (B, K)
-        idle[:, 0] = False  # the background
+        idle[:, 0] = False  # the background slot is never idle
         centres = centres.masked_fill(idle[..., None], FAR)
 
-        # An idle slot starts on the position that is surely an object, yet farthest from any centre.
+        # Look for a new object: the position that is surely foreground and is farthest from all object centres.
+        # If it is far enough from them, the first idle slot starts there.
         gaps = torch.cdist(centres[:, 1:], x).amin(1).square().clamp(max=10)  # (B, N)
         gap, pick = (gaps * foreground[:, 0] ** 8).max(1)
         starts = idle & (idle.cumsum(1) == 1) & (gap[:, None] > 3.5)
         return torch.where(starts[..., None], x[torch.arange(len(x)), pick][:, None], centres)
 
     def seeds(self, x: Tensor, slots: int, among: Tensor | float) -> Tensor:
-        """The first centres (B, K, 16): the most ordinary position, then always the farthest from those taken."""
+        """Choose the initial centres (B, K, 16), which are called seeds.
+
+        The first seed is the embedding nearest to the mean. Each further seed is the embedding
+        farthest from the seeds so far.
+        """
         clips, points, picks = torch.arange(len(x), device=x.device), x.detach(), []
         pick = (points - points.mean(1, keepdim=True)).square().sum(-1).argmin(1)  # (B,)
         gap = torch.full_like(points[..., 0], torch.inf)  # (B, N): how far the nearest seed is
@@ -225,8 +249,11 @@ class Centroids(nn.Module):
 
 
 class Context(nn.Module):
-    """A small ResNet sees too little to tell where a large object ends. This looks again on coarser
-    grids, where a block costs a quarter as much and reaches twice as far, and adds what it finds."""
+    """Process the features again on coarser grids, and add the result to them.
+
+    A small ResNet sees too little of the frame to tell where a large object ends. On a grid of half the size,
+    a block of the same width costs a quarter as much and sees twice as far.
+    """
 
     def __init__(self, channels: int, width: int, depth: int) -> None:
         super().__init__()
@@ -240,10 +267,10 @@ class Context(nn.Module):
 
 
 class Background(nn.Module):
-    """Keeps slot 0 for the ground, which spare slots would otherwise cut up among them.
+    """Reserves slot 0 for the background. Without this, the spare slots would split the background among them.
 
-    Each position learns to predict whether a motion mask covers it. Those masks miss many objects,
-    so even a true object may score low. But the ground scores far lower, and that is enough.
+    Each position learns a score that predicts whether a motion mask covers it. The motion masks miss many objects,
+    so even a true object may score low. But the background scores far lower, and that is enough to tell them apart.
     """
 
     def __init__(self, dim: int) -> None:
@@ -252,24 +279,24 @@ class Background(nn.Module):
         self.typical = nn.Buffer(torch.ones(()))  # the running mean of the scores under the motion masks
 
     def loss(self, features: Tensor, moving: Tensor) -> Tensor:
-        """For features (B, N, D) and segments (B, C, N)."""
+        """Teach the score to predict, from features (B, N, D), which positions the motion segments (B, C, N) cover."""
         logits, covered = self.score(features)[..., 0].float(), moving.sum(1)  # (B, N) each
         if self.training:
             known = (logits.detach().sigmoid() * covered).sum() / (covered.sum() + 1e-3)
             self.typical.lerp_(known, 0.02 * (covered.sum() > 0))
-        # What is covered is surely an object. What is not may be one that was missed, so it counts half.
+        # A covered position is surely an object. An uncovered one may be a missed object, so it gets half the weight.
         return F.binary_cross_entropy_with_logits(logits, covered, pos_weight=logits.new_full([], 2.0))
 
     def forward(self, features: Tensor) -> Tensor:
-        """How much of each position is not ground: (B, 1, N), 0 to 1."""
+        """How much of each position is foreground: (B, 1, N), 0 to 1."""
         logits = self.score(features).mT.float()
-        if not self.training:  # move the line to a third of what a known object scores, however low that is
+        if not self.training:  # move the threshold to a third of a moving object's typical score, however low that is
             logits = logits - (self.typical / 3).logit(eps=1e-4)
         return logits.sigmoid()
 
 
 def with_background(foreground: Tensor, logits: Tensor) -> Tensor:
-    """Masks (B, K, N) in which slot 0 has the ground, and the others compete for the foreground (B, 1, N)."""
+    """Masks (B, K, N) in which slot 0 has the background, and the others compete for the foreground (B, 1, N)."""
     shares = logits[:, 1:].softmax(dim=1)
     return torch.cat([1 - foreground, foreground * shares], dim=1)
 
@@ -284,7 +311,7 @@ def biased_read(layer: motok.SlotAttention, slots: Tensor, features: Tensor, bia
 
 
 class Model(MoTok):
-    """MoTok with the additions that its Config turns on. With none, the two are equal to the last bit."""
+    """MoTok with the additions that its Config turns on. With all off, the two give exactly the same results."""
 
     config: Config
 
@@ -301,10 +328,10 @@ class Model(MoTok):
         return layers
 
     def make_decoder(self, h: int, w: int) -> nn.Module:
-        # The centroids are made here, since saved optimisers know the weights by their order.
+        # The centroids must be created here, because a saved optimiser identifies the weights by their order.
         c = self.config
         self.centroids = Centroids(c.dim, c.locality) if c.centroids else None
-        if c.decoder == "perceiver":  # here fine waves are not a part of --head_start
+        if c.decoder == "perceiver":  # unlike in motok.py, --head_start does not turn on the fine waves
             perceiver = GuidedDecoder if c.guide else PerceiverDecoder
             return perceiver(c.dim, c.token_dim, h, w)
         return super().make_decoder(h, w)
@@ -323,7 +350,7 @@ class Model(MoTok):
         return new
 
     def biased_attention(self, slots: Tensor, state: State) -> State:
-        """The pull of --centroids and the ground of --background are added to slot attention's logits."""
+        """Slot attention, with its logits biased by k-means (--centroids) and by the foreground (--background)."""
         features, centres = state["features"], state.get("centres")
         (B, K, _), (H, W) = slots.shape, state["frame"].shape[2:]
         grid = coordinates(H // 4, W // 4, features.device)
@@ -332,7 +359,7 @@ class Model(MoTok):
         bias = features.new_zeros(B, K, len(grid))
         if self.centroids is not None:
             embedded = self.centroids.embedding(features, grid)
-            if centres is None:  # seeds go where an object surely is
+            if centres is None:  # the seeds after the first prefer positions that are surely foreground
                 centres = self.centroids.seeds(embedded, K, among=foreground[:, 0].detach() ** 8)
             elif tidying:
                 centres = self.centroids.tidy(embedded, centres, foreground)
@@ -342,7 +369,9 @@ class Model(MoTok):
 
         slots, masks = biased_read(self.slot_attention, slots, features, bias)
 
-        if self.background is not None:  # the slots say whose a position is, but not whether it is ground
+        # Slot attention decides which object a position belongs to. Only `self.background` decides
+        # whether the position is background.
+        if self.background is not None:
             masks = with_background(foreground, masks.clamp(min=1e-20).log())
         if self.centroids is not None:
             centres = self.centroids.move(embedded, masks, tidying)
@@ -350,7 +379,7 @@ class Model(MoTok):
 
     def track(self, video: Tensor, state: State | None = None) -> dict[str, Any]:
         out = super().track(video, state)
-        if self.config.colour and self.config.guide:  # these colours are not handed on to the next frame
+        if self.config.colour and self.config.guide:  # the next frame gets the slots without these colours
             slots, masks = out["slots"].flatten(0, 1), out["masks"].flatten(0, 1).flatten(2)
             out["slots"] = with_shading(slots, masks.detach(), video.flatten(0, 1)).view_as(out["slots"])
         return out
@@ -361,7 +390,7 @@ class Model(MoTok):
         return super().reconstruct(slots, masks, batch)
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
-        first = int(self.config.background)  # slot 0 is kept for the ground
+        first = int(self.config.background)  # slot 0 is the background, so it is not matched to a motion mask
         early = [masks[:, first:] for masks in out["early_masks"]]
         losses = super().motion_losses({"masks": out["masks"][:, :, first:], "early_masks": early}, moving)
 

@@ -1,8 +1,13 @@
-"""Ids that last. Each patch takes its id from like patches of earlier frames, and slots propose new objects.
+"""Tracking: give each object an id that stays the same from frame to frame.
 
-Slots know what hangs together in one frame, but they join things that overlap. Patches do not: that of a hidden
-dog's ear is still most like the ear that was seen before. Of two things that look alike, a patch prefers the one
-whose speed takes it there. This is label propagation (Caron et al. 2021), with no first labels given.
+Each patch copies the id of the most similar patches in earlier frames. The slots only propose new objects.
+Slots show which patches belong together in one frame, but they merge objects that overlap. Matching patches avoids
+that: when a dog is partly hidden, a patch of its ear is still most similar to the same ear in an earlier frame.
+If two objects look alike, a patch prefers the object that is expected nearby, given its speed.
+This is label propagation (Caron et al. 2021), but no labels are given for the first frame.
+
+Terms: a view is an object's patches in one frame. A proposal is a region that may be a new object. A shot is a
+sequence of frames between two cuts of a video. A frame has h x w = N patches, and `keys` are their normalised features.
 """
 
 from collections import deque
@@ -20,23 +25,24 @@ from torch import Tensor
 from nanoslots import interface
 
 Frame = dict[str, Tensor]
-# benchmarks/tracking.py says what each of these is worth, but for CUT, which needs clips with cuts.
-SAME = 0.5  # the least cosine of two patches' features, if they show the same thing
-DISTANCE = 0.4  # a match loses up to this much by lying far from where its object is expected
-VIEWS = 3  # so many of an object's first views are kept, and as many of its last
-MEMORY = 30  # for so many of the frames that the model sees, an absent object is waited for
-NEW = 0.3  # a proposal is a new object if known ones claim less of it than this
-LEAST = 4  # patches that a proposal must have
-CORE = 0.8  # where the foreground falls below this between two cores, they are two proposals
-CUT = 0.65  # two frames whose patches are less alike than this belong to different shots
-FLASH = 3  # unless a frame at most this far ahead is alike again, as after a black frame
+# benchmarks/tracking.py measures the effect of each of these, except CUT and FLASH, which need clips with cuts.
+SAME = 0.5  # two patches can show the same object if the cosine similarity of their features is at least this
+DISTANCE = 0.4  # the largest penalty on that similarity, for a patch far from where the object is expected
+VIEWS = 3  # we keep this many of an object's first views, and this many of its latest views
+MEMORY = 30  # an absent object is forgotten after this many frames, counting only frames that the model sees
+NEW = 0.3  # a proposal is a new object if the known objects cover less than this share of it
+LEAST = 4  # the smallest number of patches in a proposal
+CORE = 0.8  # a core is a connected region whose foreground score is above this; each core gets its own proposal
+CUT = 0.65  # two frames belong to different shots if their patches are less similar than this
+FLASH = 3  # but the shot continues if a frame at most this far ahead is similar again, as after a black frame
 
 
 @dataclass(eq=False)
 class Thing:
-    views: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # its patches' features and places, and when
+    # One tracked object. Each of its views holds the patches' features, the patches' positions, and the time.
+    views: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)
     speed: Tensor = field(default_factory=lambda: torch.zeros(2))
-    number: int = 0  # its id, once it has been seen twice
+    number: int = 0  # the object's id; 0 until it has been seen twice
 
     def remember(self, keys: Tensor, places: Tensor, time: int) -> None:
         if self.views:
@@ -44,16 +50,20 @@ class Thing:
             moved = (places.mean(0) - before.mean(0)) / (time - then)
             self.speed = self.speed.lerp(moved, 0.5 if len(self.views) > 1 else 1.0)
         self.views.append((keys, places, time))
-        if len(self.views) > 2 * VIEWS:  # the first stay: later ones may have taken in a piece of something else
+        if len(self.views) > 2 * VIEWS:  # keep the first views, as later views may include parts of other objects
             del self.views[VIEWS]
 
     def likeness(self, keys: Tensor, places: Tensor, time: int) -> Tensor:
-        """Each patch's best match among this thing's: by looks alone, and with its place. (2, N)."""
+        """How well each patch of a frame matches this object's stored patches: (2, N).
+
+        Row 0 is the best cosine similarity. Row 1 subtracts a penalty for the distance from the expected position,
+        and then averages the three best matches.
+        """
         looks, both = [], []
         for seen, where, then in self.views:
             cosines = keys @ seen.T  # (N, that view's patches)
             misses = torch.cdist(places, where + self.speed * (time - then)).square()
-            nearness = (-10 * misses / (time - then)).exp()  # the older the view, the less sure the guess
+            nearness = (-10 * misses / (time - then)).exp()  # an older view predicts the position less exactly
             looks.append(cosines)
             both.append(cosines - DISTANCE * (1 - nearness))
         matches = torch.cat(both, 1)
@@ -61,13 +71,16 @@ class Thing:
 
 
 def pieces(region: Tensor) -> list[Tensor]:
-    """The connected pieces of a region (h, w), each as (N,)."""
+    """The connected pieces of a region (h, w), each as a mask (N,)."""
     labels, found = ndimage.label(region.numpy(), np.ones((3, 3)))
     return [torch.from_numpy(labels == i).flatten() for i in range(1, found + 1)]
 
 
 def proposals(slots: Tensor, foreground: Tensor, places: Tensor) -> Iterator[Tensor]:
-    """What may be an object: each piece of each slot (h, w). One that has several sure cores is cut between them."""
+    """Yield the regions that may be objects: each connected piece of each slot in the id map `slots` (h, w).
+
+    A piece with several cores is split, and each patch goes to its nearest core.
+    """
     for piece in chain(*(pieces(slots == slot) for slot in slots[slots > 0].unique())):
         cores = pieces((piece & (foreground > CORE)).view_as(slots))
         cores = [core for core in cores if core.sum() >= LEAST] or [piece]
@@ -76,7 +89,7 @@ def proposals(slots: Tensor, foreground: Tensor, places: Tensor) -> Iterator[Ten
 
 
 def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
-    """The soft mask (N,) of each thing in this frame. New ones are added to `things`."""
+    """Return the soft mask (N,) of each object in this frame. New objects are added to `things`."""
     _, h, w = out["masks"].shape
     keys, slots, foreground = out["keys"], out["masks"].argmax(0).flatten(), out["foreground"].flatten()
     places = torch.cartesian_prod(torch.arange(h), torch.arange(w)) / min(h, w)
@@ -84,7 +97,8 @@ def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
     masks: dict[Thing, Tensor] = {}
     if things:
         looks, matches = torch.stack([thing.likeness(keys, places, time) for thing in things], 1)  # (things, N) each
-        is_known = (20 * (looks.amax(0) - SAME)).sigmoid()  # 20: as good as a step, but outlines stay smooth
+        # The factor 20 makes the sigmoid almost a hard threshold, but the outlines stay smooth.
+        is_known = (20 * (looks.amax(0) - SAME)).sigmoid()
         for thing, share, match in zip(things, (20 * matches).softmax(0), matches, strict=True):
             masks[thing] = foreground * is_known * share
             # A similar object may appear elsewhere. Drop disconnected regions that belong to another slot.
@@ -106,22 +120,26 @@ def carry(things: list[Thing], out: Frame, time: int) -> dict[Thing, Tensor]:
 
 
 def with_ids(out: Frame, masks: dict[Thing, Tensor]) -> Frame:
-    """The frame with a mask and a slot for the background and for each thing that has an id."""
+    """The frame with a mask and a slot for the background and for each object that has an id."""
     masks = {thing: mask for thing, mask in masks.items() if thing.number}
     ground = 1 - sum(masks.values(), torch.zeros_like(out["foreground"].flatten()))
     rows = torch.stack([ground, *masks.values()])  # (ids, N)
-    slots = F.normalize(rows @ out["masks"].flatten(1).T, p=1, dim=1) @ out["slots"]  # those that it lies in
+    # An object's slot is the mean of the model's slots, weighted by how much their masks overlap the object.
+    slots = F.normalize(rows @ out["masks"].flatten(1).T, p=1, dim=1) @ out["slots"]
     ids = torch.tensor([0, *(thing.number for thing in masks)])
     return out | {"ids": ids, "masks": rows.unflatten(1, out["masks"].shape[1:]), "slots": slots}
 
 
 def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
-    """Each frame with "ids" (K,) for its masks. It is held back until the next has shown which new things last."""
+    """Yield each frame with "ids" (K,), which holds an id for each of its masks.
+
+    A new object gets an id only if it appears in the next frame too. So each frame is yielded one frame late.
+    """
     things: list[Thing] = []
     held: tuple[Frame, dict[Thing, Tensor]] | None = None
     fresh = count(1)
     for time, out in enumerate(outputs):
-        if out["cut"] and not held:  # a photo: there the slots are the objects
+        if out["cut"] and not held:  # a photo, or a shot of one frame: each slot in use is an object
             in_use = out["masks"].argmax(0).unique()
             yield with_ids(out, {Thing(number=next(fresh)): out["masks"][k].flatten() for k in in_use[in_use > 0]})
             continue
@@ -140,14 +158,14 @@ def identified(outputs: Iterable[Frame]) -> Iterator[Frame]:
 
 @torch.no_grad()
 def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
-    """The model's output for each frame alone, on the CPU, with "cut" true if it ends a shot."""
+    """Run the model on each frame separately. Yield its output on the CPU, with "cut" true if the frame ends a shot."""
     device, starts_shot = interface.device_of(model), True
 
     def encoded(sample: Frame) -> Frame:
         x = sample["features"][0] if "features" in sample else model.encode(sample["video"][None].to(device))[0, 0]
         return {"features": x, "keys": F.normalize(x.flatten(0, 1).float(), dim=1).cpu()}
 
-    goes_on = 0  # the shot is known to last for so many more frames
+    goes_on = 0  # the number of further frames that are known to belong to this shot
     ahead = map(encoded, samples)
     window = deque(islice(ahead, FLASH))
     while window:
@@ -155,7 +173,7 @@ def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
         now = window.popleft()
         goes_on -= 1
         for distance, later in enumerate(window, 1):
-            # However the camera moves, most patches have their like somewhere in a frame just before.
+            # However the camera moves, most patches have a similar patch somewhere in a recent frame.
             if (later["keys"] @ now["keys"].T).amax(1).median() >= CUT:
                 goes_on = max(goes_on, distance)
         is_cut = goes_on <= 0
@@ -168,7 +186,7 @@ def in_shots(model: Any, samples: Iterable[Frame]) -> Iterator[Frame]:
 
 
 def blended(before: Frame, after: Frame, share: float) -> Frame:
-    """A frame between two, with the ids of both."""
+    """Interpolate between two frames: `share` is 0 at `before` and 1 at `after`. The result has the ids of both."""
     ids = torch.cat([before["ids"], after["ids"]]).unique()
     a, b = ((ids[:, None] == out["ids"]).float() for out in (before, after))  # (ids, K) each
     masks = torch.einsum("ik,khw->ihw", a, before["masks"]).lerp(torch.einsum("ik,khw->ihw", b, after["masks"]), share)
