@@ -336,7 +336,7 @@ Model = Dinosaur  # the name by which train.py builds a file's model
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 14. `quick` is sized for minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    many = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11  # slots for rendered scenes
+    many = 24 if data.startswith(("movi_d", "movi_e", "scenes")) else 11  # slots for rendered scenes
     if name == "paper":
         if data.startswith("movi"):
             return Config(encoder="dino_vitb8", slots=many, dim=128, decoder="mlp", hidden=1024, flip=False)

@@ -760,7 +760,8 @@ def sizes(name: str, data: str) -> Config:
     c = replace(c, channels=32, blocks=2, memory=64, dim=64, token_dim=32, steps=24_000, lr=1e-3, warmup=500)
     if data in ("tri_pd", "kitti", "folder", "davis"):  # twice the rows and columns, in smaller batches
         return replace(c, height=2 * c.height, width=2 * c.width, frames=5, batch_size=4)
-    frames = 3 if data == "scenes_wild" else paper.frames  # longer clips teach tracking; those of scenes_wild have 3
+    # Longer clips teach tracking, so we take the paper's length where the data has so many frames.
+    frames = {"scenes_wild": 2, "scenes_track": 3}.get(data, paper.frames)
     return replace(c, frames=frames, batch_size=72 // frames)
 
 

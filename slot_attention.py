@@ -1,4 +1,4 @@
-"""Lesson zero: Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), where both papers start.
+"""Slot Attention (Locatello et al., NeurIPS 2020, arXiv 2006.15055), where both papers start.
 
 A few vectors, the slots, compete for the positions of an image. Each slot then paints a picture on
 its own, and the blend of these pictures must reconstruct the image. A slot is too small to hold a whole
@@ -56,7 +56,7 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is DINOSAUR's Table 15, and `gpu` is smaller and shorter. `quick` takes minutes on a CPU."""
-    slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11
+    slots = 24 if data.startswith(("movi_d", "movi_e", "scenes")) else 11
     if name == "paper":
         return Config(slots=slots, flip=data in ("coco", "voc"), crop=data == "voc")
     if name == "gpu":

@@ -86,7 +86,7 @@ class Config:
 def preset(name: str, data: str) -> Config:
     """`quick` is for a CPU. `gpu` has larger frames and trains longer. There is no paper, so `paper` equals `gpu`."""
     config = Config()
-    if data in ("toy", "shapes", "scenes", "scenes_wild", "npy", "tri_pd", "kitti") or data.startswith("movi"):
+    if data in ("toy", "shapes", "npy", "tri_pd", "kitti") or data.startswith(("movi", "scenes")):
         # In crowded scenes the motion masks themselves show several objects, so no pasting is needed.
         slots = {"toy": 8, "shapes": 8, "npy": 8, "movi_a": 11, "movi_b": 11, "movi_c": 11}.get(data, 24)
         config = Config(slots=slots, locality=4.0, frames=2, steps=1000)

@@ -94,7 +94,7 @@ class Config:
 
 def preset(name: str, data: str) -> Config:
     """`paper` is Table 16. `quick` takes minutes on a CPU, and `gpu` is `quick` made wider and longer."""
-    slots = 24 if data in ("movi_d", "movi_e", "scenes", "scenes_wild") else 11
+    slots = 24 if data.startswith(("movi_d", "movi_e", "scenes")) else 11
     if name == "paper":  # for photos the table has both 7 and 11 slots
         return Config(slots=7, heads=8) if data in ("coco", "voc") else Config(slots=slots)
     quick = Config(

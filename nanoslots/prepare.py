@@ -32,6 +32,7 @@ DATASETS = {
     "shapes": DataSet(npy.built_in, gpu=(5000, 64)),
     "scenes": DataSet(npy.built_in, gpu=(1000, 64)),
     "scenes_wild": DataSet(npy.built_in, gpu=(4000, 64)),
+    "scenes_track": DataSet(npy.built_in, gpu=(4000, 64)),
     # A MOVi clip is about 8 MB to download, and 7 MB more when it is converted.
     **dict.fromkeys(movi.NAMES, DataSet(movi.read, (190, 32), (1400, 100), MOVI_COST)),
     "tri_pd": DataSet(tri_pd_kitti.tri_pd, (24, 8), (100, 51), "no download, and about 340 GB of disk"),

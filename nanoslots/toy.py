@@ -5,7 +5,8 @@
 toy      flat textured blobs under a moving camera; 12 frames of 64x64. They are drawn by data.py
 shapes   3 to 6 plain solids on plain ground, with shadows, under a still camera; 8 frames of 64x64
 scenes   11 to 23 textured solids under a moving camera, like MOVi-E but not it; 12 frames of 128x128
-scenes_wild   the same with walls, skies, rough ground and things of any look; 24 frames, or 3 to train on
+scenes_wild    the same with walls, skies, rough ground and objects of any look; 12 frames, or 2 to train on
+scenes_track   scenes_wild with clips that teach and test tracking: 24 frames, or 3 fast ones to train on
 
 In each, some objects stand still, so motion alone does not find them all.
 """
@@ -27,6 +28,7 @@ from nanoslots import cache, cli, workers
 from nanoslots.cli import Parser
 from nanoslots.errors import plain_errors
 
+VERSION = 1  # part of the cache's key: raise it when the clips change
 Arrays = dict[str, np.ndarray]  # one clip, by the names of its files in the npy layout
 
 # ---- Solids and how they move ------------------------------------------------------------------
@@ -226,7 +228,7 @@ def patterned(seed: int, scale: float, tint: np.ndarray) -> Callable[[np.ndarray
 
 def make_shapes(seed: int) -> Arrays:
     """A `shapes` clip. The classes are 1 for a box, 2 for a cylinder and 3 for a ball."""
-    rng = np.random.default_rng([seed, 1, 1])
+    rng = np.random.default_rng([seed, VERSION, 1])
     count = rng.integers(3, 7)
     sizes = rng.uniform(0.7, 1.15, count)
     moves = rng.permutation([True, False, *(rng.random(count - 2) < 0.75)])
@@ -246,7 +248,7 @@ def make_shapes(seed: int) -> Arrays:
 
 def make_scenes(seed: int) -> Arrays:
     """A `scenes` clip: 10 to 20 solids at rest and 1 to 3 that leap. Each of 12 classes has a shape and a look."""
-    rng = np.random.default_rng([seed, 1, 2])
+    rng = np.random.default_rng([seed, VERSION, 2])
     still, thrown = rng.integers(10, 21), rng.integers(1, 4)
     moves = np.arange(thrown + still) < thrown
     sizes = rng.uniform(0.5, 1.4, len(moves))
@@ -328,11 +330,15 @@ def surroundings(rng: np.random.Generator, solids: list[Solid]) -> Callable[[np.
     return colours
 
 
-def make_wild(seed: int) -> Arrays:
+def make_wild(seed: int, tracking: bool = False) -> Arrays:
     """A `scenes_wild` clip. Things are long or flat, plain or printed, and some are made of two solids."""
-    rng = np.random.default_rng([seed, 1, 3])
-    # To train, many scenes teach more than many frames of each. So those clips are short, and time runs faster.
-    frames, pace = (3, rng.uniform(1, 3)) if seed < 10**6 else (24, 1)
+    rng = np.random.default_rng([seed, VERSION, 3])
+    is_training = seed < 10**6  # to train, many scenes teach more than many frames of each
+    frames, pace, camera_speeds = 2 if is_training else 12, 1.0, (0.05, 0.2)
+    if tracking:
+        frames, camera_speeds = 3 if is_training else 24, (0.04, 0.17)
+    if tracking and is_training:  # time runs faster, so that objects move far in a short clip
+        pace = rng.uniform(1, 3)
     moves = np.arange(rng.integers(6, 22)) < rng.integers(1, 4)
     sizes = rng.uniform(0.4, 1.6, len(moves)) * rng.uniform(0.8, 1.3)
     starts = spread_out(rng, 0.8 * sizes, reach=6)
@@ -361,7 +367,7 @@ def make_wild(seed: int) -> Arrays:
             owners.append(number)
 
     eye = rng.uniform(8, 12) * towards(rng, 14, 65)
-    step = pace * rng.uniform(0.04, 0.17) * towards(rng, 0, 30)
+    step = pace * rng.uniform(*camera_speeds) * towards(rng, 0, 30)
     eyes = np.linspace(eye, eye + frames * step, frames + 1, dtype=np.float32)
     ground = surroundings(rng, [solid for solid in solids if (solid.places == solid.places[0]).all()])
     clip = film(solids, ground, eyes, towards(rng, 30, 85), size=128, shadows=rng.random() ** 2)
@@ -375,14 +381,13 @@ def make_wild(seed: int) -> Arrays:
 # ---- Writing them ------------------------------------------------------------------------------
 
 # Each kind's function, and how many clips there are by default, to train on and to score.
-KINDS = {
+KINDS: dict[str, tuple[Callable[[int], Arrays], int, int]] = {
     "toy": (make_clip, 600, 64),
     "shapes": (make_shapes, 600, 64),
     "scenes": (make_scenes, 200, 32),
-    "scenes_wild": (make_wild, 2400, 32),
+    "scenes_wild": (make_wild, 1600, 32),
+    "scenes_track": (partial(make_wild, tracking=True), 2400, 32),
 }
-
-VERSIONS = {"shapes": 1, "scenes": 1, "scenes_wild": 2}  # in the cache's key: raise one when its clips change
 
 
 def draw(kind: str, folder: Path) -> None:

@@ -184,7 +184,7 @@ def davis_root(tmp_path):
 
 @pytest.fixture
 def student(tmp_path, monkeypatch):
-    """Copy lesson zero with these replacements, and register it as --model mine."""
+    """Copy slot_attention.py with these replacements, and register it as --model mine."""
 
     def make(*edits, file="slot_attention.py"):
         source = (ROOT / file).read_text("utf-8")

@@ -1,4 +1,4 @@
-"""Lesson zero: slots that paint pixels."""
+"""Slot Attention: slots that paint pixels."""
 
 import torch
 from torch.testing import assert_close

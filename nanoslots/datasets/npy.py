@@ -144,7 +144,7 @@ def clips(folders: list[Path], source: Source, wanted: DataRequest) -> list[Clip
 
 
 def built_in(source: Source, wanted: DataRequest) -> list[Clip]:
-    version = toy.VERSIONS.get(source.data) or f"_{cache.code_key(data.make_clip, data.paint)}"
+    version = f"_{cache.code_key(data.make_clip, data.paint)}" if source.data == "toy" else toy.VERSION
     folders = toy.write(source.data, wanted.split, source.cache / f"{source.data}{version}", wanted.limit)
     return clips(folders, source, wanted)
 

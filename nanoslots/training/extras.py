@@ -1,4 +1,4 @@
-"""The other side of the seam in train.py: all that the package adds to a run. train.py imports nothing else of it."""
+"""All that the package adds to a run of train.py. train.py imports nothing else of it."""
 
 import io
 import json

@@ -39,8 +39,8 @@ def test_the_flow_carries_each_pixel_to_its_own_object(clips):
     assert np.mean(carried) < 0.5 * np.mean(left)
 
 
-def test_wild_clips_are_short_to_train_on_and_long_to_score():
-    short, long = toy.make_wild(1), toy.make_wild(10**6)
+def test_tracking_clips_are_short_to_train_on_and_long_to_score():
+    short, long = map(toy.KINDS["scenes_track"][0], (1, 10**6))
     assert (len(short["rgb"]), len(long["rgb"])) == (3, 24)
     # Time runs faster in a training clip. Its flow must still lead to the next frame.
     ids, flow = short["segment"][..., 0], short["forward_flow"][0].astype(float)
