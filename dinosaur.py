@@ -12,12 +12,12 @@ to give the dog one slot.
                                +-------------------- Eq. 1: |y - h|^2 -----------+
 
 Shapes: B photos of H x W pixels, h x w = N patches, features of dimension E, K slots of dimension D.
-A batch has a time axis T like any other; its frames are taken as separate photos.
+Batches have a time axis T, as for video. Here the frames are taken as separate photos.
 
-Read SlotAttention, BroadcastMLP (Eq. 2) and Dinosaur.forward (Eq. 1). `--model dinosaur` builds that class, so your
+Read SlotAttention, BroadcastMLP (Eq. 2) and Dinosaur.forward (Eq. 1). `--model dinosaur` builds Dinosaur, so your
 edits show in the next run. Lines marked "Ours" help a short run, and are off under `--preset paper`.
 
-Departures from the paper:
+Departures from the paper, which students can skip:
   - Eq. 1 is a mean square, as in the authors' code.
   - In evaluation every photo starts from the same random slots, so that scores repeat.
   - The MLP decoder's position code starts as random waves, and is resized for other grids.
@@ -26,7 +26,7 @@ Departures from the paper:
   - Layers start as PyTorch has them; that code has Xavier's rule for the projections, and the MLPs' biases at 0.
   - The learning rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
   - MOVi's frames are enlarged bilinearly, not bicubically.
-  - DINOv2's position code is resized as transformers does it. DINOv2's own code offsets the grid
+  - DINOv2's position code is resized as in the `transformers` library. DINOv2's own code shifts the grid
     by 0.1, and its features differ from these by 2.8%.
 """
 
@@ -45,7 +45,7 @@ from torch import Tensor, nn
 
 
 class SlotAttention(nn.Module):
-    """K slots share out N features, in a few rounds (Locatello et al. 2020)."""
+    """K slots divide N features between them, in a few rounds (Locatello et al. 2020)."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class BroadcastMLP(nn.Module):
     """The MLP decoder. For each patch, each slot predicts a feature and a mask logit, alpha. In plain form:
 
         x = mlp(slots[:, :, None] + positions)            # (B, K, N, hidden): every slot with every patch
-        guesses, alpha = feature(x), alpha(x)[..., 0]     # (B, K, N, E), (B, K, N)
+        guesses, alpha = to_feature(x), to_alpha(x)       # (B, K, N, E), (B, K, N)
         masks = alpha.softmax(dim=1)                      # over the slots
         y = (guesses * masks[..., None]).sum(dim=1)       # Eq. 2: (B, N, E)
 
@@ -109,7 +109,8 @@ class BroadcastMLP(nn.Module):
 
     def __init__(self, dim: int, features: int, hidden: int, layers: int, h: int, w: int) -> None:
         super().__init__()
-        # The position code starts as random waves, so that neighbours are similar. That is slow to learn from noise.
+        # The position code starts as random waves, so that neighbours are similar.
+        # From pure noise, the model would need many steps to learn this.
         grid = torch.cartesian_prod(torch.linspace(-1, 1, h), torch.linspace(-1, 1, w))  # (N, 2)
         waves = torch.sin(grid @ torch.randn(2, dim) * 2 + torch.rand(dim) * 6.28)
         self.table = nn.Parameter(waves.T.reshape(1, dim, h, w))
@@ -193,7 +194,7 @@ class PatchTransformer(nn.Module):
         return x, attention.mT.float()  # the masks are the last block's attention to the slots
 
     def earlier_patches(self, target: Tensor) -> Tensor:
-        """The patches shifted by one, so that none sees its own answer. ViT features need no position code."""
+        """The patches shifted by one, so that none sees its own answer. They already contain their positions."""
         patches = target.flatten(1, -2)  # (B, N, E), row by row
         start = self.start.expand(len(target), -1, -1)
         return self.embed_patches(torch.cat([start, patches[:, :-1]], dim=1))
@@ -206,7 +207,7 @@ class PatchTransformer(nn.Module):
 class Config:
     """The defaults are the paper's for COCO (Table 14). Each line is also a flag, with its comment as help."""
 
-    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S or B
+    encoder: str = "dino_vitb16"  # a name from ENCODERS in dinosaur.py, or the hub name or file of a ViT-S, B or L
     slots: int = 7  # too few merge objects, too many split them into parts
     dim: int = 256  # the slot dimension
     iterations: int = 3  # rounds of competition among the slots
@@ -281,7 +282,7 @@ class Dinosaur(nn.Module):
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        """The features h, (B, T, h, w, E)."""
+        """The ViT's features, (B, T, h, w, E). They are the target of Eq. 1."""
         features = self.frozen(video.flatten(0, 1))  # (BT, h, w, E)
         # Ours. In some ViTs, a few features are ten times as large as the rest. They would dominate Eq. 1.
         if self.config.final_norm:
@@ -359,6 +360,7 @@ def preset(name: str, data: str) -> Config:
 
 # ---- The frozen encoder (Section 3, Appendix C.1) ----------------------------------------------
 # A standard ViT, and the loading of its published weights. There is no new idea in it.
+# A ViT's class token and register tokens are extra inputs beside the patches. They are not MoTok's tokens.
 
 ENCODERS = {  # short names for --encoder; any other is a repository on the hub, a file or a folder
     "dino_vits8": "timm/vit_small_patch8_224.dino",

@@ -42,7 +42,7 @@ from torch import Tensor, nn
 
 
 def compete(logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Let K slots share out N positions. A logit says how well a slot fits a position.
+    """Divide N positions between K slots. A logit says how well a slot fits a position.
 
     Logits (B, K, N) and values (B, N, D) give masks (B, K, N), and what each slot reads (B, K, D).
     """
@@ -111,8 +111,8 @@ def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
 
 def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
     """The motion loss, from L_seg (B, C, K). A segment (B, C, N) that is absent from a frame is all 0."""
-    # Eq. 1: sigma = argmin sum_i L_seg(m_i, A_sigma(i)). Slots have no order, so each segment
-    # takes the slot that suits it best, and no two take the same one.
+    # Eq. 1: sigma = argmin sum_i L_seg(m_i, A_sigma(i)). Slots have no order, so we give each
+    # segment a different slot, in the way that has the lowest total cost.
     matched = match(cost, present=moving.sum(-1) > 0)  # (B, C, K)
 
     # Eq. 2: L_motion = sum_i L_seg(m_i, A_sigma(i)). Only matched slots are taught. The rest are
@@ -120,7 +120,7 @@ def matched_loss(cost: Tensor, moving: Tensor) -> Tensor:
     return (cost * matched).sum() / len(cost)
 
 
-@torch.compiler.disable  # SciPy runs on the CPU, so this is the one place where a step waits for a GPU
+@torch.compiler.disable  # SciPy runs on the CPU, so this is the one place where it must wait for a GPU
 def match(cost: Tensor, present: Tensor) -> Tensor:
     """The Hungarian method finds the cheapest way to give each segment a slot of its own.
 
@@ -159,7 +159,7 @@ def segments(ids: Tensor, count: int, cell: int = 4) -> Tensor:
 
 
 def dice_loss(masks: Tensor, moving: Tensor) -> Tensor:
-    """Ours. The Dice loss 1 - 2 |m A| / (|m| + |A|) of every segment with every mask: (B, C, K).
+    """Ours. The Dice loss 1 - 2 sum(m A) / (sum(m) + sum(A)), of every segment with every mask: (B, C, K).
 
     L_seg is a mean over positions, so it costs almost nothing to miss a small object. Here all objects count equally.
     """
@@ -239,8 +239,8 @@ class VQVAE(nn.Module):
         z_q, ids = self.quantizer(z_e)
         reconstruction = self.decoder(self.quantizer.straight_through(z_e, z_q))
 
-        # Eq. 7: L_VQVAE = -log p(image | z_q) + |sg[z_e] - z_q| + |sg[z_q] - z_e|
-        # The first term is the squared error of the reconstruction. (The paper omits its minus sign.)
+        # Eq. 7: L_VQVAE = |reconstruction - image| + |sg[z_e] - z_q| + |sg[z_q] - z_e|
+        # The first term trains the encoder and the decoder. The paper writes it as a log-probability.
         # The second moves each token towards the vectors that were rounded to it.
         # The third, the commitment loss, keeps the encoder's vectors near their tokens.
         loss = F.mse_loss(reconstruction, image) + pull_together(z_e, z_q, self.commitment)
@@ -262,7 +262,8 @@ class Queries(nn.Module):
 
     def __init__(self, dim: int, h: int, w: int, fine: bool = False) -> None:
         super().__init__()
-        # P starts as random waves, so that neighbours are similar. From white noise, that is slow to learn.
+        # P starts as random waves, so that neighbours are similar.
+        # From pure noise, the model would need many steps to learn this.
         frequencies = torch.randn(2, dim) * 2
         if fine:  # Ours, with head_start. Some short waves help the decoder to draw small objects sooner.
             frequencies = F.normalize(frequencies, dim=0) * torch.linspace(1, 7, dim)
@@ -305,7 +306,7 @@ class LinearDecoder(nn.Module):
 
     def __init__(self, dim: int, outputs: int, cnn: bool = False) -> None:
         super().__init__()
-        # Eq. 4: decoded = CNN(Eq. 3). Without it, a 1x1 convolution only brings a slot to a token's width.
+        # Eq. 4: decoded = CNN(Eq. 3). Without `cnn`, a 1x1 convolution changes the dimension from D to E.
         layers = [nn.Conv2d(dim, dim, 5, padding=2), nn.ReLU(), nn.Conv2d(dim, outputs, 3, padding=1)]
         self.head = nn.Sequential(*layers) if cnn else nn.Conv2d(dim, outputs, 1)
 
@@ -419,8 +420,7 @@ class ConvGRU(nn.Module):
         super().__init__()
         self.gates = nn.Conv2d(inputs + hidden, 2 * hidden, 3, padding=1)
         self.candidate = nn.Conv2d(inputs + hidden, hidden, 3, padding=1)
-        # Start with a short memory. A long memory would still be half empty at the end of a training clip.
-        # Later in a long clip it would be full, which the model has never seen.
+        # At first the memory forgets quickly, so that it behaves the same in short and in long clips.
         nn.init.constant_(self.gates.get_parameter("bias")[hidden:], 2.0)
 
     def forward(self, x: Tensor, memory: Tensor) -> Tensor:
@@ -455,7 +455,7 @@ class Config:
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     redraw_weight: float = 1.0  # weight of the slots' reconstruction loss; raise it if they draw nothing
-    token_weight: float = 1.0  # weight of the term of Eq. 8 that moves the tokens; 0 gives a plain VQ-VAE
+    token_weight: float = 1.0  # weight of Eq. 8's middle term; 0 stops the slots from moving the tokens
     commitment: float = 1.0  # weight of the last term of Eq. 7; lower it if the tokens become too similar
 
     height: int = 128  # frames are resized to this many rows
@@ -471,7 +471,7 @@ class Config:
     half_life: int = 50_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
 
-    # Ours: aids for short runs. The defaults turn them off.
+    # Ours: aids for short runs. By default they are off. `first_reads` is 2, as in the authors' code.
     first_reads: int = 2  # how often the slots read a clip's first frame
     every_read: bool = False  # each of those reads gets the motion loss, not only the last
     warm_memory: int = 0  # the ConvGRU sees a clip's first frame this many more times
@@ -525,7 +525,7 @@ class MoTok(nn.Module):
         else:
             self.pixel_decoder = pixel_decoder(c.token_dim, outputs)
 
-        # Ours. A high learning rate suits the ResNet and the slot decoder. It makes these parts unstable.
+        # Ours. A high learning rate suits the ResNet and the slot decoder. It makes the parts below unstable.
         slow_parts = "conv_gru.", "mlp.", "slot_attention.", "predictor.", "vqvae."
         self.slow_parts = slow_parts if c.slow_lr != 1 else ()
         if c.ramp:
@@ -653,7 +653,7 @@ class MoTok(nn.Module):
         if c.every_read and out["early_masks"]:
             first = moving[:: masks.shape[1]].repeat(len(out["early_masks"]), 1, 1)  # each clip's first frame
             early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)  # (reads x B, C, K)
-            # All reads are matched in one call. The early ones together count as much as all the others.
+            # All reads are matched in one call. The loss is the mean over the early reads plus that over the frames.
             total = len(cost) + len(early)
             cost = torch.cat([cost * total / len(cost), early * total / len(early)])
             moving = torch.cat([moving, first])
@@ -694,7 +694,7 @@ class MoTok(nn.Module):
     def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
         """The picture (B, 3, H, W), in 0..1, that slots (B, K, D) with masks (B, K, h, w) stand for.
 
-        Leave out one slot, and its object disappears from the picture.
+        Leave out one slot, and its object mostly disappears from the picture.
         """
         decoded = self.decoder(slots, F.normalize(masks + 1e-8, p=1, dim=1))
         # The VQ-VAE's decoder gets the slots' map in place of the tokens. We do not round the map first.
@@ -722,12 +722,14 @@ def preset(name: str, data: str) -> Config:
     c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
     if name == "gpu":  # the ramp needs a few hundred steps, which is a smaller share of a long run
         c = replace(c, ramp=0.04)
-    # redraw_weight multiplies both halves of Eq. 8. Since 12 x 0.083 = 1, the tokens get the paper's pull.
+    # redraw_weight multiplies the last two terms of Eq. 8.
+    # token_weight is 1/12, so the term that moves the tokens still has a weight of 1.
     return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
 
 
 def sizes(name: str, data: str) -> Config:
-    """`paper` is Appendix D, with 500 epochs as steps. `quick` is sized for minutes on a CPU, `gpu` for an hour."""
+    """`quick` is sized for minutes on a CPU, and `gpu` for an hour. `paper` is Appendix D, with its 500 epochs
+    converted to steps. docs/data.md describes the data sets and the values of `motion`."""
     paper = Config(slots=11 if data in ("movi_a", "movi_b", "movi_c") else 24)
     if data in ("coco", "voc"):  # photos do not move
         paper = replace(paper, frames=1, motion="none")
@@ -766,6 +768,7 @@ def sizes(name: str, data: str) -> Config:
 
 
 # ---- Smaller departures from the paper ----------------------------------------------------------
+# This list is for those who compare us with the paper or with the authors' code. Students can skip it.
 # This file follows the authors' code, and not the paper, in these points:
 #   - A position code, a LayerNorm and an MLP stand between the ConvGRU and the slots.
 #   - A slot takes in what it read through a GRU cell and an MLP. The first frame is read twice, or `first_reads` times.
@@ -774,22 +777,22 @@ def sizes(name: str, data: str) -> Config:
 #   - The perceiver's cross-attention has one head. The VQ-VAE has two residual blocks on each side.
 # It follows the paper, and not that code, in these points:
 #   - The ResNet's widths, the one-layer ConvGRU and perceiver, and the learned first slots.
-#   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; the
+#   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; their
 #     code averages masks and sums clips, so that its loss grows with the batch.
 # It differs from both in these points:
 #   - By default the motion masks come from geometry, not from a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
-#   - The slots attend to each other before every read, in a stock pre-norm layer; the code does
+#   - The slots attend to each other before every read, in a stock pre-norm layer; their code does
 #     so only between frames.
 #   - LayerNorm acts on each position alone and the decoder's queries are resized, so that one set of
 #     weights serves any frame size. The queries have no dropout, and the VQ-VAE no final tanh.
 #   - At the start the queries are smooth, the ConvGRU's memory is short, and the tokens' scale is
-#     0.3, where the code's lie within 1/M of 0. In evaluation, BatchNorm uses its running statistics.
-#   - The perceiver's 8 heads share the slot dimension, and its MLP has a ReLU: 67,000 weights. In the
+#     0.3, where theirs lie within 1/M of 0. In evaluation, BatchNorm uses its running statistics.
+#   - The perceiver's 8 heads share the slot dimension, and its MLP has a ReLU: 67,000 weights. In their
 #     code each head is 64 wide and the MLP has a GEGLU: 202,000. Slot attention's q, k and v have no biases.
-#   - Convolutions start as PyTorch has them; the code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
+#   - Convolutions start as PyTorch has them; their code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
-#   - Eq. 2 is weaker than the code's: on TRI-PD that is 8/C (true masks) or 40/C (estimated) times ours.
+#   - On TRI-PD, their motion loss is 8/C times ours with true masks, and 40/C times ours with estimated ones.
 #   - Motion segments with high ids are ignored. The limit is 32, or the number of slots plus 8 if that is more.
 
 if __name__ == "__main__":
