@@ -5,7 +5,8 @@
     python benchmarks/results.py --tables_only
 
 A row is a line of benchmarks/results.json, with its command and our figures; ROW@1 is its second seed. To add one,
-write a line with only its "command". COCO and DAVIS download themselves.
+write a line with only its "command". COCO and DAVIS download themselves. A row with {given} in its command needs
+clips that are not a part of this project, in a folder of that name under --given.
 """
 
 import argparse
@@ -24,10 +25,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 RAW = ROOT / "benchmarks" / "results.json"
+PAGES = ROOT / "README.md", ROOT / "docs" / "results.md"
 sys.path.insert(0, str(ROOT))
 
 import metrics
-from nanoslots import cache, checkpoint, cli, models, prepare
+from nanoslots import cache, checkpoint, cli, prepare
 from nanoslots.datasets import coco_voc
 from nanoslots.prediction import inference
 
@@ -47,15 +49,6 @@ def still_and_moving(run: Path) -> dict[str, float]:
     return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
 
 
-def knock_out_slots(run: Path, to: Path) -> None:
-    """A copy of a common_fate run with all weights drawn anew, but for the foreground's."""
-    saved = checkpoint.load(run)
-    torch.manual_seed(1)
-    fresh = {name: x for name, x in models.build(saved["settings"]).state_dict().items() if name in saved["weights"]}
-    foreground = {name: x for name, x in saved["weights"].items() if name.startswith("foreground.")}
-    checkpoint.save(to, saved | {"weights": fresh | foreground})
-
-
 def coco_photos(args: argparse.Namespace) -> Path:
     """A folder with just the training photos of the COCO subset, for --photos."""
     folder = Path(args.runs) / "photos"
@@ -71,13 +64,13 @@ def coco_photos(args: argparse.Namespace) -> Path:
 def command(name: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     """A row's script and flags. If it scores another row's run, that one is trained first."""
     runs, line = Path(args.runs), ROWS[name]["command"]
-    for earlier in re.findall(r"{runs}/([\w@]+)", line.replace("{runs}/video_random.pt", "")):
+    for earlier in re.findall(r"{runs}/([\w@]+)", line):
         if not (runs / earlier / "metrics.json").exists():
             measure(earlier, args)
-    if name == "video_several_random":
-        knock_out_slots(ROOT / "checkpoints" / "video.pt", runs / "video_random.pt")
     photos = coco_photos(args) if "{photos}" in line else None
-    script, *flags = (word.format(runs=runs, photos=photos) for word in line.split())
+    if "{given}" in line and not args.given:
+        sys.exit(f"row {name} needs --given: {line}")
+    script, *flags = (word.format(runs=runs, photos=photos, given=args.given) for word in line.split())
     for data, folder in {"coco": args.coco, "davis": args.davis}.items():
         if folder and f"--subset {data}" in line:
             flags += ["--data_dir", folder]
@@ -105,7 +98,7 @@ def measure(name: str, args: argparse.Namespace) -> None:
         log = checkpoint.load(out)["log"][-5:]
         losses = [key for key in log[0] if key.startswith("loss")]
         scores["last"] = {key: round(float(np.mean([row[key] for row in log])), 4) for key in losses}
-    if name.partition("@")[0] == "shapes":
+    if name.partition("@")[0] == "motok_toy":
         scores |= still_and_moving(out)
 
     if "scores" in ROWS[name] and not args.replace:
@@ -140,7 +133,7 @@ def cell(row: str, path: str) -> str:
     return f"{np.mean(values):.{digits}f}{spread}" if values else "not run"
 
 
-def write_tables() -> None:
+def filled(text: str) -> str:
     """A table row that ends in <!-- ROW a b --> has its last cells set to that row's figures a and b."""
 
     def refill(match: re.Match[str]) -> str:
@@ -148,21 +141,20 @@ def write_tables() -> None:
         kept = match[1].rsplit("|", len(paths))[0]
         return f"{kept}| {' | '.join(cell(row, path) for path in paths)} <!-- {match[2]} --> |"
 
-    page = ROOT / "docs" / "results.md"
-    text = re.sub(r"^(\|.*)<!-- (.*) --> \|$", refill, page.read_text("utf-8"), flags=re.MULTILINE)
-    page.write_text(text, "utf-8")
+    return re.sub(r"^(\|.*)<!-- (.*) --> \|$", refill, text, flags=re.MULTILINE)
 
 
 if __name__ == "__main__":
     parser = cli.Parser(__doc__)
     parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
     parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
-    parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the page")
+    parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the pages")
     parser.add_argument("--replace", action="store_true", help="keep the new figures in place of ours")
     parser.add_argument("--cache_dir", default=prepare.Source.cache_dir, help="as for train.py")
     parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
     parser.add_argument("--coco", metavar="DIR", help="where COCO is, or is to go; default: in the cache")
     parser.add_argument("--davis", metavar="DIR", help="the same for DAVIS")
+    parser.add_argument("--given", metavar="DIR", help="the folder that holds kubric/ and movi_real/")
     args = parser.parse_args()
     for row in set(args.rows) - ROWS.keys():
         parser.error(f"there is no row {row}")
@@ -170,4 +162,5 @@ if __name__ == "__main__":
     if not args.tables_only:
         for row in args.rows or unmeasured:
             measure(row, args)
-    write_tables()
+    for page in PAGES:
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")

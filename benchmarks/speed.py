@@ -1,4 +1,4 @@
-"""Times on this machine: the tables and the plot of docs/speed.md.
+"""Times on this machine: see docs/speed.md.
 
 python benchmarks/speed.py [decoders] [track] [busy] [--device cuda]
 """

@@ -202,7 +202,7 @@ def test_masks_can_keep_their_frames_names(tmp_path):
 def found(tmp_path, capsys):
     """Run predict.py on a clip, with a model that has a background. Returns its last line."""
     saved = checkpoint.load(ROOT / "checkpoints/shapes.pt")
-    saved["settings"]["background"] = True
+    saved["settings"] |= {"model": "motok_plus", "module": "additions.motok_plus", "background": True}
     saved["weights"] |= motok_plus.Background(48).state_dict(prefix="background.") | {
         "background.score.bias": torch.ones(1)
     }

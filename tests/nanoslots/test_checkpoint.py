@@ -90,15 +90,15 @@ def test_init_from_takes_the_runs_own_model_and_features(tmp_path, encoder, firs
     assert settings.get("vit_block", 0) == first.get("vit_block", 0)
 
 
-@pytest.mark.parametrize("data", ["toy", "folder"])
-def test_the_shipped_motok_starts_a_run_on_other_data(tmp_path, monkeypatch, data):
+@pytest.mark.parametrize("name, data", [("motok", "toy"), ("motok_plus", "folder")])
+def test_the_shipped_motok_starts_a_run_on_other_data(tmp_path, monkeypatch, name, data):
     monkeypatch.chdir(tmp_path)
-    flags = SMALL | dict(model=None, data=data, init_from="checkpoints/motok.pt", lr=1e-9)
+    flags = SMALL | dict(model=None, data=data, init_from=f"checkpoints/{name}.pt", lr=1e-9)
     if data == "folder":
         write_clip(tmp_path / "in/images/c", tmp_path / "in/masks/c", 0)
         flags["data_dir"] = "in"
     train.fit(**flags)
-    shipped, trained = weights("checkpoints/motok.pt"), weights(f"runs/motok_plus_{data}")
+    shipped, trained = weights(f"checkpoints/{name}.pt"), weights(f"runs/{name}_{data}")
     assert_close(trained["slot_attention.gru.weight_hh"], shipped["slot_attention.gru.weight_hh"].float())
     train.fit(**flags | dict(steps=2), resume=True)  # the same command finds its folder again
 

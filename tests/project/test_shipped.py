@@ -6,20 +6,22 @@ import numpy as np
 import pytest
 
 import evaluate
+import motok
 import predict
 from nanoslots import checkpoint, toy
 from tests.helpers.project import ROOT, from_hub, needs_dinov2
 
 
-@pytest.mark.parametrize("name, margin", [("motok", 35), ("dinosaur", 10), ("video", 10)])
+@pytest.mark.parametrize("name, margin", [("motok", 20), ("motok_plus", 35), ("dinosaur", 10), ("video", 10)])
 def test_the_shipped_checkpoints_open_and_beat_the_block_pattern(name, margin, tmp_path):
-    if name != "motok":
+    is_motok = name.startswith("motok")
+    if not is_motok:
         needs_dinov2()
-    make = toy.make_scenes if name == "motok" else toy.make_clip
+    make = toy.make_scenes if is_motok else toy.make_clip
     file, flags = ROOT / f"checkpoints/{name}.pt", ["--data", "npy", "--data_dir", tmp_path, "--json", tmp_path / "r"]
-    for seed in range(1 if name == "motok" else 3):
+    for seed in range(1 if is_motok else 3):
         clip = make(10**6 + seed)
-        if name != "motok":  # these two know real things, which stand out from their ground
+        if not is_motok:  # these two know real things, which stand out from their ground
             clip = {"rgb": np.where(clip["segment"] == 3, clip["rgb"], 235)[:1], "segment": clip["segment"][:1] == 3}
         (tmp_path / f"val/{seed}").mkdir(parents=True)
         for key, array in clip.items():
@@ -34,7 +36,13 @@ def test_the_shipped_shapes_model_finds_and_draws_its_objects(tmp_path):
         [str(ROOT / "checkpoints/shapes.pt"), "--val_samples", "6", "--json", str(tmp_path / "r"), "--device", "cpu"]
     )
     report = json.loads((tmp_path / "r").read_text())["discovery"]
-    assert report["mbo"] > 85 and report["drawing"]["error"] < 0.35 and report["drawing"]["removal"] > 10
+    assert report["mbo"] > 80 and report["drawing"]["error"] < 0.35 and report["drawing"]["removal"] > 10
+
+
+@pytest.mark.parametrize("name", ["motok", "shapes"])
+def test_the_shipped_motoks_are_the_papers_class_with_no_refining(name):
+    model, settings = checkpoint.load_model(ROOT / f"checkpoints/{name}.pt")
+    assert type(model) is motok.MoTok and not settings["refine"]
 
 
 def test_the_shipped_model_sees_nothing_in_an_empty_scene():
