@@ -97,7 +97,7 @@ def labels(clips: list[Clip], path: Path) -> None:
 def curves(log: list[dict[str, float]], out: Path) -> None:
     groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
     if "drawing_error" in log[-1]:
-        groups["drawing's error, over a flat colour's"] = ("drawing_error", "drawing_worst")
+        groups["drawing error (1 = one flat colour)"] = ("drawing_error", "drawing_worst")
     figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
     for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
         names = dict.fromkeys(name for row in log for name in row if name.startswith(prefixes))

@@ -134,7 +134,7 @@ def edited(model: Any, first: Clip, second: Clip) -> Image.Image:
     for name, out, k, clip in ("A", a, i, first), ("B", b, j, second):
         row[f"scene {name}"] = visualize.pixels(data.read(clip, "video", None, [0])[0])
         row[f"{name}, drawn"] = visualize.pixels(inference.drawing(model, out))
-        row[f"{name} less slot {k}"] = visualize.pixels(inference.drawing(model, out, without=k))
+        row[f"{name} without slot {k}"] = visualize.pixels(inference.drawing(model, out, without=k))
     spare = int(b["coarse"].sum((1, 2)).argmin())
     row[f"B with A's slot {i}"] = draw(b, spare, a["slots"][i], a["coarse"][i])
 

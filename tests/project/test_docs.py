@@ -1,10 +1,12 @@
 """The docs' snippets, commands and links, the notebooks and the projects."""
 
+import ast
 import json
 import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -19,13 +21,17 @@ from tests.helpers.pictures import picture
 from tests.helpers.project import IN_CLONE, ROOT, copy_project, needs_dinov2
 from tests.helpers.videos import write_video
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 SCRIPTS = {"train": train, "evaluate": evaluate, "predict": predict}
 
 
-@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL), ids=lambda code: code[-30:])
-def test_snippets_run(code, monkeypatch, tmp_path):
+SNIPPETS = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", TEXT, re.DOTALL)  # with the output, if shown
+NUMBER = r"-?\d+\.\d+"
+
+
+@pytest.mark.parametrize("code, shown", SNIPPETS, ids=[code[-30:] for code, _ in SNIPPETS])
+def test_snippets_run_and_print_what_the_page_shows(code, shown, monkeypatch, tmp_path, capsys):
     """They run in a folder with a photo and a clip, and any training is cut to a step."""
     if "predict.find" in code or "ViT(" in code:
         needs_dinov2()
@@ -34,8 +40,53 @@ def test_snippets_run(code, monkeypatch, tmp_path):
     brief, fit = dict(steps=1, train_samples=2, val_samples=1, device="cpu"), train.fit
     monkeypatch.setattr(train, "fit", lambda **flags: fit(**flags | brief | dict(batch_size=2)))
     monkeypatch.setitem(prepare.DATASETS, "mine", None)  # a snippet fills it in, and the test's end removes it
+    shutil.copytree(ROOT / "checkpoints", tmp_path / "checkpoints")
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+    if shown:  # another CPU may round differently
+        printed = capsys.readouterr().out
+        assert re.sub(NUMBER, "#", printed) == re.sub(NUMBER, "#", shown)
+        ours, theirs = ([float(x) for x in re.findall(NUMBER, text)] for text in (printed, shown))
+        assert ours == pytest.approx(theirs, abs=0.025)
+
+
+QUOTES = re.findall(r"```py\n# (\w+\.py): (.*?)\n(.*?)```", TEXT, re.DOTALL)
+
+
+@pytest.mark.parametrize("file, place, lines", QUOTES, ids=[place for _, place, _ in QUOTES])
+def test_a_lesson_quotes_lines_that_are_in_the_file(file, place, lines):
+    def bare(text):
+        return [line.partition("  # ")[0].strip() for line in text.splitlines()]
+
+    assert not set(bare(lines)) - set(bare((ROOT / file).read_text("utf-8")))
+
+
+RECIPES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/lessons/copying.md").read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("code", RECIPES, ids=lambda code: re.search(r"from .*", code)[0])
+def test_the_pieces_that_a_recipe_names_are_enough(code):
+    line, file, names = re.search(r"(from (\w+) import (.*))", code).groups()
+    tree = ast.parse((ROOT / f"{file}.py").read_text("utf-8"))
+    is_import = ast.Import | ast.ImportFrom
+    tree.body = [x for x in tree.body if isinstance(x, is_import) or getattr(x, "name", "") in names.split(", ")]
+    exec(ast.unparse(tree) + "\n" + code.replace(line, ""), {"__name__": __name__})
+
+
+def test_the_readme_loads_the_shipped_motok_with_its_file_alone(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    shutil.copy(ROOT / "motok.py", tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(ROOT / "checkpoints/motok.pt", tmp_path / "checkpoints")
+    check = "\nimport sys\nassert type(model) is MoTok and 'nanoslots' not in sys.modules"
+    subprocess.run([sys.executable, "-E", "-c", code + check], cwd=tmp_path, check=True)
+
+
+def test_every_table_shows_the_recorded_figures():
+    results = runpy.run_path(str(ROOT / "benchmarks/results.py"))
+    for page in results["PAGES"]:
+        text = page.read_text("utf-8")
+        assert results["filled"](text) == text and "| not run" not in text
 
 
 @pytest.mark.parametrize("script, flags", sorted(set(re.findall(r"\b(train|evaluate|predict)\.py( [^`\n#]*)", "\n".join(
@@ -86,7 +137,14 @@ def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
         elif "<summary>Solution" in text:
             script += [text.split("```")[1].removeprefix("python"), script[-1]]
     script.append(f"assert 'site' in Path(train.__file__).parts and {in_use}")
-    copy_project(tmp_path / "nanoslots")  # as after `git clone` on Colab
+    if lab == "tutorial":  # as in a clone
+        copy_project(tmp_path / "nanoslots")
+        script.append("assert Path('five_files/runs/motok_toy/metrics.json').exists()")
+    else:  # as on Colab, where the address is all that a student sets
+        copy_project(tmp_path / "remote")
+        for command in "init", "add .", "-c user.name=test -c user.email=test@example.com commit -m all":
+            subprocess.run(["git", *command.split()], cwd=tmp_path / "remote", check=True, capture_output=True)
+        script[1] = script[1].replace('REPOSITORY = ""', f"REPOSITORY = {str(tmp_path / 'remote')!r}")
     (tmp_path / "notebook.py").write_text("\n".join(script), "utf-8")
     pip = {"PIP_TARGET": str(tmp_path / "site"), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     settings = os.environ | pip | {"PYTHONPATH": str(tmp_path / "site"), "NANOSLOTS_STEPS": "2"}
