@@ -44,7 +44,8 @@ def test_tracking_clips_are_short_to_train_on_and_long_to_score():
     assert (len(short["rgb"]), len(long["rgb"])) == (3, 24)
     # Time runs faster in a training clip. Its flow must still lead to the next frame.
     ids, flow = short["segment"][..., 0], short["forward_flow"][0].astype(float)
-    arrived = ndimage.map_coordinates(ids[1], np.indices(ids[0].shape) + np.moveaxis(flow, 2, 0), order=0)
+    places = np.indices(ids[0].shape) + np.moveaxis(flow, 2, 0)
+    arrived = ndimage.map_coordinates(ids[1], places, order=0, mode="nearest")
     assert (arrived != ids[0]).mean() < 0.5 * (ids[1] != ids[0]).mean()
 
 

@@ -87,7 +87,7 @@ def test_the_checks_and_the_training_agree_on_a_pretend_accelerator():
     for lab in "tutorial", "dinosaur":
         solutions, cells = code_of(lab)
         code += solutions + [cell for cell in cells if " = checks." in cell]
-        code += [cell.partition("mine = ")[0] for cell in cells if "def over_frames" in cell]
+        code += [cell.partition("train.fit(")[0] for cell in cells if "def over_frames" in cell]
     labs = "\n".join(code)
     assert "cost.detach().numpy()" in labs and labs.count(", DEVICE)") == 4
     subprocess.run([sys.executable, "-c", f"LABS = {labs!r}\n{ON_A_GPU}"], cwd=ROOT, check=True)
