@@ -77,9 +77,7 @@ class Config:
     clip: float = 1.0  # largest gradient norm allowed
     # Options that the papers lack:
     head_start: bool = False  # slot attention starts out as k-means
-    centre: bool = (
-        False  # subtract each image's mean feature before the slots read the features; see `centred` in savi.py
-    )
+    centre: bool = False  # subtract each image's mean feature before the slots read it; see `centred` in savi.py
     colour: bool = False  # the decoder is told each slot's mean colour and place; see `with_colour` in motok_plus.py
     palette: bool = False  # tokens start out as colours, and the target tokens get no noise; see `palette_encoder`
     hide: float = 0.0  # share of the earlier tokens hidden from the decoder in training, so it must use the slots

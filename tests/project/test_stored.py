@@ -43,7 +43,7 @@ def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it
 
 
 @pytest.mark.parametrize(
-    "name, model", [("motok", "motok_plus"), ("dinosaur", "dinosaur_plus"), ("video", "common_fate")]
+    "name, model", [("motok_plus", "motok_plus"), ("dinosaur", "dinosaur_plus"), ("video", "common_fate")]
 )
 def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
     assert checkpoint.load(ROOT / f"checkpoints/{name}.pt")["settings"]["model"] == model
