@@ -11,7 +11,6 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -40,9 +39,9 @@ from nanoslots.training import pictures
 SIZE = 160, 160
 
 
-def slots(run: Path, clip: data.Clip, t: int = 0, **changes: Any) -> np.ndarray:
+def slots(run: Path, clip: data.Clip, t: int = 0) -> np.ndarray:
     """A run's slots over frame t."""
-    model, _ = checkpoint.load_model(run, **changes)
+    model, _ = checkpoint.load_model(run)
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
     *_, out = inference.run_clip(model, clip)
     return visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())

@@ -334,9 +334,11 @@ def make_wild(seed: int, tracking: bool = False) -> Arrays:
     """A `scenes_wild` clip. Things are long or flat, plain or printed, and some are made of two solids."""
     rng = np.random.default_rng([seed, VERSION, 3])
     is_training = seed < 10**6  # to train, many scenes teach more than many frames of each
-    frames, pace, camera_speeds = 2 if is_training else 12, 1.0, (0.05, 0.2)
+    frames = 2 if is_training else 12
+    camera_speeds, pace = (0.05, 0.2), 1.0
     if tracking:
-        frames, camera_speeds = 3 if is_training else 24, (0.04, 0.17)
+        frames = 3 if is_training else 24
+        camera_speeds = 0.04, 0.17
     if tracking and is_training:  # time runs faster, so that objects move far in a short clip
         pace = rng.uniform(1, 3)
     moves = np.arange(rng.integers(6, 22)) < rng.integers(1, 4)
