@@ -1,4 +1,4 @@
-"""The data: built-in clips, folders of clips, their motion masks, and the batches that every model takes.
+"""The data: built-in clips, folders of clips or photos, motion masks, and the batches that every model takes.
 
 A sample is a dict of tensors that describe one clip: T frames of H x W pixels. A photo is a clip with T = 1.
 A batch has one more axis in front.
@@ -11,7 +11,7 @@ A batch has one more axis in front.
     truth     (T, H, W)     ids of all objects, for scoring only; 0 is background, 255 is void (never scored)
     classes   (T, H, W)     like truth, but with an id for each class
 
-On disk, a photo is an 8-bit image file. A clip is a folder of NumPy arrays. We call this the npy layout:
+On disk, a photo is an image file. A clip is a folder of NumPy arrays. We call this the npy layout:
 
     DIR/train/NAME/rgb.npy            (T, H, W, 3) uint8
     DIR/train/NAME/forward_flow.npy   (T, H, W, 2), from which MoTok's motion masks are made
@@ -19,26 +19,40 @@ On disk, a photo is an 8-bit image file. A clip is a folder of NumPy arrays. We 
     DIR/val/NAME/segment.npy          (T, H, W, 1), the true ids
 
 In the whole project, nanoslots/prepare.py converts MOVi, COCO and the other data sets to these two forms.
-Start reading at `Batches`.
+Start reading at `Batches`. The last section has the helpers that write files and print progress.
 """
 
+import errno
+import math
+import os
 import re
+import shutil
+import struct
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from filelock import FileLock  # it is installed with torch
 from PIL import Image, ImageOps
 from scipy import ndimage
 from torch import Tensor
 
 IDS = ("motion", "truth", "classes")
+MAX_PIXELS = 64_000_000  # in a photo or a frame
 Size = tuple[int, int]  # height, width
 # Where the crop lies: 0 to 1 from left to right, and from top to bottom. None resizes the image without cropping it.
 Crop = tuple[float, float] | None
@@ -65,6 +79,10 @@ class Clip:
     def is_photo(self) -> bool:
         return is_image(self.files["video"])
 
+    def read(self, name: str, size: Size | None = None, frames: Any = None, crop: Crop = (0.5, 0.5)) -> Tensor:
+        """Read one entry, such as "video". A photo is resized and cropped to `size`, and a clip is only resized."""
+        return unpack(name, read_packed(self, name, size, frames, crop))
+
 
 def is_image(file: Any) -> bool:
     return isinstance(file, Path) and file.suffix != ".npy"
@@ -73,14 +91,6 @@ def is_image(file: Any) -> bool:
 def as_array(file: Any) -> np.ndarray:
     """One entry of `Clip.files` as an array. A .npy file is read from the disk only when its frames are used."""
     return np.load(file, mmap_mode="r") if isinstance(file, Path) else file
-
-
-def read(clip: Clip, name: str, size: Size | None = None, frames: Any = None, crop: Crop = (0.5, 0.5)) -> Tensor:
-    """Read one entry of a sample, such as "video".
-
-    A photo is resized and cropped to `size`. A clip is resized without cropping. With size=None, nothing is resized.
-    """
-    return unpack(name, read_packed(clip, name, size, frames, crop))
 
 
 def unpack(name: str, x: Tensor) -> Tensor:
@@ -110,11 +120,8 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
 
 def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarray:
     """Read a photo or its labels as a clip of one frame. Photo and labels get the same crop."""
-    try:
-        with Image.open(path) as file:  # phones store a photo sideways, with an EXIF tag that says how to rotate it
-            image = file.convert("I") if name in IDS else ImageOps.exif_transpose(file).convert("RGB")
-    except OSError as error:
-        raise OSError(f"cannot read {path}: {error}") from None
+    with opened(path) as file:
+        image = file.convert("I") if name in IDS else to_rgb(file)
     # Ids must not be interpolated: that would invent an object 3 on the border between ids 0 and 7.
     method = Image.Resampling.NEAREST if name in IDS else Image.Resampling.BICUBIC
     if size and crop:
@@ -122,6 +129,36 @@ def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarr
     elif size:
         image = image.resize(size[::-1], method)
     return np.array(image)[None]
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """Image.open, with a size limit and an error that names the file."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path)
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except (OSError, SyntaxError, EOFError, IndexError, TypeError, ValueError, struct.error) as error:
+        cause = "save HEIC photos as JPEG first" if path.suffix.lower() in (".heic", ".heif") else error
+        raise InputError(f"cannot read {path}: {cause}") from None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """The photo as a viewer shows it, with 8 bits for each of red, green and blue."""
+    image = ImageOps.exif_transpose(image)  # phones store a photo sideways, with a tag that says how to turn it
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535 or 0 < values.max() < 4096:
+            raise InputError(f"its values run from {values.min()} to {values.max()}, so white is unclear; use 8 bits")
+        image = Image.fromarray((values / 257).round().astype(np.uint8))
+    if image.has_transparency_data:  # any colour may hide under a transparent pixel
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def resize(name: str, x: Tensor, size: Size) -> Tensor:
@@ -160,11 +197,6 @@ def as_photos(clips: list[Clip], count: int) -> list[Clip]:
         middles = {(2 * i + 1) * len(clip.frames) // (2 * count) for i in range(count)}
         photos += [replace(clip, frames=clip.frames[t : t + 1]) for t in sorted(middles)]
     return photos
-
-
-def thinned(clip: Clip, every: int) -> Clip:
-    """The clip with every nth frame only."""
-    return replace(clip, frames=clip.frames[::every])
 
 
 @lru_cache(maxsize=2)
@@ -226,6 +258,31 @@ class Batches(torch.utils.data.Dataset):
         return sample
 
 
+def make_batches(model: Any, clips: Any, batch_size: int, seed: int, places: Callable) -> Batches:
+    """The training batches for this model. `places` says where to keep features; see `store_features`."""
+    c = model.config
+    size, crop = (c.height, c.width), getattr(c, "crop", False)
+    if crop and not all(clip.is_photo for clip in clips):
+        raise InputError("--crop works only on photo files, and this data has clips or arrays; give --no-crop")
+    names = [name for name in model.needs if name != "features"]
+    # If `clips` is not a list, it is a user's Dataset, which may return different frames each time it is read.
+    is_fixed = isinstance(clips, list)
+
+    # A video model takes a short sequence of frames. An image model takes frames one by one, as photos.
+    frames = c.frames if model.temporal else 1
+    if is_fixed and not model.temporal:
+        clips = as_photos(clips, c.frames)
+
+    # A frozen encoder gives a frame the same features in every epoch, and running it is most of the work. So we
+    # compute the features once. The batches then hold features instead of pixels, unless the model needs both.
+    if is_fixed and not crop and has_fixed_features(model):
+        store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size, places)
+        if "features" in clips[0].files:  # they are missing if the disk had no room for them
+            names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
+
+    return Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
+
+
 def has_fixed_features(model: Any) -> bool:
     """Does `encode` always return the same features for a frame? Not if it is random, or if its weights learn."""
     if not hasattr(model, "frozen_encoder"):
@@ -245,7 +302,7 @@ def encoded(model: Any, views: list[tuple[Clip, str]], size: Size) -> Iterator[n
     def frames() -> Iterator[Tensor]:
         for clip, name in views:
             for t in clip.frames:
-                frame = read(clip, "video", size, [t])
+                frame = clip.read("video", size, [t])
                 yield frame.flip(-1) if name == "features_mirrored" else frame
 
     device = next(model.parameters()).device
@@ -255,72 +312,253 @@ def encoded(model: Any, views: list[tuple[Clip, str]], size: Size) -> Iterator[n
         yield from features[:, 0].half().cpu().numpy()
 
 
-def store_features(model: Any, clips: list[Clip], names: list[str], size: Size, scratch: Path) -> None:
-    """Compute each clip's features, save them in the folder `scratch`, and add the new files to the clip."""
+def store_features(model: Any, clips: list[Clip], names: list[str], size: Size, places: Callable) -> None:
+    """Compute each clip's features, and add their files to the clip. `places` returns a path for each view."""
     views = [(clip, name) for clip in clips for name in names]
-    rows = encoded(model, views, size)
-    for number, (clip, name) in enumerate(views):
-        path = scratch / f"features{number}.npy"
-        np.save(path, list(islice(rows, len(clip.frames))))
+    paths = dict(enumerate(places(views)))
+    missing = {path: views[n] for n, path in paths.items() if not path.exists()}
+    rows = encoded(model, list(missing.values()), size)
+    for path, (clip, _) in progress(missing.items(), "computing features"):
+        save_frames(path, islice(rows, len(clip.frames)))
+    for n, path in paths.items():
+        clip, name = views[n]
         clip.files = clip.files | {name: path}  # a new dict, as photos from the same clip share the old one
 
 
-# ---- The npy layout ----------------------------------------------------------------------------
+# A resumed run must have the same data. So a checkpoint keeps these facts about it.
+FACTS = {"frames": "the number of frames to train on", "looks": "the frames to train on", "moving": "the motion masks"}
 
-FILES = {"video": "rgb", "flow": "forward_flow", "depth": "depth", "truth": "segment"}
+
+def summary(batches: Batches) -> dict[str, Any]:
+    """Say what we train on, and return its FACTS."""
+    clips = batches.clips
+    print(f"{len(clips)} samples to train on")
+    some = spread_over(clips)
+    if "motion" in batches.names:
+        masks = (clip.read("motion", None, [t]) for clip in some for t in clip.frames)
+        if not any(ids.min() < ids.max() for ids in masks):
+            print("warning: nothing moves in these clips; with no motion mask, the motion loss teaches nothing")
+    if not isinstance(clips, list):  # a user's Dataset may give other frames at each reading
+        return {}
+    facts = {"frames": sum(len(clip.frames) for clip in clips), "looks": thumbnails(some)}
+    if "motion" in batches.names:
+        moving = torch.cat([clip.read("motion", (32, 32), clip.frames[:1], None) > 0 for clip in some])
+        facts["moving"] = F.avg_pool2d(moving.float(), 8).mean(0)
+    return facts
+
+
+def spread_over(clips: Any) -> list[Clip]:
+    """Up to 256 of the clips, from all over the data set."""
+    return [clips[n] for n in range(0, len(clips), math.ceil(len(clips) / 256))]
+
+
+def thumbnails(clips: list[Clip]) -> Tensor:
+    """Unlike a checksum, a tiny picture stays nearly the same if another computer rounds differently."""
+    return torch.cat([clip.read("video", (2, 2), clip.frames[:1], None) for clip in clips]).half()
+
+
+def are_close(a: Any, b: Any) -> bool:
+    a, b = torch.as_tensor(a), torch.as_tensor(b)
+    return a.shape == b.shape and bool(((a - b).abs() <= 0.02).all())
+
+
+# ---- From folders to clips ---------------------------------------------------------------------
+
+FILES = {"video": "rgb", "flow": "forward_flow", "depth": "depth", "truth": "segment", "classes": "classes"}
 # For each value of --motion, the file that the motion masks are made from. "gt" and "all" use true labels.
-MOTION_FILES = {"plane": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
+MOTION_FILES = {"auto": "forward_flow", "plane": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
+MASK_FOLDERS = r"annotations?(_\w+)?|masks?|labels?|segmentation(s|class|object)?|gt|ground_?truth"
 
 
-def open_array(path: Path, frames: int | None = None) -> np.ndarray:
-    """Open one array of a clip without loading it. Check it now, so that a bad file does not stop training later."""
-    try:
-        array: np.ndarray = np.load(path, mmap_mode="r")
-    except (ValueError, EOFError):
-        raise InputError(f"{path} is damaged, or is not a NumPy array") from None
-    if array.dtype.kind not in "buif":
-        raise InputError(f"{path} holds {array.dtype.name} values, which are not numbers")
-    channels = {"rgb": 3, "forward_flow": 2}.get(path.stem, 1)
-    last_axis = array.shape[3:] or (1,)
-    if array.ndim < 3 or not array.size or last_axis != (channels,) or frames not in (None, len(array)):
-        cure = "; if these are one-hot masks, take the argmax" if channels == 1 else ""
-        raise InputError(f"{path} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels}){cure}")
-    if path.stem == "rgb" and array.dtype != np.uint8:
-        raise InputError(f"{path} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
-    return array
+def prepare(model: Any, settings: dict[str, Any], batch_size: int, scratch: Path) -> tuple[Batches, list[Clip]]:
+    """The batches to train on, and the clips to score and to draw. What we make on the way goes into `scratch`."""
+    kind, size = settings["data"], (model.config.height, model.config.width)
+    train_count, val_count = settings["train_samples"], settings["val_samples"]
+    if kind not in ("toy", "npy", "folder") or (kind == "folder" and model.temporal):
+        raise InputError(f"--model {settings['model']} on --data {kind} needs the whole project")
+    if (kind == "toy") == bool(settings["data_dir"]):
+        raise InputError("--data_dir goes together with --data npy or --data folder")
+    root = Path(settings["data_dir"] or scratch)
+
+    if kind == "toy":
+        train_count = train_count or (10_000 if settings["preset"] == "gpu" else 600)
+        for split, count in ("train", train_count), ("val", val_count or 64):
+            for seed in progress(seeds_of(split, count), "drawing clips"):
+                save_clip(root / split / str(seed), make_clip(seed))
+    if kind == "folder":
+        clips, val_clips = photo_clips(root, train_count, size, scratch), []
+    else:
+        clips = npy_clips(npy_folders(root, "train")[:train_count], model.needs, settings.get("motion"), scratch)
+        val_clips = npy_clips(npy_folders(root, "val")[:val_count], ["video", "truth"], None, scratch)
+    if not clips:
+        raise InputError(f"found nothing to train on in {root}; the top of data.py describes the layout")
+
+    def places(views: list[Any]) -> list[Path]:
+        return [scratch / f"features{n}.npy" for n in range(len(views))]
+
+    if not any("truth" in clip.files for clip in val_clips):  # there is nothing to score, so we only draw a few
+        val_clips = [replace(clip, frames=clip.frames[:48]) for clip in (val_clips or clips)[:4]]
+    if not model.temporal:
+        val_clips = as_photos(val_clips, model.config.frames)
+    return make_batches(model, clips, batch_size, settings["seed"], places), val_clips
 
 
-def npy_clips(folders: list[Path], names: list[str], motion: str, scratch: Path) -> list[Clip]:
-    """Make a Clip of each folder, with the files for `names`. Motion masks made from flow are saved in `scratch`."""
-    if "motion" in names and motion not in MOTION_FILES:
-        raise InputError(f"--motion {motion} needs the whole project; these files have {', '.join(MOTION_FILES)}")
-    stems = FILES | {"motion": MOTION_FILES.get(motion, "")}
+def listing(folder: Path) -> list[Path]:
+    """A folder's entries, with 2.png before 10.png, and without what operating systems leave there."""
+    litter = ".", "__MACOSX", "@eaDir", "$RECYCLE", "System Vol"
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith(litter))
+    # 0.25 comes before 0.5. But no one who writes 1.5 writes 1.10, so that one is a counter after a dot.
+    fractions = [digits for path in entries for digits in re.findall(r"\d\.(\d+)", path.stem)]
+    is_decimal = fractions and not any(digits[1:].endswith("0") for digits in fractions)
+    pattern, number = (r"(\d+\.?\d*|\.\d+)", float) if is_decimal else (r"(\d+)", int)
+
+    def in_order(path: Path) -> list[Any]:
+        pieces = re.split(pattern, unicodedata.normalize("NFD", path.stem.casefold()))  # text, number, text, ...
+        return [number(piece) if n % 2 else piece for n, piece in enumerate(pieces)]
+
+    return sorted(entries, key=in_order)
+
+
+def photos_under(folder: Path) -> Iterator[Path]:
+    """The JPEG and PNG files in a folder and its subfolders, but for masks and the pictures of a run."""
+    entries = listing(folder)
+    for path in filter(Path.is_file, entries):
+        is_mask = re.search(rf".[_.-]({MASK_FOLDERS}|seg|depth)$", path.stem.casefold())
+        if path.suffix.lower() in (".jpg", ".jpeg", ".png") and not is_mask:
+            yield path
+        else:
+            warn(f"files such as *{is_mask[0][1:] if is_mask else ''}{path.suffix} are left out, as they are no photos")
+    for path in filter(Path.is_dir, entries):
+        if not re.fullmatch(MASK_FOLDERS, path.name.casefold()) and not (path / "checkpoint.pt").exists():
+            yield from photos_under(path)
+
+
+def photo_clips(root: Path, count: int | None, size: Size, scratch: Path) -> list[Clip]:
+    """The first `count` photos, from root/train if there is such a folder. A bad file does not stop the rest."""
+    paths = list(islice(photos_under(root / "train" if (root / "train").is_dir() else root), count))
     clips = []
-    for number, folder in enumerate(folders):
-        length = len(open_array(folder / "rgb.npy"))
-        files = {name: folder / f"{stems[name]}.npy" for name in names}
-        arrays = {name: open_array(path, length) for name, path in files.items()}
-        for name, array in arrays.items():
-            is_ids = name in IDS and files[name].stem != "forward_flow"
-            if is_ids and (array.min() < 0 or (array % 1).any()):
-                raise InputError(f"{files[name]} must hold ids: whole numbers, with 0 for the background")
-        if "motion" in names and motion == "plane":
-            files["motion"] = scratch / f"motion{number}.npy"
-            np.save(files["motion"], [off_plane_objects(flow) for flow in arrays["motion"]])
-        clips.append(Clip(files, range(length), folder.name))
+    for n, path in enumerate(progress(paths, "reading photos")):
+        try:
+            with opened(path) as file:
+                photo = reduced(to_rgb(file), size)
+            photo.save(scratch / f"photo{n}.png", compress_level=1)
+            clips.append(Clip({"video": scratch / f"photo{n}.png"}))
+        except InputError as error:
+            print(f"left out: {error}")
     return clips
 
 
+def reduced(photo: Image.Image, size: Size | None) -> Image.Image:
+    """We keep each photo at twice the model's size, so that a phone's many megapixels are decoded only once."""
+    return ImageOps.cover(photo, (2 * size[1], 2 * size[0])) if size else photo
+
+
 def npy_folders(root: Path, split: str) -> list[Path]:
-    """The folders of the clips in "train" or "val", sorted so that clip2 comes before clip10."""
+    """The folders of the clips in "train" or "val"."""
+    for name in ["train"] if split == "train" else ["val", "validation", "test"]:
+        if (root / name).is_dir():
+            return [path for path in listing(root / name) if path.is_dir()]
+    return []
 
-    def in_order(folder: Path) -> list[Any]:
-        pieces = re.split(r"(\d+)", folder.stem.casefold())
-        return [int(piece) if piece.isdecimal() else piece for piece in pieces]
 
-    folders = sorted(path for path in (root / split).glob("*") if path.is_dir())
-    folders = [folder for folder in folders if not folder.name.startswith((".", "__MACOSX"))]
-    return sorted(folders, key=in_order)
+def npy_clips(folders: list[Path], names: list[str], motion: str | None, scratch: Path) -> list[Clip]:
+    """A Clip for each folder. Its ids are renumbered, and its motion masks are found in its flow."""
+    if "motion" in names and motion not in MOTION_FILES:
+        raise InputError(f"--motion {motion} needs the whole project; these files have {', '.join(MOTION_FILES)}")
+    stems = FILES | {"motion": MOTION_FILES.get(str(motion), "")}
+    clips = [npy_clip(folder, {name: stems[name] for name in names}, optional=["truth"]) for folder in folders]
+    for name in set(names) & set(IDS):
+        having = [clip for clip in clips if name in clip.files]
+        is_flow = stems[name] == "forward_flow"
+        has_void = not is_flow and not are_black_and_white(clip.files[name] for clip in having)
+        for n, clip in enumerate(progress(having, f"preparing the {name} masks")):
+            if is_flow:
+                find = off_plane_objects if motion == "plane" else objects_unless_walls
+                maps: Iterable[np.ndarray] = map(find, as_array(clip.files[name]))
+            else:
+                maps = renumbered(clip.files[name], has_void, is_scored=name == "truth")
+            clip.files[name] = scratch / f"{name}{n}.npy"
+            save_frames(clip.files[name], maps)
+    return clips
+
+
+def npy_clip(folder: Path, stems: dict[str, str], optional: Iterable[str]) -> Clip:
+    """One folder of the npy layout. `stems` has each entry's file name. The `optional` entries may be missing."""
+    files = {name: folder / f"{stem}.npy" for name, stem in ({"video": "rgb"} | stems).items()}
+    for name, path in list(files.items()):
+        if path.exists():
+            check_array(name, path.stem, path, files["video"], path)
+        elif name in optional:
+            del files[name]
+        else:
+            raise FileNotFoundError(f"{path} is missing, and this run takes its {name} from that file")
+    return Clip(files, range(len(as_array(files["video"]))), folder.name)
+
+
+def check_array(name: str, stem: str, file: Any, video: Any, place: object) -> None:
+    """Check one entry of a clip now, so that it cannot stop or mislead training later. `place` is for messages."""
+    try:
+        array = as_array(file)
+    except (ValueError, EOFError):
+        raise InputError(f"{place} is damaged, or is not a NumPy array") from None
+    if array.dtype.kind not in "buif":
+        raise InputError(f"{place} holds {array.dtype.name} values, which are not numbers")
+    frames, channels = as_array(video), {"rgb": 3, "forward_flow": 2}.get(stem, 1)
+    if array.ndim < 3 or not array.size or (array.shape[3:] or (1,)) != (channels,) or len(array) != len(frames):
+        cure = "; if these are one-hot masks, take the argmax" if channels == 1 else ""
+        raise InputError(f"{place} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels}){cure}")
+    check_proportions(array.shape[1:], frames.shape[1:], place, "its frames")
+
+    if name == "video" and array.dtype != np.uint8:
+        raise InputError(f"{place} is {array.dtype}, whose range is unclear; save it as uint8, 0 to 255")
+    if name in ("flow", "depth") and not all(np.isfinite(frame).all() for frame in array):
+        raise InputError(f"{place} holds inf or NaN; give those pixels (such as the sky) a finite value")
+    if name == "depth" and array.min() < 0:
+        raise InputError(f"{place} holds {array.min():.3g}; a depth cannot be negative")
+    if stem == "forward_flow":  # MOVi and KITTI store codes from 0 to 65535. True flow has both signs, or is small
+        low, high = array[::4].min(), array[::4].max()
+        if low >= 0 and np.inf > high > (0 if array.dtype.kind == "u" else 2 * max(array.shape[1:3])):
+            raise InputError(f"{place} seems to hold codes, from {low:g} to {high:g}; convert this flow to pixels")
+
+
+def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: object, video: object) -> None:
+    if not same_proportions(shape, frame):
+        raise InputError(f"{name} is {shape[1]}x{shape[0]}, which does not fit {video}, of {frame[1]}x{frame[0]}")
+
+
+def same_proportions(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a[:2], *b[:2])  # up to a pixel's rounding
+
+
+def are_black_and_white(files: Iterable[Any]) -> bool:
+    """If all masks of a data set hold only 0 and 255, then 255 is their one object, and not void."""
+    has_black = False
+    for ids in chain.from_iterable(map(as_array, files)):
+        if not np.isin(ids, [0, 255]).all():
+            return False
+        has_black = has_black or not ids.all()
+    return has_black
+
+
+def check_ids(values: np.ndarray, place: object) -> None:
+    with np.errstate(invalid="ignore"):
+        wrong = values[(values < 0) | (values >= 2.0**53) | (values % 1 != 0)]
+    if len(wrong):
+        raise InputError(f"{place} holds the value {wrong[0]:.3g}; ids must be whole numbers, from 0 on")
+
+
+def renumbered(path: Path, has_void: bool, is_scored: bool) -> Iterator[np.ndarray]:
+    """A file's id maps, with the objects numbered 1, 2, 3 and so on, whatever ids they had."""
+    array = as_array(path)
+    values = np.unique(np.concatenate([np.unique(ids) for ids in array]))
+    check_ids(values, path)
+    if is_scored and len(values) > 1 and values[0] != 0:
+        raise InputError(f"{path} has no 0, so its background is unclear; give the background the id 0")
+    numbers = np.cumsum(values != 0, dtype=np.int32)
+    numbers += numbers >= 255
+    if has_void:
+        numbers[values == 255] = 255
+    return (numbers[np.searchsorted(values, ids)] for ids in array)
 
 
 # ---- Motion masks ------------------------------------------------------------------------------
@@ -397,19 +635,47 @@ def largest_first(parts: np.ndarray, smallest: float = SMALLEST) -> np.ndarray:
     return ids[parts]
 
 
+def are_similar(own_flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Is each pixel's flow similar to that of the pixel below it, and to that of the pixel on its right?"""
+    edge = np.maximum(TOLERANCE, 0.25 * length(own_flow))  # the flow varies more inside a fast object
+    return length(np.diff(own_flow, axis=0)) < edge[1:], length(np.diff(own_flow, axis=1)) < edge[:, 1:]
+
+
 def split_by_flow(moving: np.ndarray, own_flow: np.ndarray) -> np.ndarray:
     """An id map of the `moving` pixels (H, W). Neighbours belong to one object if their flow is similar."""
-    edge = np.maximum(TOLERANCE, 0.25 * length(own_flow))  # the flow varies more inside a fast object
-    down = length(np.diff(own_flow, axis=0)) < edge[1:]
-    right = length(np.diff(own_flow, axis=1)) < edge[:, 1:]
-    return largest_first(connected(moving, down, right))
+    return largest_first(connected(moving, *are_similar(own_flow)))
 
 
 def off_plane_objects(flow: np.ndarray) -> np.ndarray:
     """--motion plane: an id map (H, W) of everything that moves differently from the background, which gets 0."""
-    flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
-    own_flow = flow - camera_flow(flow)
+    own_flow = without_camera(flow)
     return split_by_flow(length(own_flow) > TOLERANCE, own_flow)
+
+
+def without_camera(flow: np.ndarray) -> np.ndarray:
+    flow = np.nan_to_num(np.asarray(flow, np.float32), posinf=0, neginf=0)
+    return flow - camera_flow(flow)
+
+
+def has_walls(flow: np.ndarray) -> bool:
+    """If the camera moves through a room or a street, the walls are off the plane too, and would pass for objects.
+
+    A wall differs from an object in two ways. Its flow fades into the plane's, with no jump. And it
+    fills much of the frame's border.
+    """
+    own_flow = without_camera(flow)
+    moving = length(own_flow) > TOLERANCE
+    surfaces = connected(np.ones_like(moving), *are_similar(own_flow))
+    walls = moving & np.isin(surfaces, surfaces[~moving])
+    return bool(np.concatenate([walls[0], walls[-1], walls[:, 0], walls[:, -1]]).mean() > 0.1)
+
+
+def objects_unless_walls(flow: np.ndarray) -> np.ndarray:
+    """--motion auto. A missed object does little harm, but a false one teaches the wrong thing."""
+    if not has_walls(flow):
+        return off_plane_objects(flow)
+    warn("some frames show walls under a moving camera, and get no motion masks; the whole project finds those")
+    return np.zeros(flow.shape[:2], np.uint8)
 
 
 # ---- The toy clips: textured blobs under a moving camera ---------------------------------------
@@ -465,20 +731,92 @@ def make_clip(seed: int) -> dict[str, np.ndarray]:
     }
 
 
-def toy_folders(root: Path, split: str, count: int | None) -> list[Path]:
-    """Generate the first `count` toy clips of "train" or "val", and save them in `root`, in the npy layout."""
-    seeds = range(count or 600) if split == "train" else range(10**6, 10**6 + (count or 64))
-    for seed in seeds:
-        folder = root / split / str(seed)
-        folder.mkdir(parents=True)
-        for name, array in make_clip(seed).items():
-            np.save(folder / name, array)
-    return npy_folders(root, split)
+def seeds_of(split: str, count: int) -> range:
+    """The seeds of the first clips of "train" or "val". The two splits share no seed."""
+    first = 0 if split == "train" else 10**6
+    return range(first, first + count)
+
+
+# ---- Writing files, and printing progress ------------------------------------------------------
+
+
+@contextmanager
+def atomic(path: Path, skip_if_locked: bool = False) -> Iterator[Path]:
+    """Write a file or folder as a hidden draft, and rename it when it is whole. So a crash cannot leave half of it."""
+    with drafts_for(path) as hidden:
+        draft = hidden / path.name
+        yield draft
+        try:
+            os.replace(draft, path)
+        except OSError as error:
+            if skip_if_locked and isinstance(error, PermissionError):  # as on Windows, while a program shows the file
+                warn(f"{path} is open in another program, so it is not up to date")
+            elif not (draft.is_dir() and path.is_dir()):  # another run may have made the same folder meanwhile
+                raise
+
+
+@contextmanager
+def drafts_for(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`. Its lock tells other runs that it is in use, and not left by a crash."""
+    hidden = path.parent / f".draft-{uuid4().hex}"
+    try:
+        hidden.mkdir(parents=True)
+        with FileLock(hidden / ".lock"):
+            yield hidden
+    except OSError as error:
+        is_full = hidden.exists() and shutil.disk_usage(hidden).free < 2**20  # NumPy's error does not say so
+        if is_full or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(f"the disk is full: cannot write {path}") from None
+        if error.errno == errno.EFBIG or (error.errno and hidden.name in str(error.filename)):
+            raise OSError(f"cannot write {path}: {error.strerror}") from None
+        raise
+    finally:
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def save_clip(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    with atomic(folder) as draft:
+        draft.mkdir()
+        for name, array in arrays.items():
+            np.save(draft / name, array)
+
+
+def save_frames(path: Path, frames: Iterable[np.ndarray]) -> None:
+    """Write a .npy file one frame at a time, as a clip may not fit in memory."""
+    with atomic(path) as draft, draft.open("wb") as file:
+        for count, frame in enumerate(frames, 1):
+            header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header)  # NumPy leaves room in it for the count to grow
+            file.seek(0, os.SEEK_END)
+            file.write(frame.tobytes())
+
+
+def progress(items: Any, title: str, total: int | None = None) -> Iterator[Any]:
+    """Yield the items. If that takes a while, print how many are done, and the time left."""
+    total = len(items) if total is None else total
+    start = time.monotonic()
+    next_line = 3.0  # in seconds
+    for done, item in enumerate(items, 1):
+        yield item
+        seconds = time.monotonic() - start
+        if seconds > next_line and done < total:
+            print(f"{title}: {done} of {total}, {time_left(seconds, done, total)}", flush=True)
+            next_line = max(seconds + 10, seconds * 1.05)
+
+
+def time_left(seconds: float, done: int, total: int) -> str:
+    return f"{timedelta(seconds=round(seconds / done * (total - done)))} left"
+
+
+@lru_cache(maxsize=256)  # the same warning is given only once
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        names = ["video", "motion"]
-        clips = npy_clips(toy_folders(Path(folder), "train", 4), names, "plane", Path(folder))
-        for name, x in Batches(clips, names, size=(32, 32), batch_size=4, frames=2)[0].items():
+        save_clip(Path(folder, "clip"), make_clip(seed=0))
+        clips = npy_clips([Path(folder, "clip")], ["video", "motion"], "plane", Path(folder))
+        for name, x in Batches(clips, ["video", "motion"], size=(32, 32), batch_size=4, frames=2)[0].items():
             print(name, tuple(x.shape))

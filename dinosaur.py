@@ -496,8 +496,11 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
         for wrapper in ("teacher", "model", "state_dict"):  # a training run keeps the weights under one of these
             found = found.get(wrapper, found)
     except Exception as error:  # the hub and both formats each have their own kinds
-        first_line = str(error).strip().partition("\n")[0]
-        raise OSError(f"cannot load the encoder {name}: {first_line}") from None
+        cause = str(error).strip().partition("\n")[0]
+        if type(error).__name__ in ("LocalEntryNotFoundError", "ConnectError", "SSLError"):
+            url = f"https://huggingface.co/{ENCODERS.get(name, name)}/resolve/main/model.safetensors"
+            cause = f"no trusted connection to the hub; go online once, or save {url} and give that file as --encoder"
+        raise OSError(f"cannot load the encoder {name}: {cause}") from None
     weights = {}
     for key, tensor in found.items():
         for pattern, ours in RENAMES.items():

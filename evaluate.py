@@ -24,21 +24,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from PIL import Image
 
 import dinosaur
-from data import Clip
+from data import Clip, InputError, are_close, spread_over, thumbnails
 from nanoslots import after_training, cache, checkpoint, cli, own_model, prepare, visualize
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError, plain_errors
 from nanoslots.interface import Pretrained
 from nanoslots.scoring import discovery, predictions, samples, tasks
 from nanoslots.scoring.samples import Report
 from nanoslots.scoring.slots import Slots, collect
-from nanoslots.training import resuming
-from train import Parser, as_flags, pick_device
+from train import Parser, as_flags, pick_device, plain_errors
 
 
 def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto", **keywords: Any) -> Slots:
@@ -48,7 +46,7 @@ def slots(model: Any, data: Any = None, split: str = "val", device: str = "auto"
     as `val`. By default, a run uses its own data, and a module uses `shapes`.
     Other keywords are flags, such as val_samples=8 or slots=11. For a module, you can also give height and width.
     """
-    parser = Parser(None, exits=False)
+    parser = Parser(None)
     parser.add_settings("", Source())
     after_training.add_flags(parser)
     keywords |= vars(parser.parse_known_args(as_flags(keywords))[0])  # check the keywords like command-line flags
@@ -120,10 +118,11 @@ def introduce(clips: list[Clip], source: Source, args: argparse.Namespace, slots
     if args.task == "discovery":
         samples.announce(clips, source, slots)
     if args.show_labels:
-        visualize.labels(clips, args.show_labels)
+        with cache.new_file(args.show_labels, overwrite=True) as draft:
+            Image.fromarray(visualize.labels(clips)).save(draft, "PNG")
 
 
-def name_of_samples(clips: list[Clip], source: Source, saved: checkpoint.Saved) -> str:
+def name_of_samples(clips: list[Clip], source: Source, saved: dict[str, Any]) -> str:
     """Describe the scored samples for the report.
 
     A checkpoint records how many of its validation samples were also used in training.
@@ -131,9 +130,7 @@ def name_of_samples(clips: list[Clip], source: Source, saved: checkpoint.Saved) 
     """
     if not saved.get("split", "").startswith(f"{source.part};") or "val_looks" not in saved:
         return source.part
-    then, now = saved["val_looks"], resuming.thumbnails(resuming.some(clips))
-    are_the_same = then.shape == now.shape and torch.allclose(then, now, atol=0.02)
-    return saved["split"] if are_the_same else source.part
+    return saved["split"] if are_close(saved["val_looks"], thumbnails(spread_over(clips))) else source.part
 
 
 def score_run(args: argparse.Namespace) -> dict[str, Report]:
@@ -143,7 +140,7 @@ def score_run(args: argparse.Namespace) -> dict[str, Report]:
     is_all_of_coco = (source.data, source.subset) == ("coco", "none")
 
     if args.save_slots:
-        with cache.atomic(args.save_slots, args.overwrite) as draft, draft.open("wb") as file:
+        with cache.new_file(args.save_slots, args.overwrite) as draft, draft.open("wb") as file:
             np.savez_compressed(file, **vars(collect(model, replace(source), "val")))
 
     if args.task == "discovery":
@@ -197,6 +194,7 @@ def show(title: str, report: Report) -> None:
 
 
 @plain_errors()
+@cli.guarded()
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
@@ -214,7 +212,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.json and args.json.exists() and not args.json.stat().st_size:  # a pipe or an empty file: write directly
         args.json.write_text(json.dumps(reports, indent=2))
     elif args.json:
-        with cache.atomic(args.json.resolve(), args.overwrite) as draft:
+        with cache.new_file(args.json.resolve(), args.overwrite) as draft:
             draft.write_text(json.dumps(reports, indent=2))
 
 

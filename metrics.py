@@ -1,4 +1,4 @@
-"""Scores: pure functions from id maps to numbers between 0 and 1.
+"""Scores: functions from id maps to numbers between 0 and 1. The end of the file scores a model, and draws its masks.
 
 An id map holds one id for each pixel of a photo or of a whole clip. It is an integer tensor, array or list of any
 shape. In `truth`, 0 is the background and 255 is void, a pixel that no score counts. All scores start from one
@@ -22,10 +22,20 @@ pass each (prediction, truth) pair of ids once, with its pixel count in `counts`
 it by `counts`.
 """
 
-from typing import Any
+import colorsys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+if TYPE_CHECKING:  # only for the type hints, so that you can copy this file alone
+    from data import Clip, Size
 
 VOID = 255
 Ids = Any  # a tensor, an array or a list
@@ -203,6 +213,178 @@ def block_pattern(height: int, width: int, masks: int) -> np.ndarray:
     first = blocks.cumsum() - blocks  # the id of each column's top block
     row = y * blocks[column] // height
     return first[column] + row
+
+
+# ---- Scoring a model ---------------------------------------------------------------------------
+
+Frame = dict[str, Tensor]  # a model's output for one frame: "masks" (K, h, w), "slots" (K, D), and perhaps more
+
+
+def evaluate(model: Any, clips: list["Clip"]) -> tuple[dict[str, Any], np.ndarray]:
+    """The scores of the model and of the block pattern, and a picture. Look at it before you trust the scores."""
+    c = model.config
+    rows: list[np.ndarray] = []
+
+    def compare(clip: "Clip") -> Iterator[tuple[dict[str, Ids], Ids]]:
+        samples = ({"video": clip.read("video", (c.height, c.width), [t])} for t in clip.frames)
+        for t, out in zip(clip.frames, run_model(model, samples), strict=True):
+            if len(rows) < 4 and t == clip.frames[len(clip.frames) // 2]:
+                rows.append(titled(panels(model, clip, t, out, to_ids(out["masks"], panel_size(model)))))
+            if "truth" in clip.files:
+                truth = clip.read("truth", None, [t])[0].numpy()
+                blocks = block_pattern(truth.shape[0], truth.shape[1], c.slots)
+                yield {"model": to_ids(out["masks"], truth.shape), "block_pattern": blocks}, truth
+
+    scores = score_clips(map(compare, clips))
+    if not scores["model"]:
+        return {"note": "there is no score, as this data has no masks of objects"}, stack(rows)
+    count = len(scores["model"]["mbo"])
+    protocol = {"samples": count, "split": "validation", "without_objects": f"{len(clips) - count}, left out"}
+    protocol["sample"] = "whole clip" if any(len(clip.frames) > 1 for clip in clips) else "frame"
+    baseline = percent(scores["block_pattern"])
+    return percent(scores["model"]) | {"block_pattern": baseline, "protocol": protocol}, stack(rows)
+
+
+@torch.no_grad()
+def run_model(model: Any, samples: Iterable[dict[str, Tensor]], at_once: int | None = 6) -> Iterator[Frame]:
+    """The model's output for each frame of a clip. It gets a few frames at once, so a long clip fits in memory."""
+    device, samples = next(model.parameters()).device, iter(samples)
+    state = None  # what a video model remembers of the earlier frames
+    while some := list(islice(samples, at_once)):
+        batch = {name: torch.cat([sample[name] for sample in some])[None].to(device) for name in some[0]}
+        out = model(batch, state) if model.temporal else model(batch)
+        state = out.get("state")
+        names = out.keys() & {"masks", "slots", "tokens", "reconstruction", "features"}
+        for t in range(len(some)):
+            yield {name: out[name][0, t] for name in names}
+
+
+def to_ids(masks: Tensor, size: tuple[int, ...]) -> np.ndarray:
+    """Each pixel's slot. The soft masks (K, h, w) are enlarged first, for outlines that are finer than their grid."""
+    wide = F.interpolate(masks[None], (masks.shape[1], size[1]), mode="bilinear")  # (1, K, h, W)
+    strips = []
+    for strip in wide.split(512, dim=3):  # all masks at the size of a phone's photo would take gigabytes
+        strip = strip.contiguous(memory_format=torch.channels_last)  # for speed
+        enlarged = F.interpolate(strip, (size[0], strip.shape[3]), mode="bilinear")[0]
+        strips.append(enlarged.max(dim=0).indices.byte())
+    return torch.cat(strips, dim=1).cpu().numpy()
+
+
+def add_tables(table: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The sum of two tables of any sizes."""
+    total = np.zeros(np.maximum(table.shape, other.shape))
+    for part in (table, other):
+        total[: len(part), : part.shape[1]] += part
+    return total
+
+
+class Tally:
+    """One method's scores on one sample. A clip's table is the sum of its frames' tables, so no frame is kept."""
+
+    def __init__(self) -> None:
+        self.table = np.zeros((1, 1))
+
+    def add(self, pred: Ids, truth: Ids) -> np.ndarray:
+        table = overlaps(pred, truth)
+        self.table = add_tables(self.table, table)
+        return table
+
+    def scores(self) -> dict[str, list[float]]:
+        """A score that you add here is reported under its name. A sample without objects has no score."""
+        pred, truth, counts = cells(self.table)
+        if not truth.any():
+            return {}
+        return {"fg_ari": [fg_ari(pred, truth, counts)], "mbo": [mbo(pred, truth, counts)]}
+
+
+def score_clips(clips: Iterable[Iterable[Any]], make_tally: Callable[[str], Any] = lambda method: Tally()) -> Any:
+    """Returns scores[method][name]: a list with the score of each clip.
+
+    For each of its frames, a clip yields two things: the id maps by the methods that made them, and the truth.
+    """
+    scores: Any = defaultdict(lambda: defaultdict(list))
+    for frames in clips:
+        tallies: dict[str, Tally] = {}
+        for predictions, truth in frames:
+            for method, pred in predictions.items():
+                tallies.setdefault(method, make_tally(method)).add(pred, truth)
+        for method, tally in tallies.items():
+            for name, values in tally.scores().items():
+                scores[method][name] += values
+    return scores
+
+
+def percent(scores: dict[str, list[float]]) -> dict[str, Any]:
+    """Each score's mean over the samples that have one."""
+    return {name: round(100 * float(np.nanmean(x)), 2) for name, x in scores.items() if not np.isnan(x).all()}
+
+
+# ---- Drawing masks -----------------------------------------------------------------------------
+# A picture is an array of bytes (H, W, 3).
+
+# Steps of the golden ratio around the colour wheel give near ids very different colours.
+COLOURS = [colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)]
+PALETTE = np.array(COLOURS, np.uint8)
+
+
+def panel_size(model: Any) -> "Size":
+    return 160, 160 * model.config.width // model.config.height
+
+
+@torch.no_grad()
+def panels(model: Any, clip: "Clip", t: int, out: Frame, ids: np.ndarray) -> dict[str, np.ndarray]:
+    """The pictures of frame t, by their titles. They get the size of `ids`, the model's id map."""
+    size = ids.shape[0], ids.shape[1]
+    rgb = pixels(clip.read("video", size, [t])[0])
+    row = {"input": rgb}
+    if "truth" in clip.files:
+        row["truth"] = overlay(rgb, clip.read("truth", size, [t])[0].numpy(), background=True)
+    row["the slots' masks"] = overlay(rgb, ids, getattr(model.config, "background", False))
+    if hasattr(model, "draw"):
+        drawing = model.draw(out["slots"][None], out["masks"][None])
+        row["what the slots draw"] = pixels(F.interpolate(drawing.float(), size, mode="bilinear")[0])
+    return row
+
+
+def motion_picture(samples: list[dict[str, Tensor]], size: "Size") -> np.ndarray:
+    """What the motion loss teaches: the motion masks on each sample's first frame, four in a row."""
+    tiles = []
+    for sample in samples:
+        rgb = pixels(F.interpolate(sample["video"], size, mode="bilinear")[0])
+        ids = F.interpolate(sample["motion"][None].float(), size, mode="nearest-exact")[0, 0]
+        tiles.append(overlay(rgb, ids.numpy(), background=True))
+    return stack([np.hstack(tiles[first : first + 4]) for first in range(0, len(tiles), 4)])
+
+
+def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
+    """Each id's colour over the frame, with white outlines. With `background`, id 0 is only dimmed."""
+    picture: np.ndarray = rgb // 2
+    coloured = np.nonzero(ids) if background else np.s_[:, :]
+    grey = picture[..., 1:2][coloured]  # the frame's own colours would mix with the slot's
+    picture[coloured] = grey + PALETTE.take(ids[coloured].astype(np.uint8), axis=0) // 2
+    picture[1:][np.nonzero(ids[1:] != ids[:-1])] = 255
+    picture[:, 1:][np.nonzero(ids[:, 1:] != ids[:, :-1])] = 255
+    return picture
+
+
+def pixels(x: Tensor) -> np.ndarray:
+    """A frame (3, H, W) in 0..1 as a picture."""
+    return (x.float().cpu().clamp(0, 1) * 255).byte().permute(1, 2, 0).numpy()
+
+
+def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
+    """The pictures side by side, each under its title."""
+    row = []
+    for title, panel in panels.items():
+        image = Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255))
+        ImageDraw.Draw(image).text((1, 1), title, "black")
+        row.append(np.asarray(image))
+    return np.hstack(row)
+
+
+def stack(rows: list[np.ndarray]) -> np.ndarray:
+    width = max(row.shape[1] for row in rows)  # a sample without labels has one panel less
+    return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)], constant_values=255) for row in rows])
 
 
 if __name__ == "__main__":

@@ -434,6 +434,7 @@ class ConvGRU(nn.Module):
 # ---- Settings ----------------------------------------------------------------------------------
 
 Space = Literal["vq", "rgb", "flow", "depth", "flow_depth", "vq_flow"]
+Motion = Literal["auto", "plane", "flow", "parallax", "salient", "files", "gt", "all", "none"]
 
 
 @dataclass
@@ -451,7 +452,7 @@ class Config:
     tokens: int = 64  # size of the codebook; more for richer scenes
     token_dim: int = 64  # the token dimension, and the width of the VQ-VAE and pixel decoder
 
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "flow"  # see docs/data.md
+    motion: Motion = "flow"  # where the motion masks come from; see docs/data.md
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
     redraw_weight: float = 1.0  # weight of the slots' reconstruction loss; raise it if they draw nothing
@@ -734,7 +735,7 @@ def sizes(name: str, data: str) -> Config:
     if data in ("coco", "voc"):  # photos do not move
         paper = replace(paper, frames=1, motion="none")
     if data in ("toy", "npy"):  # data.py finds these motion masks by itself
-        paper = replace(paper, motion="plane")
+        paper = replace(paper, motion="plane" if data == "toy" else "auto")
     if name == "paper":
         # On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
         driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")

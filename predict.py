@@ -26,14 +26,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nanoslots import after_training, cache, checkpoint, cli, interface
-from nanoslots.errors import InputError, is_input_error, one_line, plain_errors
+from data import InputError, drafts_for
+from nanoslots import after_training, checkpoint, cli, interface
 from nanoslots.interface import Model
 from nanoslots.lab.explain import explain
 from nanoslots.media import frames, imaging, results
 from nanoslots.prediction import inference, objects, writer
 from nanoslots.prediction.objects import FrameRange
-from train import Parser, as_flags, pick_device
+from train import Parser, as_flags, one_line, pick_device, plain_errors
 
 # ---- From Python -------------------------------------------------------------------------------
 
@@ -66,7 +66,7 @@ def find(source: Any, run: Any = None, device: str = "auto", **changes: Any) -> 
     checkpoint for photos or for video is used. Other keywords are the flags of the command:
     slots=12, stride=2, start=1.5.
     """
-    parser = Parser(None, exits=False)
+    parser = Parser(None)
     parser.add_settings("", FrameRange())
     after_training.add_flags(parser)
     given = vars(parser.parse_args(as_flags(changes)))
@@ -108,7 +108,7 @@ def segment_file(model: Model, path: Path, name: str, out: results.Folder, args:
     while len(os.fsencode(name)) > 230:  # a file name has at most 255 bytes, and we still add an ending
         name = name[:-1]
     endings = results.OF_PHOTO if frames.is_photo(path) else results.OF_CLIP
-    with cache.writing(out.path / name), cache.drafts(out.path) as hidden:
+    with cli.guarded(), drafts_for(out.path / name) as hidden:
         drafts = {kind: hidden / f"x{ending}" for kind, ending in endings.items()}
         found = writer.write(model, path, drafts, args)
         if args.explain:
@@ -152,9 +152,9 @@ def main(argv: list[str] | None = None) -> None:
         try:
             segment_file(model, path, names[path], out, args)
         except Exception as error:  # one bad file must not stop the other files
-            if not is_input_error(error):
+            if not one_line(error):
                 raise
-            problems.append(one_line(error))
+            problems.append(str(one_line(error)))
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
 

@@ -2,57 +2,63 @@
 
     python train.py                                    MoTok on the built-in toy clips
     python train.py --data npy --data_dir DIR          MoTok on your own clips; data.py describes their layout
-    python train.py --model dinosaur
+    python train.py --model dinosaur --data folder --data_dir PHOTOS
+    python train.py --resume runs/motok_toy            continue a run that was stopped
 
 These commands need only five files: this one, motok.py, dinosaur.py, data.py and metrics.py.
-The whole project adds more data sets, and training on several GPUs:
+The whole project adds more models and data sets, and training on several GPUs:
 
-    python train.py --data shapes
     python train.py --model motok --data movi_e
-    python train.py --model dinosaur --data coco
-    torchrun --nproc_per_node 4 train.py --data movi_e
+    torchrun --nproc_per_node 4 train.py --model dinosaur --data coco
 
 The flags below and their [defaults] depend on --model, --data and --preset, so give those together with --help.
 """
 
-# Start reading at `train`, near the end, and then read `descend`. One training step goes through three files.
-# data.py makes a batch. The model's file computes a loss from it. `descend` uses the loss to improve the weights.
+# The file starts with `train`, which shows a whole run, and `descend`, which makes the steps.
+# The later sections have the details: optimisers, checkpoints, hardware and flags. Read them when you need them.
+
+from __future__ import annotations
+
+import os
+
+# PyTorch's threads wait for each other after every operation. If they sleep while they wait, a busy computer is
+# much faster. PyTorch reads this setting only once, when it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import argparse
+import csv
 import dataclasses
 import inspect
+import io
 import json
 import math
-import os
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cache
+from itertools import count
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-# In the whole project, the package `nanoslots` adds more models and data sets, logs, resuming and several GPUs.
-# This file uses the package only in the lines that mention `project` or `extras`. You can skip those lines.
-# After installation, this file is inside the package. In a git clone, it is next to the package.
-WHOLE_PROJECT = __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath("training").is_dir()
-if WHOLE_PROJECT:
-    from nanoslots.training import extras as project
-
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from filelock import FileLock, Timeout
+from PIL import Image
 from torch import Tensor
 
 import data
 import dinosaur
 import metrics
 import motok
-from data import Clip, InputError
+from data import InputError
 
 Settings = dict[str, Any]  # every flag's value, by its name
+Checkpoint = dict[str, Any]  # what checkpoint.pt holds
 Scores = dict[str, Any]  # what metrics.json holds
 
 # To add a model, write a file with Config, preset and Model like dinosaur.py, and list it here.
@@ -60,251 +66,168 @@ MODELS: dict[str, Any] = {
     "motok": motok,
     "dinosaur": dinosaur,
 }
-DATASETS: Any = ["toy", "npy"]
-FILES = "checkpoint.pt", "metrics.json", "masks.png"  # what a run writes
-if WHOLE_PROJECT:
-    MODELS |= project.MODELS
-    DATASETS = project.DATASETS
+DATASETS: Any = ["toy", "npy", "folder"]
 
-# ---- The flags ---------------------------------------------------------------------------------
-
-# These settings must be above 0.
-SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
-stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
-train_samples val_samples eval_every save_every grad_accum""".split()
-# These settings must be 0 or more. So must the loss weights, whose names end in "_weight".
-AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
+# ---- A whole run -------------------------------------------------------------------------------
 
 
-@dataclasses.dataclass
-class Run:
-    """The settings of every run. Each line is a flag, with its comment as help. A model's Config adds its own."""
+def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str, Any] = MODELS) -> Scores:
+    """Train with these settings, and return the final scores. `resumed` is the checkpoint to go on from, or {}."""
+    out, seed, steps = Path(settings["out"]), settings["seed"], settings["steps"]
+    eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
+    save_every = settings["save_every"] or min(1000, math.ceil(steps / 10))
+    log_every = math.ceil(steps / 100)
+    micro_batches = settings["grad_accum"]
+    batch_size, rest = divmod(settings["batch_size"], hooks.processes * micro_batches)
+    if rest:
+        raise InputError("--batch_size does not divide by --grad_accum times the number of processes")
+    device = pick_device(settings["device"])
+    dtype = autocast_type(settings["precision"], device)
+    print(f"{settings['model']} on {settings['data']}, preset {settings['preset']}, device {device}, {dtype}")
 
-    data_dir: str | None = None  # the folder that holds the data, or that it is downloaded to
-    train_samples: int | None = None  # train on only the first N clips or photos
-    val_samples: int | None = None  # score on only the first N validation clips or photos
-    seed: int = 0  # decides the initial weights, the samples' order and all noise
-    out: str | None = None  # the run's folder [runs/MODEL_DATA]
-    overwrite: bool = False  # replace the run that is in --out
-    eval_every: int | None = None  # steps between evaluations [a quarter of the run, at most 10000]
-    device: str = "auto"  # cpu, cuda or mps; auto picks the best one available
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto is 16 bits on CUDA
-    grad_accum: int = 1  # split each batch into this many micro-batches, so that it fits in memory
+    with ExitStack() as stack:  # at the end, or after an error, it undoes each `enter_context`
+        stack.enter_context(claim(out, must_be_free=not (resumed or settings["overwrite"])))
 
+        # The model.
+        torch.manual_seed(seed)
+        model = make_model(settings, models).train()
+        if resumed or settings["init_from"]:
+            restore(model, resumed or read_checkpoint(settings["init_from"]), settings["partial"] and not resumed)
+        stack.enter_context(at_full_speed(model, device, dtype))
 
-class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors are one line long. With exits=False, an error raises an exception instead."""
+        # The optimisers, the step and the log. `run` keeps them, and writes the files.
+        run = Run(settings, model, device, dtype)
 
-    def __init__(self, description: str | None, exits: bool = True, **options: Any) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, allow_abbrev=False, formatter_class=layout, **options)
-        self.exits = exits
+        # The data.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        batches, val_clips = hooks.prepare(model, settings, batch_size, Path(scratch))
+        run.facts |= hooks.summary(batches)
+        if resumed:
+            run.resume(resumed)
+        wrapped, loader = stack.enter_context(hooks.spread(run, batches))
 
-    def error(self, message: str) -> NoReturn:
-        if not self.exits:
-            raise InputError(message)
-        self.exit(2, f"error: {message} (see --help)\n")
+        # The steps.
+        schedule = [lr_factor(step, model.config) for step in range(run.step, steps)]
+        clip = model.config.clip
+        run.start_time = run.row_time = time.monotonic()
+        seed_noise(seed, run.step, hooks)
+        for outs in descend(wrapped, loader, run.optimizers, schedule, clip, micro_batches, dtype, run.scaler):
+            run.count_step(outs)
+            is_scored = run.step % eval_every == 0 or run.step == steps
+            is_saved = run.step % save_every == 0 or is_scored
+            if run.step == 1:  # we touch the folder only now, so a run that cannot start leaves it as it was
+                run.take_over_folder(batches)
+            if run.step % log_every == 0 or is_saved:
+                run.add_row(is_printed=is_scored)
+            hooks.after_step(run, outs)
+            if is_saved:
+                run.save()  # before scoring, which may run out of memory
+            if is_scored and run.step < steps:
+                report(run, val_clips, hooks)
+            seed_noise(seed, run.step, hooks)
 
-    def add_settings(self, title: str, settings: Any, only: Iterable[str] = (), defaults: bool = True) -> None:
-        """Add a flag for each field of a dataclass instance. Parsing returns only the flags that the user gave."""
-        comments: dict[str, str] = {}  # the help texts, from lines like "name: type = default  # comment"
-        for kind in reversed(type(settings).__mro__):
-            with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
-                comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
-
-        group = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
-        kinds = get_type_hints(type(settings))
-        for name in only or dataclasses.asdict(settings):
-            default, text = getattr(settings, name), comments.get(name, "")
-            if defaults and default is not None:
-                text += f" [{default}]"
-            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **flag_options(name, kinds[name], default))
-
-
-def flag_options(name: str, kind: Any, default: Any) -> dict[str, Any]:
-    """The options that tell argparse how to read a setting of this type."""
-    if get_origin(kind) is Literal:
-        return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
-    if type(None) in get_args(kind):
-        kind = get_args(kind)[0]  # int, from `int | None`
-    if kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if kind is str:
-        return {}
-    if kind not in (int, float):
-        raise InputError(f"--{name} cannot be a flag: make the setting an int, float, bool, str or Literal, not {kind}")
-
-    is_count = kind is int and (default or 0) >= 0
-
-    def number(text: str) -> Any:
-        value = kind(text)
-        if not math.isfinite(value):
-            raise argparse.ArgumentTypeError(f"must be finite, not {text}")
-        if name in SIZES and value <= 0:
-            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-        if value < 0 and (is_count or name in AMOUNTS or name.endswith("_weight")):
-            raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
-        return value
-
-    number.__name__ = kind.__name__  # argparse names the type in its message
-    return {"type": number, "metavar": "N"}
+        # The final scores.
+        scores = report(run, val_clips, hooks)
+        run.save()  # its log now has the scores
+        run.write("metrics.json", json.dumps(scores, indent=2).encode())
+    print(f"look at {out / 'masks.png'}")
+    return scores
 
 
-def make_parser(models: dict[str, Any] = MODELS, exits: bool = True) -> Parser:
-    parser = Parser(__doc__, exits, add_help=False, usage="%(prog)s [flags]")
-    add = parser.add_argument_group("what to train").add_argument
-    add("--model", choices=list(models), default="motok", help="[motok]")
-    add(
-        "--data",
-        choices=DATASETS,
-        default="toy",
-        help="the data set; data.py and docs/data.md describe the choices. npy is your own clips, in --data_dir [toy]",
-    )
-    presets = "quick takes minutes on a CPU, gpu takes an hour on a GPU, and paper has the paper's settings [quick]"
-    add("--preset", choices=["quick", "gpu", "paper"], default="quick", help=presets)
-    parser.add_settings("the run", Run())
-    return parser
+def seed_noise(seed: int, step: int, hooks: Any) -> None:
+    """Make random numbers, such as DINOSAUR's first slots, depend only on the seed, the step and the process.
+
+    A run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
+    """
+    torch.manual_seed((seed * 10**7 + step) * hooks.processes + hooks.rank)
 
 
-def read_flags(parser: Parser, models: dict[str, Any], argv: list[str] | None) -> Settings:
-    """--model, --data and --preset are read first, since they decide which other flags there are."""
-    chosen, _ = parser.parse_known_args(argv)
-    module = models[chosen.model]
-    config = module.preset(chosen.preset, chosen.data)
-    parser.add_settings("the model and its training", config)
-    parser.add_argument("-h", "--help", action="help", help="show this")
+def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
+    """Score the model, write masks.png, and log and print the scores."""
+    scores, picture = hooks.evaluate(run.model.eval(), clips)
+    run.model.train(run.step < run.settings["steps"])
+    run.write("masks.png", picture)
 
-    settings = dataclasses.asdict(Run(out=f"runs/{chosen.model}_{chosen.data}")) | dataclasses.asdict(config)
-    settings["module"] = module.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
-    return settings | vars(parser.parse_args(argv))
-
-
-def as_flags(keywords: dict[str, Any]) -> list[str]:
-    """Turn steps=5, flip=False into --steps=5 --no-flip, so that keywords get the same checks as the command line."""
-    flags = []
-    for name, value in keywords.items():
-        if value is True:
-            flags.append(f"--{name}")
-        elif value is False:
-            flags.append(f"--no-{name}")
-        elif isinstance(value, list):
-            flags += [f"--{name}", *map(str, value)]
-        elif value is not None:
-            flags.append(f"--{name}={value}")
-    return flags
+    blocks, protocol = scores.get("block_pattern", {}), scores.get("protocol", {})
+    run.log[-1] |= {name: x for name, x in scores.items() if isinstance(x, float)}
+    run.log[-1] |= {f"blocks_{name}": blocks[name] for name in ("fg_ari", "mbo") if name in blocks}
+    run.facts |= {name: protocol[name] for name in ("split", "sample") if name in protocol}
+    hooks.after_scores(run, scores)
+    run.write_log()
+    if "mbo" in scores:
+        fg_ari = f"FG-ARI {scores['fg_ari']:.1f} (blocks {blocks['fg_ari']:.1f})"
+        mbo = f"mBO {scores['mbo']:.1f} (blocks {blocks['mbo']:.1f})"
+        print(f"{fg_ari}, {mbo}, on {protocol['samples']} samples ({protocol['split']})", flush=True)
+    elif "note" in scores and run.step == run.settings["steps"]:
+        print(scores["note"])
+    return scores
 
 
-# ---- The hardware ------------------------------------------------------------------------------
+# ---- The loop ----------------------------------------------------------------------------------
 
 
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cpu"
-        if torch.cuda.is_available():
-            name = "cuda"
-        elif torch.backends.mps.is_available() and "RANK" not in os.environ:  # torchrun cannot share an Apple GPU
-            name = "mps"
-    try:
-        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"--device {name} is not available here; try --device cpu") from None
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+def descend(
+    model: Any,
+    batches: Iterator[dict[str, Tensor]],
+    optimizers: list[torch.optim.Optimizer],
+    schedule: Iterable[float],
+    clip: float = 1.0,
+    micro_batches: int = 1,
+    dtype: torch.dtype = torch.float32,
+    scaler: torch.amp.GradScaler | None = None,
+) -> Iterator[list[dict[str, Any]]]:
+    """Gradient descent, with one step for each number in `schedule`. That number multiplies the peak learning rate.
 
+    After each step it yields the model's output for each micro-batch, so write `for outs in descend(...)`.
+    """
+    device = next(model.parameters()).device.type
+    # Small gradients round to 0 in float16, so the scaler multiplies the loss by a large factor.
+    # With other number types, the scaler does nothing.
+    scaler = scaler or torch.amp.GradScaler(device, enabled=dtype == torch.float16)
 
-def autocast_type(precision: str, device: torch.device) -> torch.dtype:
-    """The number type for the forward pass. Older GPUs only emulate bfloat16, slowly, so "auto" gives them float16."""
-    if precision == "auto" and device.type == "cuda":
-        precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
-        raise InputError("--precision float16 on an Apple GPU needs torch 2.8 or later, for its loss scaling")
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
+    for factor in schedule:
+        # A batch that does not fit in memory comes as several micro-batches (--grad_accum). Usually there is one.
+        outs = []
+        for number in range(1, micro_batches + 1):
+            batch = next(batches)
 
+            # On several GPUs, DistributedDataParallel averages the gradients of all GPUs.
+            # It is enough to do that once, after the last micro-batch.
+            waits = number < micro_batches and hasattr(model, "no_sync")
+            with model.no_sync() if waits else nullcontext():
+                # The forward pass. The model finds its slots, and says how badly they explain the
+                # batch. That loss uses no labels: the target is the input itself, or its motion.
+                with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+                    out = model(batch)
 
-@contextmanager
-def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Move the model to the device, and set PyTorch up for fast steps. PyTorch's settings are restored at the end."""
-    # Convolutions are fastest when a pixel's channels are next to each other in memory (channels_last).
-    # But on Apple GPUs, that layout gives BatchNorm wrong gradients (pytorch/pytorch#175189).
-    model.to(device, memory_format=torch.preserve_format if device.type == "mps" else torch.channels_last)
-    with ExitStack() as undo:
-        if device.type == "cuda":  # TF32 is faster than float32, but has only 10 bits of precision
-            cudnn, tf32 = torch.backends.cudnn, dtype != torch.float32
-            unchanged = {"enabled": cudnn.enabled, "deterministic": cudnn.deterministic}
-            undo.enter_context(cudnn.flags(benchmark=True, allow_tf32=tf32, **unchanged))
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high" if tf32 else "highest")
-        undo.callback(torch.set_flush_denormal, False)
-        # Round tiny numbers to 0. A CPU is very slow on them, and attention weights are often that tiny.
-        torch.set_flush_denormal(True)
+                # The backward pass. For each weight it works out how the loss would change if that
+                # weight grew a little, and adds this gradient to weight.grad.
+                loss = scaler.scale(out["loss"] / micro_batches)
+                loss.backward()
+            outs.append(out)
 
-        # A small training step consists of thousands of tiny operations. After each operation, all threads wait for
-        # the slowest thread. A thread is slow if it shares its core with another program. So we leave one core
-        # free, which costs little time when the step is small.
-        c, threads = model.config, torch.get_num_threads()
-        pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
-        if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
-            undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(max(1, threads - 1))
-        yield
+        # Clipping. When two slots swap objects the gradient can be huge, and one such step would
+        # undo hundreds. A gradient whose norm is over `clip` is shortened; its direction stays.
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        # If a float16 gradient overflowed, we skip the update, and the scaler lowers its factor.
+        overflowed = scaler.is_enabled() and not norm.isfinite()
 
+        for optimizer in optimizers:
+            # The learning rate. It rises from 0, since large steps while the masks are still random
+            # let one slot take everything. Later it falls, so that the weights can settle.
+            for group in optimizer.param_groups:
+                peak = group.setdefault("peak", group["lr"])
+                group["lr"] = factor * peak
 
-# ---- The model and the data --------------------------------------------------------------------
-
-
-def make_model(settings: Settings, models: dict[str, Any] = MODELS) -> Any:
-    """The model with random weights."""
-    module = models[settings["model"]]
-    config = module.Config(**{field.name: settings[field.name] for field in dataclasses.fields(module.Config)})
-    torch.manual_seed(settings["seed"])
-    return module.Model(config)
-
-
-def find_clips(model: Any, settings: Settings, scratch: Path) -> tuple[list[Clip], list[Clip]]:
-    """The clips to train on, and the labelled validation clips to score on."""
-    if (settings["data"] == "npy") != bool(settings["data_dir"]):
-        raise InputError("--data npy and --data_dir go together")
-    print("preparing the data", flush=True)
-    folders = {}
-    for split in ("train", "val"):
-        count = settings[f"{split}_samples"]
-        if settings["data"] == "toy":
-            if (split, settings["preset"]) == ("train", "gpu"):  # a long run needs more clips
-                count = count or 10_000
-            folders[split] = data.toy_folders(scratch, split, count)
-        else:
-            folders[split] = data.npy_folders(Path(settings["data_dir"]).expanduser(), split)[:count]
-    if not folders["train"]:
-        raise InputError(f"found nothing to train on in {settings['data_dir']}; data.py has the layout")
-
-    labelled = [folder for folder in folders["val"] if (folder / "segment.npy").exists()]
-    clips = data.npy_clips(folders["train"], model.needs, settings.get("motion", "none"), scratch)
-    return clips, data.npy_clips(labelled, ["video", "truth"], "none", scratch)
-
-
-def make_batches(model: Any, clips: Any, batch_size: int, seed: int, store_features: Callable) -> data.Batches:
-    """The training batches. They hold only the entries in `model.needs`, so no label can leak into training."""
-    c = model.config
-    size, crop = (c.height, c.width), getattr(c, "crop", False)
-    names = [name for name in model.needs if name != "features"]
-    # If `clips` is not a list, it is a user's Dataset, which may return different frames each time it is read.
-    is_fixed = isinstance(clips, list)
-
-    # A video model takes a short sequence of frames. An image model takes frames one by one, as photos.
-    frames = c.frames if model.temporal else 1
-    if is_fixed and not model.temporal:
-        clips = data.as_photos(clips, c.frames)
-
-    # A frozen encoder gives a frame the same features in every epoch, and running it is most of the work. So we
-    # compute the features once. The batches then hold features instead of pixels, unless the model needs both.
-    if is_fixed and not crop and data.has_fixed_features(model):
-        store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size)
-        if "features" in clips[0].files:  # they are missing if the disk had no room for them
-            names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
-
-    return data.Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
+            # The update. Each weight takes a small step against its gradient, which lowers the loss.
+            # Then the gradients are cleared, or the next backward pass would add to them.
+            if not overflowed:
+                optimizer.step()
+            optimizer.zero_grad()
+        scaler.update()
+        yield outs
 
 
 # ---- The optimisers ----------------------------------------------------------------------------
@@ -396,257 +319,497 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
     return [adam, muon]
 
 
-# ---- The loop ----------------------------------------------------------------------------------
+# ---- The log and the run's folder --------------------------------------------------------------
 
 
-def descend(
-    model: Any,
-    batches: Iterator[dict[str, Tensor]],
-    optimizers: list[torch.optim.Optimizer],
-    schedule: Iterable[float],
-    clip: float = 1.0,
-    micro_batches: int = 1,
-    dtype: torch.dtype = torch.float32,
-    scaler: torch.amp.GradScaler | None = None,
-) -> Iterator[list[dict[str, Any]]]:
-    """Gradient descent, with one step for each number in `schedule`. That number multiplies the peak learning rate.
-
-    After each step it yields the model's output for each micro-batch, so write `for outs in descend(...)`.
-    """
-    device = next(model.parameters()).device.type
-    # Small gradients round to 0 in float16, so the scaler multiplies the loss by a large factor.
-    # With other number types, the scaler does nothing.
-    scaler = scaler or torch.amp.GradScaler(device, enabled=dtype == torch.float16)
-
-    for factor in schedule:
-        # A batch that does not fit in memory comes as several micro-batches (--grad_accum). Usually there is one.
-        outs = []
-        for number in range(1, micro_batches + 1):
-            batch = next(batches)
-
-            # On several GPUs, DistributedDataParallel averages the gradients of all GPUs.
-            # It is enough to do that once, after the last micro-batch.
-            waits = number < micro_batches and hasattr(model, "no_sync")
-            with model.no_sync() if waits else nullcontext():
-                # The forward pass. The model finds its slots, and says how badly they explain the
-                # batch. That loss uses no labels: the target is the input itself, or its motion.
-                with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-                    out = model(batch)
-
-                # The backward pass. For each weight it works out how the loss would change if that
-                # weight grew a little, and adds this gradient to weight.grad.
-                loss = scaler.scale(out["loss"] / micro_batches)
-                loss.backward()
-            outs.append(out)
-
-        # Clipping. When two slots swap objects the gradient can be huge, and one such step would
-        # undo hundreds. A gradient whose norm is over `clip` is shortened; its direction stays.
-        for optimizer in optimizers:
-            scaler.unscale_(optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        # If a float16 gradient overflowed, we skip the update, and the scaler lowers its factor.
-        overflowed = scaler.is_enabled() and not norm.isfinite()
-
-        for optimizer in optimizers:
-            # The learning rate. It rises from 0, since large steps while the masks are still random
-            # let one slot take everything. Later it falls, so that the weights can settle.
-            for group in optimizer.param_groups:
-                peak = group.setdefault("peak", group["lr"])
-                group["lr"] = factor * peak
-
-            # The update. Each weight takes a small step against its gradient, which lowers the loss.
-            # Then the gradients are cleared, or the next backward pass would add to them.
-            if not overflowed:
-                optimizer.step()
-            optimizer.zero_grad()
-        scaler.update()
-        yield outs
+def files_of_run(out: Path) -> list[Path]:
+    """The files with the names that a run writes beside its checkpoint. The second line is for the whole project."""
+    names = ["log.csv", "metrics.json", "masks.png", "motion.png", "copy_of_*_from_step_*.py"]
+    names += ["config.json", "curves.png", "masks.gif", "labels.png", "forming.gif", "tensorboard/events.out.*"]
+    return [file for name in names for file in out.glob(name)]
 
 
-# ---- The scores and the picture ----------------------------------------------------------------
+@contextmanager
+def claim(out: Path, must_be_free: bool) -> Iterator[None]:
+    """Keep other runs out of this folder. The lock ends with our process, so a crash leaves the folder free."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".nanoslots.lock").acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"another run is writing to {out}; choose another --out") from None
+    with lock:
+        if must_be_free and (out / "checkpoint.pt").exists():
+            raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
+        if must_be_free and (taken := files_of_run(out)):
+            raise FileExistsError(f"{out} has a {taken[0].name} of its own; change --out, or add --overwrite")
+        for draft in out.glob(".draft-" + "[0-9a-f]" * 32):  # a run was killed while it wrote these
+            shutil.rmtree(draft, ignore_errors=True)
+        yield
 
 
-@torch.no_grad()
-def find_objects(model: Any, clip: Clip, frames: range, size: data.Size) -> tuple[Tensor, dict[str, Any]]:
-    """Return each pixel's slot id in these frames, as (T, *size), and the model's output for the last few frames."""
-    name = "features" if "features" in clip.files else "video"
-    ids, state = [], None
-    for start in range(0, len(frames), 6):  # a few at a time, so that a long clip fits in memory
-        x = data.read(clip, name, (model.config.height, model.config.width), frames[start : start + 6])
-        batch = {name: x[None].to(next(model.parameters()).device)}
-        out = model(batch, state) if model.temporal else model(batch)
-        state = out.get("state")
-        for masks in out["masks"][0]:  # enlarge the masks before the argmax, for outlines finer than their grid
-            ids.append(F.interpolate(masks[None], size, mode="bilinear")[0].max(dim=0).indices.cpu())
-    return torch.stack(ids), out
+class Run:
+    """How far a run has come, and the files that keep it."""
+
+    def __init__(self, settings: Settings, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.settings, self.model, self.device, self.out = settings, model, device, Path(settings["out"])
+        self.optimizers = make_optimizers(model)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self.step = self.first_step = 0
+        self.log: list[dict[str, float]] = []  # the rows of log.csv
+        self.losses: list[dict[str, Any]] = []  # those of each step since the last row
+        self.facts: dict[str, Any] = {}  # what else the checkpoint keeps
+        self.code = source_files(model)
+        self.start_time = self.row_time = self.print_time = 0.0
+
+    def count_step(self, outs: list[dict[str, Any]]) -> None:
+        """The losses stay on the device for now. To read them at every step would make us wait for a GPU."""
+        self.step += 1
+        for out in outs:
+            terms = {"loss": out["loss"]} | {f"loss_{name}": x for name, x in out["losses"].items()}
+            self.losses.append({"step": self.step} | {name: x.detach() for name, x in terms.items()})
+
+    def check_losses(self) -> None:
+        for terms in self.losses:
+            if not math.isfinite(terms["loss"]):
+                *_, name = (name.removeprefix("loss_") for name, x in terms.items() if not math.isfinite(x))
+                cure = "try a lower --lr" if terms["step"] > 1 else "check the data and the code of that term"
+                raise FloatingPointError(f"the loss is not finite at step {terms['step']}, in the term {name}; {cure}")
+
+    def add_row(self, is_printed: bool = False) -> None:
+        """Log the mean of each loss since the last row, and print the progress every 10 seconds."""
+        self.check_losses()
+        names = dict.fromkeys(name for terms in self.losses for name in terms)
+        row = {name: fmean(float(terms[name]) for terms in self.losses if name in terms) for name in names}
+        row |= {"step": self.step, "lr": self.optimizers[0].param_groups[0]["lr"]}
+        now, samples = time.monotonic(), (self.step - self.losses[0]["step"] + 1) * self.settings["batch_size"]
+        self.log.append(row | {"samples_per_second": samples / max(now - self.row_time, 1e-3)})
+        self.losses = []
+        self.write_log()
+        if is_printed or now > self.print_time + 10:
+            steps, self.print_time = self.settings["steps"], now
+            left = data.time_left(now - self.start_time, self.step - self.first_step, steps - self.first_step)
+            print(f"step {self.step} of {steps}, loss {row['loss']:.4g}, {left}", flush=True)
+
+    def write_log(self) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in self.log for name in row)))
+        writer.writeheader()
+        for row in self.log:
+            writer.writerow({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()})
+        self.write("log.csv", text.getvalue().encode())
+        self.row_time = time.monotonic()
+
+    def write(self, name: str, content: Any) -> None:
+        """Write bytes or a picture into the run's folder."""
+        with data.atomic(self.out / name, skip_if_locked=True) as draft:
+            if isinstance(content, bytes):
+                draft.write_bytes(content)
+            else:
+                Image.fromarray(content).save(draft)
+
+    def take_over_folder(self, batches: data.Batches) -> None:
+        """Replace the run that is in the folder, if there is one. Then write the files that never change."""
+        earlier = []
+        with suppress(InputError, FileNotFoundError):  # without a checkpoint of ours, the files here are the user's
+            read_checkpoint(self.out)
+            earlier = files_of_run(self.out)
+        self.save()
+        for file in earlier:
+            with suppress(PermissionError):
+                file.unlink()
+        self.copy_code()
+        if "motion" in batches.names:
+            samples = [dataclasses.replace(batches, names=["video", "motion"]).sample(n) for n in range(12)]
+            self.write("motion.png", metrics.motion_picture(samples, metrics.panel_size(self.model)))
+
+    def copy_code(self) -> None:
+        """Keep the model's code, so that you can see later which edits this run had."""
+        kept = [file.read_bytes() for file in self.out.glob("copy_of_*.py")]
+        for stem, text in self.code.items():
+            if text not in kept:
+                self.write(f"copy_of_{stem}_from_step_{self.first_step}.py", text)
+
+    def save(self) -> None:
+        """The samples and the random numbers depend only on the seed and the step, so we need not save their state."""
+        self.check_losses()
+        if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
+            raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
+        weights = dict(self.model.state_dict())
+        encoder = getattr(self.model, "frozen", None) if hasattr(self.model, "frozen_encoder") else None
+        if encoder and not any(x.requires_grad for x in encoder.parameters()):  # it can be downloaded again
+            weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
+        states = [optimizer.state_dict() for optimizer in self.optimizers] + [self.scaler.state_dict()]
+        content = {"settings": self.settings, "step": self.step, "weights": weights, "optimizers": states}
+        write_checkpoint(self.out / "checkpoint.pt", content | {"log": self.log} | self.facts)
+
+    def resume(self, saved: Checkpoint) -> None:
+        for name, what in data.FACTS.items():
+            if name in saved and name in self.facts and not data.are_close(saved[name], self.facts[name]):
+                cure = "restore it, or start a new run with --init_from"
+                raise InputError(f"{self.out} cannot be resumed: there is a change in {what}; {cure}")
+        self.step = self.first_step = saved["step"]
+        self.log = saved["log"]
+        self.copy_code()
+        *states, scaler_state = saved["optimizers"]
+        if scaler_state:  # a scaler that was off has no state
+            self.scaler.load_state_dict(scaler_state)
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            restore_optimizer(optimizer, state)
 
 
-def score(model: Any, clips: list[Clip]) -> Scores:
-    """FG-ARI and mBO in percent, for the model and for a baseline: a block pattern that ignores the frames."""
-    ours: list[list[float]] = []
-    blind: list[list[float]] = []
-    for clip in clips:
-        truth = data.read(clip, "truth")  # (T, H, W)
-        size = truth.shape[1], truth.shape[2]
-        pred, _ = find_objects(model, clip, clip.frames, size)
-        blocks = np.broadcast_to(metrics.block_pattern(*size, model.config.slots), truth.shape)
-        if ((truth != 0) & (truth != metrics.VOID)).any():  # a sample without objects has no score
-            for rows, ids in (ours, pred), (blind, blocks):
-                pairs = metrics.cells(metrics.overlaps(ids, truth))  # much smaller than the clip, with equal scores
-                rows.append([metrics.fg_ari(*pairs), metrics.mbo(*pairs)])
-    if not ours:
-        return {"note": "there is no score, as this data has no masks of objects"}
-
-    def means(rows: list[list[float]]) -> Scores:
-        fg_ari, mbo = 100 * np.mean(rows, axis=0)
-        return {"fg_ari": round(float(fg_ari), 2), "mbo": round(float(mbo), 2)}
-
-    protocol = {"samples": len(ours), "split": "validation", "without_objects": f"{len(clips) - len(ours)}, left out"}
-    return means(ours) | {"block_pattern": means(blind), "protocol": protocol}
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Devices lay weights out differently in memory, and fused Adam needs its averages in the weight's layout."""
+    optimizer.load_state_dict(saved)
+    for weight, state in optimizer.state.items():
+        for name in state.keys() - {"step"}:
+            state[name] = torch.empty_like(weight).copy_(state[name].reshape(weight.shape))
 
 
-@torch.no_grad()
-def picture(model: Any, clips: list[Clip]) -> Image.Image:
-    """A picture with one row for the middle frame of each clip. Look at it before you trust a score."""
-    size = 160, 160 * model.config.width // model.config.height
-    height, width = size
-    sheet = Image.new("RGB", (4 * (width + 2), len(clips) * (height + 16)), "white")
-    for row, clip in enumerate(clips):
-        frames = clip.frames[: len(clip.frames) // 2 + 1]
-        pred, out = find_objects(model, clip, frames, size)
-        rgb = data.read(clip, "video", size, frames[-1:])[0]  # (3, H, W)
+# ---- Checkpoints -------------------------------------------------------------------------------
 
-        panels = {"input": rgb}
-        if "truth" in clip.files:
-            panels["truth"] = tinted(rgb, data.read(clip, "truth", size, frames[-1:])[0])
-        panels["the slots' masks"] = tinted(rgb, pred[-1])
-        if hasattr(model, "draw"):
-            panels["what the slots draw"] = model.draw(out["slots"][:, -1], out["masks"][:, -1])[0].cpu()
-
-        for column, (title, panel) in enumerate(panels.items()):
-            left, top = column * (width + 2), row * (height + 16)
-            pixels = (255 * panel).byte().permute(1, 2, 0).numpy()
-            sheet.paste(Image.fromarray(pixels).resize((width, height)), (left, top + 14))
-            ImageDraw.Draw(sheet).text((left + 1, top + 1), title, "black")
-    return sheet
+FORMAT = 3
 
 
-def tinted(rgb: Tensor, ids: Tensor) -> Tensor:
-    """The frame (3, H, W), with a colour for each id."""
-    hues = 2.4 * ids + torch.tensor([0, 2.1, 4.2]).view(3, 1, 1)  # 2.4 is the golden angle, so hues do not repeat
-    return 0.3 * rgb + 0.7 * (hues.cos() + 1) / 2
+def load(run: str | Path, device: Any = "cpu", models: dict[str, Any] = MODELS, **changes: Any) -> Any:
+    """The trained model of a run's folder or of a checkpoint file. `changes` overrides settings, as in slots=5."""
+    saved = read_checkpoint(run)
+    model = make_model(saved["settings"] | changes, models)
+    restore(model, saved)
+    return model.to(device).eval()
 
 
-def report(model: Any, clips: list[Clip], shown: list[Clip], out: Path, extras: Any, is_last: bool) -> Scores:
-    """Score the model, write masks.png, and print the scores."""
-    model.eval()
-    scores: Scores = {}
-    if not extras or extras.is_plain:  # the package scores photos, real video and refined masks in its own way
-        scores = score(model, clips if model.temporal else data.as_photos(clips, model.config.frames))
-        picture(model, shown[:4]).save(out / "masks.png")
-    if extras:
-        scores = extras.report(scores, is_last)
-    model.train(not is_last)
-
-    if "mbo" in scores:
-        blocks, protocol = scores["block_pattern"], scores["protocol"]
-        fg_ari = f"FG-ARI {scores['fg_ari']:.1f} (blocks {blocks['fg_ari']:.1f})"
-        mbo = f"mBO {scores['mbo']:.1f} (blocks {blocks['mbo']:.1f})"
-        print(f"{fg_ari}, {mbo}, on {protocol['samples']} samples ({protocol['split']})", flush=True)
-    elif is_last and "note" in scores:
-        print(scores["note"])
-    return scores
+def make_model(settings: Settings, models: dict[str, Any] = MODELS) -> Any:
+    """The model with random weights. A setting that is newer than `settings` gets its default from Config."""
+    file = model_file(settings, models)
+    names = [field.name for field in dataclasses.fields(file.Config) if field.name in settings]
+    return file.Model(file.Config(**{name: settings[name] for name in names}))
 
 
-# ---- A whole run -------------------------------------------------------------------------------
+def model_file(settings: Settings, models: dict[str, Any]) -> Any:
+    file = models.get(settings["model"])
+    if not file or file.__name__.removeprefix("nanoslots.") != settings.get("module"):
+        raise InputError(
+            f"this run's model is in {settings.get('module', 'an old format')}, which MODELS does not list"
+        )
+    return file
 
 
-def train(settings: Settings, models: dict[str, Any] = MODELS, extras: Any = None) -> Scores:
-    """Train with these settings, and return the final scores. `extras` adds the features of the package."""
-    out, steps, seed = Path(settings["out"]).expanduser(), settings["steps"], settings["seed"]
-    eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
-    device = pick_device(settings["device"])
-    dtype = autocast_type(settings["precision"], device)
-    rank, processes = 0, 1
-    # Under torchrun there is one process for each GPU. Only the process with rank 0 writes the results.
-    if extras:  # reserve the run's folder
-        rank, processes = extras.begin(device)
-    elif not settings["overwrite"] and any((out / name).exists() for name in FILES):
-        raise InputError(f"{out} holds a run already; change --out, or add --overwrite")
-    micro_batches = settings["grad_accum"]
-    batch_size, rest = divmod(settings["batch_size"], processes * micro_batches)
-    if rest:
-        raise InputError(f"--batch_size does not divide by processes x --grad_accum = {processes * micro_batches}")
-    print(f"{settings['model']} on {settings['data']}, preset {settings['preset']}, device {device}, {dtype}")
-
-    # The model.
-    model = make_model(settings, models)
-    if extras:  # --resume and --init_from
-        extras.restore(model)
-    model.train()
-
-    with at_full_speed(model, device, dtype), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        # The data. Toy clips, motion masks and features go into a temporary folder, or into the package's cache.
-        clips, val_clips = extras.find_clips(model) if extras else find_clips(model, settings, Path(scratch))
-        store_features = extras.store_features if extras else partial(data.store_features, scratch=Path(scratch))
-        batches = make_batches(model, clips, batch_size, seed, store_features)
-        shown = val_clips or clips
-
-        # The optimisers.
-        optimizers = make_optimizers(model)
-        scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-        step, wrapped = 0, model
-        loader = (batches[i] for i in range(steps * micro_batches))
-        # The package sets the step of a resumed run, wraps the model for several GPUs,
-        # and loads the same batches in worker processes.
-        if extras:
-            step, wrapped, loader = extras.start(batches, optimizers, scaler, partial(checkpoint_of, model, settings))
-        on_device = ({name: x.to(device) for name, x in batch.items()} for batch in loader)
-        schedule = [lr_factor(later, model.config) for later in range(step, steps)]
-        out.mkdir(parents=True, exist_ok=True)
-
-        # The steps.
-        seed_noise(seed, step, rank, processes)
-        for outs in descend(wrapped, on_device, optimizers, schedule, model.config.clip, micro_batches, dtype, scaler):
-            step += 1
-            is_scored = step % eval_every == 0 or step == steps
-            if extras:  # write the log, save checkpoints, and stop cleanly after Ctrl-C
-                extras.after_step(outs, is_scored)
-            if is_scored and rank == 0:
-                loss = outs[-1]["loss"].item()
-                if not math.isfinite(loss):
-                    raise InputError(f"the loss is not finite at step {step}; try a lower --lr")
-                print(f"step {step} of {steps}, loss {loss:.4g}", flush=True)
-                if not extras:  # the package has already saved a checkpoint, with all that --resume needs
-                    torch.save(checkpoint_of(model, settings, step), out / "checkpoint.pt")
-                if step < steps:
-                    report(model, val_clips, shown, out, extras, is_last=False)
-            seed_noise(seed, step, rank, processes)
-        if rank > 0:
-            return {}
-
-        # The final scores. We write a draft and then rename it, so that metrics.json is never half written.
-        scores = report(model, val_clips, shown, out, extras, is_last=True)
-        (out / ".draft-metrics.json").write_text(json.dumps(scores, indent=2))
-        (out / ".draft-metrics.json").replace(out / "metrics.json")
-    print(f"look at {out / 'masks.png'}")
-    return scores
+def write_checkpoint(path: Path, content: Checkpoint) -> None:
+    buffer = io.BytesIO()
+    torch.save(content | {"format": FORMAT}, buffer)
+    with data.atomic(path) as draft, draft.open("wb") as file:
+        file.write(buffer.getbuffer())  # unlike torch.save, this says so if the disk is full
+        file.flush()
+        os.fsync(file.fileno())  # it must be on the disk before it replaces the last checkpoint
 
 
-def seed_noise(seed: int, step: int, rank: int, processes: int) -> None:
-    """Make random numbers, such as DINOSAUR's first slots, depend only on the seed, the step and the process.
+def read_checkpoint(run: str | Path) -> Checkpoint:
+    path = Path(run).expanduser()
+    path = path / "checkpoint.pt" if path.is_dir() else path
+    if not path.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {path}")
+    try:
+        saved: Checkpoint = torch.load(path, "cpu", weights_only=True)
+        is_newer = saved["format"] > FORMAT
+    except Exception:  # a damaged file can fail in many ways
+        raise InputError(f"{path} is damaged, or is not a nanoslots checkpoint") from None
+    if is_newer:
+        raise InputError(f"{path} needs a newer nanoslots: it has format {saved['format']}")
+    return saved
 
-    A run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
-    """
-    torch.manual_seed((seed * 10**7 + step) * processes + rank)
+
+def restore(model: Any, saved: Checkpoint, partial: bool = False) -> None:
+    """Load the weights, also into a model with other sizes. With `partial`, load those that fit, and list the rest."""
+    own, fitting, misfits = model.state_dict(), {}, {}
+    for name in sorted(own.keys() | saved["weights"].keys()):
+        if name in own and name in saved["weights"]:
+            fitting[name] = adapted(name, saved, own[name].shape, model.config)
+            if fitting[name].shape != own[name].shape:
+                misfits[name] = "of another shape"
+                del fitting[name]
+        elif not name.startswith(("frozen.", "clips_seen")):  # these need not be in both
+            misfits[name] = "new" if name in own else "not in this model"
+    if not fitting or (misfits and not partial):
+        cure = f"use --model {saved['settings']['model']} with the same widths, or --init_from with --partial"
+        raise InputError(f"the checkpoint does not fit this model at the weight {min(misfits)}; {cure}")
+    for name, why in misfits.items():
+        print(f"not loaded: {name}: {why}")
+    model.load_state_dict(fitting, strict=False)
 
 
-def checkpoint_of(model: Any, settings: Settings, step: int) -> dict[str, Any]:
-    """What checkpoint.pt holds. A frozen encoder is left out: it is large, and can be downloaded again."""
-    weights = dict(model.state_dict())
-    if hasattr(model, "frozen_encoder") and not any(x.requires_grad for x in model.frozen_encoder().parameters()):
-        weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
-    return {"format": 3, "settings": settings, "step": step, "weights": weights}
+def adapted(name: str, saved: Checkpoint, shape: torch.Size, config: Any) -> Tensor:
+    """A saved weight, for a model with another frame size, number of slots, or number of steps."""
+    weight: Tensor = saved["weights"][name]
+    if name.endswith(".table") and weight.shape != shape:  # a learned code for each position
+        return F.interpolate(weight.float(), shape[2:], mode="bilinear")
+    if name == "first_slots" and weight.shape != shape:  # keep the learned slots, and add random ones
+        more = torch.randn(shape[0], weight.shape[1], generator=torch.Generator().manual_seed(0))
+        return torch.cat([weight, more])[: shape[0]]
+    if name == "clips_seen":  # MoTok's ramp is a share of the run. In a longer run it must not fall back
+        clips_then = saved["settings"]["steps"] * saved["settings"]["batch_size"]
+        return weight * config.steps * config.batch_size // clips_then
+    return weight[..., None, None] if weight.shape + (1, 1) == shape else weight  # a Linear as a 1x1 convolution
+
+
+def source_files(model: Any) -> dict[str, bytes]:
+    """The content of the files that define the model's classes, by the files' names."""
+    classes = {kind for part in model.modules() for kind in type(part).__mro__}
+    not_models = "torch.", "builtins", "__main__", "nanoslots.own_model"
+    files = {kind.__module__: source_of(kind) for kind in classes if not kind.__module__.startswith(not_models)}
+    return {module.rpartition(".")[2]: text for module, text in files.items() if text}
+
+
+@cache  # you may edit a file while Python still runs its old code, so we read it only once
+def source_of(kind: type) -> bytes | None:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return Path(file).read_bytes() if file else None
+
+
+# ---- The hardware ------------------------------------------------------------------------------
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available() and "RANK" not in os.environ:  # torchrun cannot share an Apple GPU
+            name = "mps"
+    try:
+        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"--device {name} is not available here; try --device cpu") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def autocast_type(precision: str, device: torch.device) -> torch.dtype:
+    """The number type for the forward pass. Older GPUs only emulate bfloat16, slowly, so "auto" gives them float16."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if precision == "float16" and device.type == "mps" and torch.__version__ < "2.8":
+        raise InputError("--precision float16 on an Apple GPU needs torch 2.8 or later, for its loss scaling")
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(precision, torch.float32)
+
+
+@contextmanager
+def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Move the model to the device, and set PyTorch up for fast steps. PyTorch's settings are restored at the end."""
+    # Convolutions are fastest when a pixel's channels are next to each other in memory (channels_last).
+    # But on Apple GPUs, that layout gives BatchNorm wrong gradients (pytorch/pytorch#175189).
+    model.to(device)
+    if device.type != "mps" and getattr(model, "takes_any_layout", True):
+        for weight in model.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.to(memory_format=torch.channels_last)
+    with ExitStack() as undo:
+        if device.type == "cuda":  # TF32 is faster than float32, but has only 10 bits of precision
+            cudnn, tf32 = torch.backends.cudnn, dtype != torch.float32
+            unchanged = {"enabled": cudnn.enabled, "deterministic": cudnn.deterministic}
+            undo.enter_context(cudnn.flags(benchmark=True, allow_tf32=tf32, **unchanged))
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        undo.callback(torch.set_flush_denormal, False)
+        # Round tiny numbers to 0. A CPU is very slow on them, and attention weights are often that tiny.
+        torch.set_flush_denormal(True)
+
+        # A small training step consists of thousands of tiny operations. After each operation, all threads wait for
+        # the slowest thread. A thread is slow if it shares its core with another program. So we leave one core
+        # free, which costs little time when the step is small.
+        c, threads = model.config, torch.get_num_threads()
+        pixels = c.batch_size * c.height * c.width * (c.frames if model.temporal else 1)
+        if pixels < 150_000 and not hasattr(model, "frozen_encoder") and "OMP_NUM_THREADS" not in os.environ:
+            undo.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(max(1, threads - 1))
+        yield
+
+
+# ---- The flags ---------------------------------------------------------------------------------
+
+
+@dataclasses.dataclass
+class Flags:
+    """The settings of every run. Each line is a flag, with its comment as help. A model's Config adds its own."""
+
+    data_dir: str | None = None  # the folder that holds the data, or that it is downloaded to
+    train_samples: int | None = None  # train on only the first N clips or photos
+    val_samples: int | None = None  # score on only the first N validation clips or photos
+    seed: int = 0  # decides the initial weights, the samples' order and all noise
+    init_from: str | None = None  # start from this run's weights; frame size and slots may differ
+    partial: bool = False  # with --init_from: load only the weights that fit this model, and list the others
+    out: str | None = None  # the run's folder [runs/MODEL_DATA]
+    overwrite: bool = False  # replace the run that is in --out
+    eval_every: int | None = None  # steps between evaluations [a quarter of the run, at most 10000]
+    save_every: int | None = None  # steps between checkpoints [a tenth of the run, at most 1000]
+    device: str = "auto"  # cpu, cuda or mps; auto picks the best one available
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto is 16 bits on CUDA
+    grad_accum: int = 1  # split each batch into this many micro-batches, so that it fits in memory
+
+
+# On --resume you may give these anew. Any other change would make it a different run.
+MAY_CHANGE = set("steps data_dir val_samples encoder out eval_every save_every device precision grad_accum".split())
+# --init_from brings along the settings of the network, but not these.
+RECIPE = set(
+    "slots height width frames flip motion steps batch_size optimizer lr warmup schedule half_life clip".split()
+)
+# These settings must be above 0.
+SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
+stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
+train_samples val_samples eval_every save_every grad_accum""".split()
+# These settings must be 0 or more. So must the loss weights, whose names end in "_weight".
+AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
+
+
+def read_flags(argv: list[str], models: dict[str, Any] = MODELS, add_flags: Any = None) -> tuple[Settings, Checkpoint]:
+    """The run's settings, and with --resume its checkpoint. Flags override an earlier run and the preset."""
+    parser = Parser(__doc__, add_help=False, usage="%(prog)s [flags]")
+    add = parser.add_argument_group("what to train", argument_default=argparse.SUPPRESS).add_argument
+    add("--model", choices=list(models), help="[motok]")
+    add(
+        "--data",
+        choices=DATASETS,
+        help="toy is built in; npy is your clips and folder your photos, in --data_dir [toy]",
+    )
+    presets = "quick takes minutes on a CPU, gpu takes an hour on a GPU, and paper has the paper's settings [quick]"
+    add("--preset", choices=["quick", "gpu", "paper"], help=presets)
+    add("--resume", nargs="?", const="", metavar="RUN", help="continue the run in RUN, or by default the run in --out")
+    parser.add_settings("the run", Flags())
+
+    # The first reading finds the model, the data and the preset. They decide which other flags there are.
+    given = vars(parser.parse_known_args(argv)[0])
+    chosen = {"model": "motok", "data": "toy", "preset": "quick"} | given
+    parent = read_checkpoint(given["init_from"])["settings"] if "init_from" in given else {}
+    if "model" not in given and parent.get("model") in models:
+        chosen["model"] = parent["model"]
+    out = Path(given.get("resume") or given.get("out") or f"runs/{chosen['model']}_{chosen['data']}").expanduser()
+    out = out.parent if out.name == "checkpoint.pt" else out
+    resumed = read_checkpoint(out) if "resume" in given else {}
+    chosen |= resumed.get("settings", {})
+    file = model_file(chosen, models) if resumed else models[chosen["model"]]
+    config = file.Config() if resumed else file.preset(chosen["preset"], chosen["data"])
+
+    # The second reading knows all flags.
+    parser.add_settings("the model and its training", config)
+    parser.add_argument("-h", "--help", action="help", help="show this")
+    settings = {name: chosen[name] for name in ("model", "data", "preset")} | vars(Flags()) | dataclasses.asdict(config)
+    settings["module"] = file.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
+    if add_flags:
+        settings |= add_flags(parser, chosen, config)
+    given = vars(parser.parse_args(argv))
+    given.pop("resume", None)
+    for name in given.keys() & {"data_dir", "init_from", "encoder"}:  # so that the run opens from any folder
+        path = Path(given[name]).expanduser()
+        if path.exists() or name == "data_dir":
+            given[name] = str(path.absolute())
+
+    if resumed:
+        check_resume(out, resumed, settings, given)
+        settings |= resumed["settings"] | {"overwrite": False}
+    elif family(parent.get("model", "")) == family(chosen["model"]) and parent["module"] != "own_model":
+        network = dataclasses.asdict(file.Config()).items()
+        settings |= {name: parent.get(name, default) for name, default in network if name not in RECIPE}
+    settings |= given | {"out": str(out)}
+    if settings["partial"] and not settings["init_from"]:
+        raise InputError("--partial needs --init_from")
+    return settings, resumed
+
+
+def family(model: str) -> str:
+    """A model and its variants, such as motok and motok_plus, share their network's settings."""
+    return re.sub("_(plus|ablation)$", "", model)
+
+
+def check_resume(out: Path, saved: Checkpoint, defaults: Settings, given: Settings) -> None:
+    if out.is_file() or "optimizers" not in saved:
+        raise InputError(f"{out} is not a run's own whole checkpoint; give --resume a run's folder, or use --init_from")
+    if "out" in given and Path(given["out"]).expanduser().resolve() != out.resolve():
+        raise InputError(f"--resume always writes to {out}; leave out --out, or start a new run with --init_from")
+    if given.get("overwrite"):
+        raise InputError("--resume continues a run, but --overwrite replaces it; give only one of them")
+    if given.get("steps", saved["step"]) < saved["step"]:
+        raise InputError(f"{out} is at step {saved['step']} already, which is past --steps {given['steps']}")
+    for name in sorted(saved["settings"].keys() - defaults.keys()):
+        if saved["settings"][name]:
+            data.warn(f"--{name} does not exist here, so the run in {out} continues without it")
+    settings = defaults | saved["settings"]
+    for name in sorted(given.keys() - MAY_CHANGE - {"overwrite"}):
+        if given[name] != settings[name]:
+            raise InputError(f"{out} was started with --{name} {settings[name]}; to change it, use a new --out")
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises its errors, and can make flags from a dataclass."""
+
+    def __init__(self, description: str | None, **options: Any) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(description=description, allow_abbrev=False, formatter_class=layout, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see --help)")
+
+    def add_settings(self, title: str, settings: Any, only: Iterable[str] = (), defaults: bool = True) -> None:
+        """Add a flag for each field of a dataclass instance. Parsing returns only the flags that the user gave."""
+        comments: dict[str, str] = {}  # the help texts, from lines like "name: type = default  # comment"
+        for kind in reversed(type(settings).__mro__):
+            with suppress(OSError, TypeError):  # a class from a notebook's cell has no source to read
+                comments |= re.findall(r"^    (\w+): .*  # (.*)$", inspect.getsource(kind), re.MULTILINE)
+
+        group = self.add_argument_group(title, argument_default=argparse.SUPPRESS)
+        kinds = get_type_hints(type(settings))
+        for name in only or dataclasses.asdict(settings):
+            default, text = getattr(settings, name), comments.get(name, "")
+            if defaults and default is not None:
+                text += f" [{default}]"
+            group.add_argument(f"--{name}", help=text.replace("%", "%%"), **flag_options(name, kinds[name], default))
+
+
+def flag_options(name: str, kind: Any, default: Any) -> dict[str, Any]:
+    """The options that tell argparse how to read a setting of this type."""
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]  # int, from `int | None`
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind is str:
+        return {}
+    if kind not in (int, float):
+        raise InputError(f"--{name} cannot be a flag: make the setting an int, float, bool, str or Literal, not {kind}")
+
+    is_count = kind is int and (default or 0) >= 0
+
+    def number(text: str) -> Any:
+        value = kind(text)
+        if not math.isfinite(value):
+            raise argparse.ArgumentTypeError(f"must be finite, not {text}")
+        if name in SIZES and value <= 0:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        if value < 0 and (is_count or name in AMOUNTS or name.endswith("_weight")):
+            raise argparse.ArgumentTypeError(f"must be 0 or more, not {text}")
+        return value
+
+    number.__name__ = kind.__name__  # argparse names the type in its message
+    return {"type": number, "metavar": "N"}
+
+
+def as_flags(keywords: dict[str, Any]) -> list[str]:
+    """Turn steps=5, flip=False into --steps=5 --no-flip, so that keywords get the same checks as the command line."""
+    flags = []
+    for name, value in keywords.items():
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is False:
+            flags.append(f"--no-{name}")
+        elif isinstance(value, list):
+            flags += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return flags
+
+
+# ---- Starting and stopping ---------------------------------------------------------------------
 
 
 def fit(**keywords: Any) -> Scores:
@@ -655,29 +818,76 @@ def fit(**keywords: Any) -> Scores:
         scores = fit(model="motok", steps=600, out="runs/a")
 
     In the whole project, `model` may be a module of your own, and `data` and `val` may be tensors.
-    See docs/projects.md.
     """
-    if WHOLE_PROJECT:
-        return project.fit(sys.modules[__name__], keywords)
-    return train(read_flags(make_parser(exits=False), MODELS, as_flags(keywords)))
+    return start([], keywords)
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Run the command. Bad input gives a one-line error message. A bug in the code gives the full traceback."""
-    try:
-        if WHOLE_PROJECT:  # the package adds its flags, and can resume a run or train several seeds
-            project.main(sys.modules[__name__], argv)
-        else:
-            train(read_flags(make_parser(), MODELS, argv))
-    except (OSError, ValueError) as error:
-        # A model's file does not import InputError. It raises a ValueError that starts with the name of the bad flag.
-        is_input = isinstance(error, OSError | InputError) or str(error).startswith("--")
-        if sys.flags.dev_mode or not is_input:
-            raise
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with plain_errors():
+        start(sys.argv[1:] if argv is None else argv, {})
 
+
+def start(argv: list[str], keywords: Settings) -> Scores:
+    settings, resumed = read_flags(argv + as_flags(keywords))
+    return train(settings, resumed, Hooks())
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Bad input ends a command with one line. A bug keeps its traceback, as does any error under `python -X dev`."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # a console may lack some letters
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        sys.exit(str(stop) or 130)
+    except Exception as error:
+        if sys.flags.dev_mode or not one_line(error):
+            raise
+        sys.exit(f"error: {one_line(error)}")
+
+
+def one_line(error: Exception) -> str | None:
+    """What to tell the user, or None if the error is a bug."""
+    if isinstance(error, MemoryError) or re.search("(out of|allocate|enough) memory|ALLOC_FAILED", str(error)):
+        return "out of memory: in training, raise --grad_accum; in scoring, lower any --refine or --zoom"
+    # A model's file does not import InputError. It raises a ValueError that starts with the name of the bad flag.
+    names_a_flag = isinstance(error, ValueError) and str(error).startswith("--")
+    if names_a_flag or isinstance(error, InputError | OSError | FloatingPointError):
+        last_line = str(error).strip().rpartition("\n")[2]  # a loader process puts its traceback above the message
+        return re.sub(r"^[\w.]+Error: ", "", last_line)
+    return None
+
+
+# ---- Where the whole project adds to this file -------------------------------------------------
+
+
+class Hooks:
+    """What `train` asks of others. The package passes its own hooks, which call the same functions and add to them."""
+
+    rank, processes = 0, 1  # on several GPUs, there is one process for each
+    prepare = staticmethod(data.prepare)  # the package has more data sets, and a cache
+    summary = staticmethod(data.summary)
+    evaluate = staticmethod(metrics.evaluate)  # the package has more scores
+    after_step = after_scores = staticmethod(lambda *_: None)  # the package draws more pictures
+
+    def spread(self, run: Run, batches: data.Batches) -> Any:
+        """The model to train, and its batches from this step on. The package spreads both over several GPUs."""
+        numbers = count(run.step * run.settings["grad_accum"])
+        return nullcontext((run.model, ({name: x.to(run.device) for name, x in batches[i].items()} for i in numbers)))
+
+
+# After installation, this file is inside the package. In a git clone, it is next to the package.
+if __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath("training").is_dir():
+    from nanoslots.training import command
+
+    MODELS |= command.MODELS
+    DATASETS = command.DATASETS
+    MAY_CHANGE |= command.MAY_CHANGE
+    read_checkpoint = command.models.with_old_formats(read_checkpoint)
+    start = command.Command(
+        MODELS, as_flags, read_flags, read_checkpoint, train
+    )  # it adds --seeds, and your own module
 
 if __name__ == "__main__":
     main()

@@ -47,7 +47,7 @@ class Config(motok.Config):
 def preset(name: str, data: str) -> Config:
     """The sizes of motok.py, with the additions that suit the data."""
     c = Config(**asdict(motok.sizes(name, data)))
-    if c.motion == "plane":
+    if c.motion in ("auto", "plane"):
         c = replace(c, motion="flow")
     if name == "paper":
         return c

@@ -28,11 +28,11 @@ import data
 import metrics
 import motok
 import predict
+from metrics import PALETTE
 from nanoslots import checkpoint, prepare, toy, visualize
 from nanoslots.lab import experiments
 from nanoslots.lab.explain import main_directions, sheet
 from nanoslots.media import frames, imaging
-from nanoslots.media.results import PALETTE
 from nanoslots.prediction import inference, writer
 from nanoslots.training import pictures
 
@@ -44,18 +44,18 @@ def slots(run: Path, clip: data.Clip, t: int = 0) -> np.ndarray:
     model, _ = checkpoint.load_model(run)
     clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
     *_, out = inference.run_clip(model, clip)
-    return visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())
+    return visualize.overlay(frame(clip, t), metrics.to_ids(out["masks"], SIZE))
 
 
 def frame(clip: data.Clip, t: int = 0) -> np.ndarray:
-    return visualize.pixels(data.read(clip, "video", SIZE, [t])[0])
+    return visualize.pixels(clip.read("video", SIZE, [t])[0])
 
 
 @torch.no_grad()
 def features(run: Path, clip: data.Clip) -> np.ndarray:
     """The three main directions of a photo's features, as red, green and blue."""
     model, _ = checkpoint.load_model(run)
-    x = model.encode(data.read(clip, "video", inference.input_size(model))[None])[0, 0]
+    x = model.encode(clip.read("video", inference.input_size(model))[None])[0, 0]
     return imaging.resized(main_directions(x)(x), SIZE)
 
 
@@ -81,7 +81,7 @@ def rounds() -> None:
     row = {"input": large(rgb)}
     for number in range(1, 6):
         masks, centres = motok.compete(-100 * torch.cdist(centres, values).square(), values)
-        row[f"round {number}"] = PALETTE[1 + inference.to_ids(masks.view(6, 64, 64), SIZE).numpy()]
+        row[f"round {number}"] = PALETTE[1 + metrics.to_ids(masks.view(6, 64, 64), SIZE)]
     save("rounds.png", [row])
 
 
@@ -136,7 +136,7 @@ def toy_runs(runs: Path) -> None:
         save(name, rows)
 
     titles = "input", "the true tokens", "those tokens, decoded", "what the slots draw"
-    panels = [pictures.panels(model, clip)[6] for clip in clips[:2]]
+    panels = [pictures.panels(model, clip, 6, list(inference.run_clip(model, clip))[6]) for clip in clips[:2]]
     save("tokens.png", [{title: row[title] for title in titles} for row in panels])
 
 
@@ -178,7 +178,7 @@ def shapes(runs: Path) -> None:
         areas = torch.stack([out["masks"] for out in outs]).sum((0, 2, 3))
         largest = int(areas.argsort()[-2])  # after the background
         for t, out in enumerate(outs):
-            masks = visualize.overlay(frame(clip, t), inference.to_ids(out["masks"], SIZE).numpy())
+            masks = visualize.overlay(frame(clip, t), metrics.to_ids(out["masks"], SIZE))
             row = {"a clip, with no labels": frame(clip, t), "each slot's mask": masks}
             for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
                 row[title] = imaging.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)

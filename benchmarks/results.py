@@ -28,8 +28,9 @@ RAW = ROOT / "benchmarks" / "results.json"
 PAGES = ROOT / "README.md", ROOT / "docs" / "results.md"
 sys.path.insert(0, str(ROOT))
 
+import data
 import metrics
-from nanoslots import cache, checkpoint, cli, prepare
+from nanoslots import checkpoint, cli, prepare
 from nanoslots.datasets import coco_voc
 from nanoslots.prediction import inference
 
@@ -42,7 +43,7 @@ def still_and_moving(run: Path) -> dict[str, float]:
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
         truth, moving = (np.load(clip.files["video"].with_name(name)) for name in ("segment.npy", "moving.npy"))
-        pred = torch.stack([inference.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
+        pred = np.stack([metrics.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
         ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
         for i in np.unique(truth[truth > 0]):
             best["moving" if i in moving else "still"].append(ious[i])
@@ -54,7 +55,7 @@ def coco_photos(args: argparse.Namespace) -> Path:
     folder = Path(args.runs) / "photos"
     if not folder.exists():
         source = prepare.Source("coco", args.coco, cache_dir=args.cache_dir, subset="coco")
-        with cache.atomic(folder) as draft:
+        with data.atomic(folder) as draft:
             draft.mkdir()
             for photo in coco_voc.coco_subset(source, "train", None):
                 shutil.copy(photo, draft)
@@ -71,8 +72,8 @@ def command(name: str, args: argparse.Namespace) -> tuple[str, list[str]]:
     if "{given}" in line and not args.given:
         sys.exit(f"row {name} needs --given: {line}")
     script, *flags = (word.format(runs=runs, photos=photos, given=args.given) for word in line.split())
-    for data, folder in {"coco": args.coco, "davis": args.davis}.items():
-        if folder and f"--subset {data}" in line:
+    for kind, folder in {"coco": args.coco, "davis": args.davis}.items():
+        if folder and f"--subset {kind}" in line:
             flags += ["--data_dir", folder]
     return script, flags
 
@@ -145,7 +146,7 @@ def filled(text: str) -> str:
 
 
 if __name__ == "__main__":
-    parser = cli.Parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", help=f"default: all of {', '.join(ROWS)}")
     parser.add_argument("--runs", default=os.path.join("runs", "results"), help="where the run folders go")
     parser.add_argument("--tables_only", action="store_true", help="only copy the kept figures into the pages")

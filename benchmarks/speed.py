@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT))
 
 import motok
 import predict
-from nanoslots import checkpoint, cli
+from nanoslots import checkpoint
 from nanoslots.media import frames, video
 
 
@@ -74,7 +74,7 @@ def tracking(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parts = {"decoders": decoders, "track": tracking, "busy": busy}
-    parser = cli.Parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=parts, help="default: all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     arguments = parser.parse_args()

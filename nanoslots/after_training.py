@@ -1,6 +1,6 @@
 """Steps that improve a trained model's masks. They change no weight, so any run can be given them afterwards."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import chain
 from typing import Any
 
@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dinosaur
+import metrics
 from additions import common_fate, motok_plus
 from baselines import dinosaur_resnet
+from data import Clip
 from nanoslots import cli
 from nanoslots.cli import Settings
-from nanoslots.interface import Output
+from nanoslots.interface import device_of
 
 
 @dataclass
@@ -57,14 +59,22 @@ def offered(config: Any) -> Settings:
 
 
 def give(model: Any, settings: Settings) -> None:
-    """The papers' Configs know nothing of these steps, so they are added to the model's copy."""
-    for name, default in offered(type(model.config)).items():
-        vars(model.config)[name] = settings.get(name, default)
+    """The papers' Configs know nothing of these steps, so the model keeps them beside its Config."""
+    model.after_training = {name: settings.get(name, off) for name, off in offered(type(model.config)).items()}
+
+
+def settings_of(model: Any) -> Settings:
+    return vars(model.config) | getattr(model, "after_training", {})
 
 
 def of(model: Any) -> Steps:
-    steps: Steps = cli.fill(Steps, vars(model.config))
+    steps: Steps = cli.fill(Steps, settings_of(model))
     return steps
+
+
+def thinned(clip: Clip, model: Any) -> Clip:
+    """The clip with only those frames that the model's ViT sees."""
+    return replace(clip, frames=clip.frames[:: of(model).vit_every])
 
 
 def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
@@ -84,25 +94,26 @@ def smoothed(masks: Tensor, features: Tensor, steps: int) -> Tensor:
     return masks
 
 
-def with_more_rounds(model: Any, batch: dict[str, Tensor], rounds: int) -> Output:
+def with_more_rounds(model: Any, sample: dict[str, Tensor], rounds: int) -> metrics.Frame:
     config = getattr(model, "own_module", model).config  # see own_model.py
     config.iterations += rounds
     try:
-        return model(batch)
+        return next(metrics.run_model(model, [sample]))
     finally:
         config.iterations -= rounds
 
 
-def forward(model: Any, batch: dict[str, Tensor]) -> Output:
+@torch.no_grad()
+def run_photo(model: Any, sample: dict[str, Tensor]) -> metrics.Frame:
     """An image model's output for one photo, with the extra rounds and the smoothing that it was given."""
-    steps = of(model)
-    if steps.smooth and "features" not in batch:
-        batch["features"] = model.encode(batch["video"])
+    steps, device = of(model), device_of(model)
+    if steps.smooth and "features" not in sample:
+        sample["features"] = model.encode(sample["video"][None].to(device))[0]
     if steps.extra_iterations:
-        out = with_more_rounds(model, batch, steps.extra_iterations)
+        out = with_more_rounds(model, sample, steps.extra_iterations)
     else:
-        out = model(batch)
-    if steps.smooth and out["masks"].shape[3:] == batch["features"].shape[2:4]:  # masks of another size stay
-        masks = smoothed(out["masks"][0].flatten(2), batch["features"][0].float(), steps.smooth)
+        out = next(metrics.run_model(model, [sample]))
+    if steps.smooth and out["masks"].shape[1:] == sample["features"].shape[1:3]:  # masks of another size stay
+        masks = smoothed(out["masks"].flatten(1)[None], sample["features"].to(device).float(), steps.smooth)
         out["masks"] = masks.view_as(out["masks"])
     return out

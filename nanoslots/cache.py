@@ -1,82 +1,110 @@
-"""Files that are made once and kept: never half written, and never stale."""
+"""Files that are made once and kept, and the one check that finds out whether they are stale.
 
-import errno
+Clips, motion masks and features all come from code that a student may edit. No list of that code could be
+complete. So before a run uses a cached folder, it makes a few of its own samples again, and compares.
+"""
+
 import glob
 import hashlib
-import inspect
 import os
-import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from itertools import islice
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+import data
+
+Job = tuple[list[Any], Callable[[], Iterable[np.ndarray]]]  # a file's inputs, and a function that yields its frames
+CHECK_SECONDS = 0.5  # at least two samples are made again, and then more until this time is over
+OUR_LOCKS: dict[Path, Any] = {}  # for each cache that this process uses
+
+# ---- Stale files -------------------------------------------------------------------------------
 
 
-class WriteError(OSError):
-    """A write has failed, and the message names the file."""
+def checked(
+    cache_dir: Path,
+    kind: str,
+    names: list[str],
+    is_same: Callable[[int, Path], bool],
+    source: Any = None,
+    made_by: str = "",
+) -> list[Path]:
+    """A path for each of these names. The files that exist there are up to date, and the caller makes the others.
+
+    `is_same(n, path)` makes sample n again, and compares it with the file. If it differs, and the settings that
+    are summed up in `made_by` do not explain that, the code was edited: the whole folder is removed.
+    So is a folder that was made from another cached folder, its `source`, when that has gone.
+    """
+    may_remove, chosen = is_only_user(cache_dir), None
+    for note in sorted(cache_dir.glob(f"{kind}/*/about.txt"), key=lambda note: note.parent.name):
+        folder, (then_by, then_from) = note.parent, note.read_text("utf-8").split("\n", 1)
+        there = set(os.listdir(folder))
+        shared = [n for n, name in enumerate(names) if name in there]
+        is_outdated = Path(then_from).is_relative_to(cache_dir) and not Path(then_from).exists()
+        if shared and not chosen and all(is_same(n, folder / names[n]) for n in a_few(shared)):
+            chosen = folder
+        elif may_remove and (is_outdated or (shared and then_by == made_by)):
+            note.unlink()  # first, so that no run takes what is left
+            shutil.rmtree(folder, ignore_errors=True)
+    if names and not chosen:
+        chosen = cache_dir / kind / f"{time.time_ns()}_{uuid4().hex[:4]}"
+        with data.atomic(chosen / "about.txt") as draft:
+            draft.write_text(f"{made_by}\n{source if isinstance(source, Path) else ''}", "utf-8")
+    return [Path(chosen or "", name) for name in names]
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name the file in a failed write, and not its draft. NumPy and Pillow report a full disk as a short write."""
+def a_few(numbers: list[int]) -> Iterator[int]:
+    end = time.monotonic() + CHECK_SECONDS
+    for count, n in enumerate(np.random.default_rng(0).permutation(numbers)):
+        if count >= 2 and time.monotonic() > end:
+            return
+        yield n
+
+
+def is_only_user(cache_dir: Path) -> bool:
+    """Another process may still train on a folder that is stale for us. So each holds a lock while it lives."""
+    if cache_dir not in OUR_LOCKS:
+        (cache_dir / ".users").mkdir(parents=True, exist_ok=True)
+        OUR_LOCKS[cache_dir] = FileLock(cache_dir / ".users" / uuid4().hex, thread_local=False).acquire().lock
+    others = [file for file in cache_dir.glob(".users/*") if file.name != Path(OUR_LOCKS[cache_dir].lock_file).name]
+    gone = [file for file in others if not is_held(file)]
+    for file in gone:
+        file.unlink(missing_ok=True)
+    return gone == others
+
+
+def is_held(lock: Path) -> bool:
     try:
-        yield
-    except WriteError:
-        raise
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) or free_space(path.parent) < 2**20:
-            raise WriteError(f"the disk is full: cannot write {path}") from None
-        if error.errno == errno.EFBIG or re.search(r"\.(draft-|nanoslots)", str(error.filename)):
-            raise WriteError(f"cannot write {path}: {error.strerror}") from None
-        raise
+        with FileLock(lock, timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
-def sweep(folder: Path, depth: int = 0) -> None:
-    """Remove the drafts of runs that were killed, down to so many folders deep. Nobody holds their lock."""
-    for level in range(depth + 1):
-        # Path.glob would raise an error if another run finished its draft just then. glob.glob passes over it.
-        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/files", root_dir=folder):
-            files = folder / name
-            with suppress(OSError):
-                FileLock(files.with_name("lock"), timeout=0).acquire().lock.release()
-                shutil.rmtree(files.parent)
+def checked_stacks(cache_dir: Path, kind: str, jobs: list[Job]) -> list[Path]:
+    """`checked` for .npy files of frames. The first 12 frames of a file are compared."""
+
+    def is_same(n: int, path: Path) -> bool:
+        return all(map(np.array_equal, islice(jobs[n][1](), 12), data.as_array(path)))
+
+    names = [f"{key(*inputs)}.npy" for inputs, _ in jobs]
+    return checked(cache_dir, kind, names, is_same, source=jobs and jobs[0][0][0])
 
 
-sweep_once = lru_cache(sweep)  # a folder may get many thousands of files
+def filled(path: Path, job: Job) -> Path:
+    if not path.exists():
+        data.save_frames(path, job[1]())
+    return path
 
 
-@contextmanager
-def drafts(folder: Path) -> Iterator[Path]:
-    """A hidden place in this folder, for files that are not yet whole."""
-    hidden = folder / f".draft-{uuid4().hex}"
-    hidden.mkdir(parents=True)
-    sweep_once(folder)
-    try:
-        with FileLock(hidden / "lock"):
-            (hidden / "files").mkdir()
-            yield hidden / "files"
-    finally:
-        shutil.rmtree(hidden, ignore_errors=True)
-
-
-@contextmanager
-def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
-    """Write a file or folder as a draft, and move it into place only once it is whole."""
-    with writing(path), drafts(path.parent) as hidden:
-        draft = hidden / path.name
-        yield draft
-        if not overwrite:
-            path.touch(exist_ok=False)  # of two commands that try this at once, the system lets one succeed
-        try:
-            draft.replace(path)
-        except OSError:
-            if not (path.is_dir() and draft.is_dir()):  # else another run has made the same folder meanwhile
-                raise
+# ---- Names, drafts and disk space --------------------------------------------------------------
 
 
 def key(*inputs: object) -> str:
@@ -92,30 +120,24 @@ def key(*inputs: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
-@lru_cache
-def code_key(*functions: Callable) -> str:
-    """A name for what these functions make. If a student edits one, the name changes."""
-    return key(*map(inspect.getsource, functions))[:8]
+def sweep(folder: Path, depth: int = 0) -> None:
+    """Remove the drafts of runs that were killed, down to so many folders deep. Nobody holds their lock."""
+    for level in range(depth + 1):
+        # Path.glob would raise an error if another run finished its draft just then. glob.glob passes over it.
+        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/*", root_dir=folder):
+            hidden = (folder / name).parent
+            with suppress(OSError):
+                if not is_held(hidden / ".lock"):
+                    shutil.rmtree(hidden)
 
 
-def stacked(folder: Path, inputs: Iterable[object], frames: Iterable[np.ndarray]) -> Path:
-    """The .npy file of these frames. Pass a generator: it runs only if the file is not there yet."""
-    path = folder / f"{key(*inputs)}.npy"
-    if not path.exists():
-        write_frames(path, frames)
-    return path
-
-
-def write_frames(path: Path, frames: Iterable[np.ndarray]) -> None:
-    """Write a .npy file one frame at a time, as a clip may not fit in memory."""
-    with atomic(path) as draft, draft.open("wb") as file:
-        for count, frame in enumerate(frames, 1):
-            # NumPy leaves room in the header for the first axis to grow.
-            header = {"descr": frame.dtype.str, "fortran_order": False, "shape": (count, *frame.shape)}
-            file.seek(0)
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, os.SEEK_END)
-            file.write(frame.tobytes())
+@contextmanager
+def new_file(path: Path, overwrite: bool = False) -> Iterator[Path]:
+    """`data.atomic`, for a file that must not replace another."""
+    with data.atomic(path) as draft:
+        yield draft
+        if not overwrite:
+            path.touch(exist_ok=False)  # of two commands that try this at once, the system lets one succeed
 
 
 def free_space(folder: Path) -> int:

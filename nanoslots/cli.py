@@ -1,28 +1,20 @@
-"""A command's dealings with its user: flags, paths, progress bars and warnings."""
+"""What the package's commands share. train.py has their parser, and turns their errors into one line."""
 
-import argparse
 import dataclasses
 import os
+import signal
 import sys
-from collections.abc import Iterable
-from functools import lru_cache
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from tqdm import tqdm
+from data import InputError
 
 Settings = dict[str, Any]  # every flag's value, by its name
-
-
-class Parser(argparse.ArgumentParser):
-    """argparse, with errors of one line."""
-
-    def __init__(self, description: str | None) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, allow_abbrev=False, formatter_class=layout)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
+EXTRAS = {"av": "video", "cv2": "video", "pycocotools": "coco", "tensorboard": "tensorboard"}
+STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]  # Windows has two
 
 
 def path(text: str | Path) -> Path:
@@ -35,14 +27,25 @@ def fill(kind: Any, settings: Settings) -> Any:
     return kind(**{field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings})
 
 
-def progress(items: Iterable[Any] | None, title: str, **options: Any) -> Any:
-    """A progress bar that is wiped when it ends. Output that goes to a file gets none, but a notebook does."""
-    is_hidden = False if "ipykernel" in sys.modules else None  # with None, tqdm looks for a terminal
-    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process's bar is enough
-        is_hidden = True
-    return tqdm(items, title, **{"leave": False, "disable": is_hidden} | options)
+@contextmanager
+def on_stop(handler: Callable[[int, Any], object], stops: list[signal.Signals] = STOP_SIGNALS) -> Iterator[None]:
+    """Call `handler` on Ctrl-C, at a cluster's time limit, or when the terminal is closed, but not under nohup."""
+    with ExitStack() as undo:
+        for stop in stops:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(stop) != signal.SIG_IGN:
+                undo.callback(signal.signal, stop, signal.signal(stop, handler))
+        yield
 
 
-@lru_cache(maxsize=256)  # a file may be read several times, and its warning is given once
-def warn(text: str) -> None:
-    tqdm.write(f"warning: {text}", file=sys.stderr)
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Name the extra that a missing module is in. On a signal, end as on an error, so that drafts are removed."""
+    fatal = [stop for stop in STOP_SIGNALS if signal.getsignal(stop) == signal.SIG_DFL]
+    try:
+        with on_stop(lambda number, _: sys.exit(128 + number), fatal):
+            yield
+    except ModuleNotFoundError as error:
+        if error.name not in EXTRAS:
+            raise
+        cure = f'in the nanoslots folder, run pip install -e ".[{EXTRAS[error.name]}]"'
+        raise InputError(f"{error.name} is missing: {cure}") from None

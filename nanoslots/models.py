@@ -1,23 +1,35 @@
-"""The models besides the two papers', and how any model is built again from a run's settings."""
+"""The models besides the two papers', and how a stored run finds its model, also after a change of format."""
 
 import re
 import sys
+import zlib
+from collections.abc import Callable
 from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import slot_attention
 from additions import common_fate, dinosaur_plus, motok_plus
 from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
-from nanoslots import ROOT, TOP_LEVEL, after_training, cli, own_model
+from data import InputError
+from nanoslots import ROOT, TOP_LEVEL, own_model
 from nanoslots.cli import Settings
-from nanoslots.errors import InputError
-from nanoslots.interface import Model, Recipe
+from nanoslots.interface import Model, Pretrained, Recipe
 
 OURS = motok_plus, dinosaur_plus, slot_attention, common_fate
 RIVALS = savi, steve, slate, dinosaur_resnet, dinosaur_ablation
 MODELS = {module.__name__.rpartition(".")[2]: module for module in OURS + RIVALS}  # each under its file's name
 LIMITS = {"slots": 255, "refine": 2048, "zoom": 8, "height": 4096, "width": 4096}  # id maps have 8 bits
+# Weights of the rivals' own copies of layers, and their names in the layers that they share today.
+CONV_GRU = {r"^encoder\.(?=gates|candidate)": "encoder.conv_gru."}
+PLACES = {r"^(embedding|decoder)\.table": r"\1.places.table"}
+STEVE = {r"^slot_attention\.": "corrector.", r"^encoder\.position": "encoder.project.2.code"}
+RENAMED = {"baselines.savi": CONV_GRU, "baselines.slate": PLACES, "baselines.steve": CONV_GRU | PLACES | STEVE}
+# These settings say where and how a run is carried out, and not what it is.
+INCIDENTAL = set("out device workers compile overwrite tensorboard film save_every eval_every".split())
+INCIDENTAL |= {"cache_dir", "data_url"}
+Saved = dict[str, Any]  # a checkpoint's content; docs/training.md has its keys
 
 
 def module_of(settings: Settings, table: dict[str, Any] = MODELS) -> Any:
@@ -43,9 +55,48 @@ def check(settings: Settings, module: Any) -> None:
         raise TypeError(f"{module.__name__}.Config lacks {name}, which training needs; add it as in interface.Recipe")
 
 
-def build(settings: Settings) -> Model:
-    module = module_of(settings)
-    check(settings, module)
-    model: Model = module.Model(cli.fill(module.Config, settings))
-    after_training.give(model, settings)
-    return model
+def upgraded(settings: Settings, version: int) -> Settings:
+    """The settings of an earlier format, as they are written today."""
+    if version == 1:
+        model, gone = settings["model"], ["share_cores"]
+        if model == "common_fate":  # it has since gained four settings, and lost three
+            settings = {"regroup": False, "paste": 0, "early_block": 0, "photo_bias": 0.0} | settings
+            gone += ["wholes", "zoom", "background"]
+        settings = {name: x for name, x in settings.items() if name not in gone}
+        file = MODELS.get(f"{model}_plus") or MODELS.get(model)  # no setting named it yet
+        settings["module"] = file.__name__.removeprefix("nanoslots.") if file else model
+    if version <= 2 and settings["module"] == f"additions.{settings['model']}_plus":  # these had the papers' names
+        settings = settings | {"model": f"{settings['model']}_plus"}
+    return settings
+
+
+def encoder_checksum(model: Model) -> int:
+    """It stands in a checkpoint for the frozen encoder. It is the same for a copy in half precision."""
+    checksum = 0
+    if isinstance(model, Pretrained):
+        for p in model.frozen_encoder().parameters():
+            if not p.requires_grad:  # an encoder that learns is in the checkpoint itself
+                checksum = zlib.crc32(p.half().cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def check_encoder(model: Model, saved: Saved) -> None:
+    if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
+        raise InputError(
+            f"this model was trained with {saved['settings']['encoder']}, but --encoder now has other weights; "
+            "give the original weights"
+        )
+
+
+def with_old_formats(read: Callable) -> Any:
+    """train.read_checkpoint, made to find the shipped checkpoints from any folder, and to upgrade what it reads."""
+
+    def read_checkpoint(run: str | Path) -> Saved:
+        is_shipped = Path(run).parent == Path("checkpoints") and not Path(run).exists()
+        saved: Saved = read(ROOT / run if is_shipped else run)
+        saved["settings"] = upgraded(saved["settings"], saved["format"])
+        for old, new in RENAMED.get(saved["settings"]["module"], {}).items():
+            saved["weights"] = {re.sub(old, new, name): x for name, x in saved["weights"].items()}
+        return saved
+
+    return read_checkpoint

@@ -27,16 +27,16 @@ from data import (
     camera_flow,
     connected,
     geometry,
+    has_walls,
     largest_first,
     length,
     median,
+    off_plane_objects,
     split_by_flow,
     trust,
 )
 from nanoslots.media import flow as estimates
 from nanoslots.media import imaging
-
-VERSION = 1  # part of the cache's key: raise it when the masks change
 
 # ---- Parallax ----------------------------------------------------------------------------------
 # Still things off that plane keep some flow. But all of it runs along lines through one point, the
@@ -114,6 +114,11 @@ def moving_objects(flow: np.ndarray, proven: np.ndarray | bool = True) -> np.nda
     camera = camera_flow(flow)
     moving = (own_speed(flow, camera) > TOLERANCE) & proven
     return split_by_flow(moving, flow - camera)
+
+
+def plane_or_flow(flow: np.ndarray) -> np.ndarray:
+    """--motion auto. Where data.py gives up because it sees walls, we leave out their parallax."""
+    return moving_objects(flow) if has_walls(flow) else off_plane_objects(flow)
 
 
 # ---- Parallax as a cue -------------------------------------------------------------------------

@@ -4,16 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
 import dinosaur
 import motok
+from data import InputError
 from nanoslots import cache
 from nanoslots.cli import Settings
-from nanoslots.errors import InputError
 from nanoslots.interface import Output, Pretrained, Recipe, evaluating
 
 PAPERS = motok.Config, dinosaur.Config
@@ -23,7 +23,7 @@ PAPERS = motok.Config, dinosaur.Config
 class Config(Recipe):
     """The loop's settings. Those of the network are the module's own business."""
 
-    motion: Literal["plane", "flow", "parallax", "salient", "files", "gt", "all", "none"] = "none"  # see docs/data.md
+    motion: motok.Motion = "none"  # where the motion masks come from; see docs/data.md
     refine: int = 0  # after training, fit masks to edges in the frame, resized to a short side of N pixels
     crop: bool = False  # crop photos at random
     frame_gap: int = 1  # the frames of a training clip lie up to this far apart
@@ -64,6 +64,12 @@ def asked_by(module: nn.Module, keywords: Settings) -> Settings:
             for name in untouched:
                 if untouched == schedule or name in ("steps", "warmup"):
                     del asked[name]
+            changes = [f"{name}={getattr(Config, name)}" for name in untouched if name not in asked | keywords]
+            if changes:
+                print(
+                    f"for a short run, fit uses {', '.join(changes)}, and not the paper's values in the module's config"
+                )
+                print("to keep a value, give it to fit as a keyword; to keep all, give preset='paper'")
     return {name: x for name, x in asked.items() if fits(name, x)}
 
 
@@ -84,6 +90,8 @@ def config_for(module: nn.Module, shape: tuple[int, ...] | None, keywords: Setti
 
 class Adapter(nn.Module):
     """It gives the module what interface.Model asks for, and checks what comes back."""
+
+    takes_any_layout = False  # with another layout of its weights, a `view` in the user's code could fail
 
     def __init__(self, module: Any, config: Config) -> None:
         super().__init__()
@@ -109,9 +117,12 @@ class Adapter(nn.Module):
             for name in vars(module.config).keys() & {"background", "masks", "zoom", "extra_iterations", "smooth"}:
                 setattr(config, name, getattr(module.config, name))
 
-    def to(self, device: Any, memory_format: Any = None) -> "Adapter":  # type: ignore[override]
-        """With another layout of its weights, a `view` in the user's code could fail."""
-        return super().to(device)
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        """A checkpoint keeps the user's module whole, under its own names."""
+        return self.own_module.state_dict(*args, **options)
+
+    def load_state_dict(self, *args: Any, **options: Any) -> Any:
+        return self.own_module.load_state_dict(*args, **options)
 
     @torch.no_grad()
     def try_out(self) -> int:
@@ -225,7 +236,7 @@ def fingerprint(module: nn.Module) -> str:
     return cache.key(f"{size:.4g}", [forward.co_names for forward in code], numbers)
 
 
-def Model(config: Config) -> None:  # what models.build calls
+def Model(config: Config) -> None:  # what train.make_model calls
     how = (
         'module.load_state_dict(torch.load(FILE, weights_only=True)["weights"]), '
         "or pass the module to train.fit as model="

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from data import Clip, as_array
-from nanoslots import cache, interface, toy
+from data import Clip, InputError, as_array, opened
+from nanoslots import cache, interface
 from nanoslots.cli import Settings
-from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, tri_pd_kitti
+from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, rendered, tri_pd_kitti
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
-from nanoslots.media import imaging
 
 Slice = tuple[int | None, int | None]  # how many samples to train on, and to score; None is all
 
@@ -60,7 +58,7 @@ def cost(source: Source, steps: int) -> str:
 
 def check_data_dir(given: Settings, settings: Settings) -> None:
     """The built-in clips need no folder. Whoever names one means other data."""
-    if "data_dir" in given and "data" not in given and settings["data"] in toy.KINDS:
+    if "data_dir" in given and "data" not in given and settings["data"] in rendered.KINDS:
         raise InputError("--data_dir needs --data, to say what is in it: folder, npy, coco and so on")
 
 
@@ -97,12 +95,15 @@ def load(source: Source, wanted: DataRequest) -> Any:
         return own_samples.read(source, wanted)
     read = coco_voc.coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read
     found = read(source, wanted)
+    special = []  # a photo that is no JPEG may be in a format that only the package reads
     for clip in found:
         if clip.is_photo and not clip.files["video"].is_relative_to(cache_dir):
-            with imaging.opened(clip.files["video"]) as image:
-                is_plain = image.format == "JPEG"  # any other may have 16 bits, or transparency
-            if not is_plain:
-                clip.files["video"] = folders.convert_photo(clip.files["video"], None, cache_dir)
+            with opened(clip.files["video"]) as image:
+                if image.format != "JPEG":
+                    special.append(clip)
+    read_photo = folders.photo_reader([clip.files["video"] for clip in special], None, cache_dir)
+    for clip in special:
+        clip.files["video"] = read_photo(clip.files["video"])
     return found
 
 
@@ -128,11 +129,21 @@ def clips(source: Source, split: str, model: Model) -> Any:
     return found
 
 
+@dataclass
+class NoMotion:
+    """In place of an array of zeros, which each loader process would get a whole copy of."""
+
+    frame_shape: tuple[int, ...]
+
+    def __getitem__(self, frames: list[int]) -> np.ndarray:
+        return np.zeros((len(frames), *self.frame_shape), np.uint8)
+
+
 def with_few_motion_masks(found: list[Clip], share: float) -> list[Clip]:
     """The first clips keep their motion masks. In the others, nothing is marked as moving."""
     kept = max(1, round(share * len(found)))
     rest = []
     for clip in found[kept:]:
-        nothing = np.broadcast_to(np.uint8(0), as_array(clip.files["motion"]).shape)
+        nothing = NoMotion(as_array(clip.files["motion"]).shape[1:])
         rest.append(replace(clip, files=clip.files | {"motion": nothing}))
     return found[:kept] + rest

@@ -1,4 +1,4 @@
-"""Pictures: masks over frames, labels, and training curves."""
+"""More pictures than those of metrics.py: boxes, labels, GIFs and training curves."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,24 +10,12 @@ from scipy.ndimage import find_objects
 from torch import Tensor
 
 import data
+import metrics
 from data import Clip
-from metrics import VOID
-from nanoslots import cache
+from metrics import PALETTE, VOID, overlay, stack, titled
 from nanoslots.media import video
-from nanoslots.media.results import PALETTE
 
 TILE = 160  # the height of one panel
-
-
-def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
-    """Each id's colour over the frame, with white outlines. With `background`, id 0 is only dimmed."""
-    picture = rgb // 2
-    coloured = np.nonzero(ids) if background else np.s_[:, :]
-    # On grey, a slot's colour stays its own.
-    picture[coloured] = picture[..., 1:2][coloured] + PALETTE.take(ids[coloured].astype(np.uint8), axis=0) // 2
-    picture[1:][np.nonzero(ids[1:] != ids[:-1])] = 255
-    picture[:, 1:][np.nonzero(ids[:, 1:] != ids[:, :-1])] = 255
-    return picture  # type: ignore[no-any-return]
 
 
 def boxed(picture: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -52,46 +40,27 @@ def pixels(x: Tensor, low: float = 0) -> np.ndarray:
         x = (x - low) / (1 - low)
     else:
         x = (x - x.min()) / (x.max() - x.min() + 1e-8)
-    return (x[[0, 1 % len(x), -1]].clamp(0, 1) * 255).byte().permute(1, 2, 0).numpy()
-
-
-def titled(panels: dict[str, np.ndarray]) -> np.ndarray:
-    row = []
-    for title, panel in panels.items():
-        image = Image.fromarray(np.pad(panel, [(14, 2), (0, 2), (0, 0)], constant_values=255))
-        ImageDraw.Draw(image).text((1, 1), title, "black")
-        row.append(np.asarray(image))
-    return np.hstack(row)
-
-
-def stack(rows: list[np.ndarray]) -> np.ndarray:
-    width = max(row.shape[1] for row in rows)  # a sample without labels has a panel less
-    return np.vstack([np.pad(row, [(0, 0), (0, width - row.shape[1]), (0, 0)], constant_values=255) for row in rows])
-
-
-def write_png(path: Path, picture: np.ndarray) -> None:
-    with cache.atomic(path) as draft:
-        Image.fromarray(picture).save(draft, "PNG")
+    return metrics.pixels(x[[0, 1 % len(x), -1]])
 
 
 def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:
-    with cache.atomic(path) as draft, video.gif_writer(draft, rate) as append:
+    with data.atomic(path, skip_if_locked=True) as draft, video.gif_writer(draft, rate) as append:
         for frame in frames:
             append(frame)
 
 
-def labels(clips: list[Clip], path: Path) -> None:
+def labels(clips: list[Clip]) -> np.ndarray:
     """The first labelled frame of the first samples, as it was read. The background is dim, and void is white."""
     rows = []
     for clip in clips[:6]:
         name, size = "truth" if "truth" in clip.files else "classes", (TILE, TILE * 3 // 2)
-        t = next((t for t in clip.frames if (data.read(clip, name, None, [t]) != VOID).any()), clip.frames[0])
-        rgb = pixels(data.read(clip, "video", size, [t], None)[0])
-        ids = data.read(clip, name, size, [t], None)[0].numpy()
+        t = next((t for t in clip.frames if (clip.read(name, None, [t]) != VOID).any()), clip.frames[0])
+        rgb = pixels(clip.read("video", size, [t], None)[0])
+        ids = clip.read(name, size, [t], None)[0].numpy()
         drawn = overlay(rgb, ids, background=True)
         drawn[ids == VOID] = 255
         rows.append(titled({"input": rgb, "its labels; void is white": drawn}))
-    write_png(path, stack(rows))
+    return stack(rows)
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
@@ -110,7 +79,7 @@ def curves(log: list[dict[str, float]], out: Path) -> None:
             axes.set_ylim(bottom=0)
         if names:
             axes.legend()
-    with cache.atomic(out / "curves.png") as draft:
+    with data.atomic(out / "curves.png", skip_if_locked=True) as draft:
         figure.savefig(draft)
 
 

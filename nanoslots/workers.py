@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nanoslots.cli import progress
+from data import progress
 
 MANY = 1000  # fewer jobs do not repay the seconds that a process takes to start
 
@@ -24,10 +24,10 @@ def started(loader: DataLoader) -> Iterator[Any]:
         sys.modules["__main__"] = main
 
 
-def on_every_core(function: Callable[[Any], Any], jobs: Any, title: str) -> list[Any]:
-    """[function(job) for job in jobs], with a progress bar."""
+def on_every_core(function: Callable[[Any], Any], jobs: Any, title: str, in_this_process: bool = False) -> list[Any]:
+    """[function(job) for job in jobs], with progress."""
     results: Iterator[Any] = map(function, jobs)
-    if len(jobs) >= MANY:
+    if len(jobs) >= MANY and not in_this_process:
         # A loader gives each item to its `collate_fn`. With a generator of its own, it leaves our noise as it is.
         options: Any = dict(collate_fn=function, generator=torch.Generator(), multiprocessing_context="spawn")
         results = started(DataLoader(jobs, None, num_workers=min(os.cpu_count() or 1, 32), **options))

@@ -86,4 +86,4 @@ def test_a_photo_may_have_its_truth_in_an_array(tmp_path):
     ids = np.arange(24).reshape(1, 4, 6)
     np.save(tmp_path / "x.npy", ids)
     clip = data.Clip({"video": tmp_path / "x.jpg", "truth": tmp_path / "x.npy"})
-    assert data.read(clip, "truth").tolist() == ids.tolist()
+    assert clip.read("truth").tolist() == ids.tolist()

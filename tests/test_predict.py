@@ -16,8 +16,8 @@ from pytest import approx
 import predict
 import slot_attention
 from additions import motok_plus
+from data import InputError
 from nanoslots import checkpoint, toy
-from nanoslots.errors import InputError
 from nanoslots.media import frames
 from nanoslots.prediction import objects
 from tests.helpers.commands import fails, scores, segment

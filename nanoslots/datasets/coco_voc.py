@@ -12,13 +12,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+import data
 import metrics
-from data import Clip
+from data import Clip, InputError, progress
 from metrics import VOID
-from nanoslots.cli import progress
 from nanoslots.datasets import download, ground_truth
 from nanoslots.datasets.source import DataRequest, Source, subset
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging
 from nanoslots.media.read_masks import KNOWN
 
@@ -183,7 +182,7 @@ def listed_image(path: Path, images: dict[str, dict[str, Any]], file: Path) -> d
         raise InputError(f"{path} is not listed in {file}")
     image = images[path.name]
     size = [as_int(image.get(side)) for side in ("height", "width")]
-    if not all(isinstance(side, int) for side in size) or not 0 < size[0] * size[1] <= imaging.MAX_PIXELS:
+    if not all(isinstance(side, int) for side in size) or not 0 < size[0] * size[1] <= data.MAX_PIXELS:
         raise InputError(f"{file} gives {path.name} no usable height and width")
     return image | {"height": size[0], "width": size[1]}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data import Clip
-from nanoslots import cache, cli
+import data
+from data import Clip, InputError
+from nanoslots import cache
 from nanoslots.datasets import download, folders
 from nanoslots.datasets.source import DataRequest, Source, subset
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging, read_masks
 
 URL = "https://data.vision.ee.ethz.ch/csergi/share/davis"
@@ -23,7 +23,7 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
         paths = listed(wanted.split, source.root, source.data_url)
     else:
         names = subset(source.subset)[wanted.split][: wanted.limit]
-        paths = [cut_down(clip, source) for clip in cli.progress(names, "cutting")]
+        paths = [cut_down(clip, source) for clip in data.progress(names, "cutting")]
     if paths and not source.mask_dir and "Annotations_unsupervised" in [p.name for p in folders.counterparts(paths[0])]:
         source.mask_dir = "Annotations_unsupervised"  # DAVIS 2017 may have both kinds
     return folders.convert_all(paths, source, replace(wanted, temporal=True))
@@ -47,7 +47,7 @@ def listed(split: str, root: Path, url: str | None) -> list[Path]:
     if not words:
         raise InputError(f"{file} names no clip")
     clips = dict.fromkeys(word.split("/")[-2] if "/" in word else word for word in words)
-    sizes = [root / "JPEGImages" / "480p", *frames.listing(root / "JPEGImages")]
+    sizes = [root / "JPEGImages" / "480p", *data.listing(root / "JPEGImages")]
     folder = next(filter(Path.is_dir, sizes), sizes[0])
     for clip in clips:
         if not (folder / clip).is_dir():
@@ -76,7 +76,7 @@ def cut_down(clip: str, source: Source) -> Path:
     photos, masks = (frames.files_in(folder, frames.PHOTOS)[:length] for folder in both)
     place = source.cache / "subsets" / cache.key(source.subset, *photos, *masks)
     if not place.exists():
-        with cache.atomic(place) as draft:
+        with data.atomic(place) as draft:
             (draft / "JPEGImages" / clip).mkdir(parents=True)
             (draft / "Annotations" / clip).mkdir(parents=True)
             for file in photos:

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import ssl
 import tarfile
 import time
 import zipfile
@@ -14,8 +15,9 @@ from urllib.request import Request, urlopen
 
 from filelock import FileLock
 
-from nanoslots import cache, cli
-from nanoslots.errors import InputError
+import data
+from data import InputError
+from nanoslots import cache
 
 PAUSES = (0, 0.5, 1, 2, 4)  # seconds before each try
 
@@ -35,6 +37,9 @@ class Remote(io.RawIOBase):
                 return action()
             except (OSError, HTTPException) as error:
                 self.response, cause = None, error
+                if isinstance(getattr(error, "reason", error), ssl.SSLCertVerificationError):
+                    cure = "on macOS, run Python's Install Certificates.command; elsewhere, set SSL_CERT_FILE"
+                    raise ConnectionError(f"Python does not trust the certificate of {self.url}; {cure}") from None
                 if isinstance(error, HTTPError) and error.code < 500 and error.code != 429:
                     break  # the server has said no, and will again
         ways = "give a local copy with --data_dir or a mirror with --data_url; --data toy needs no network"
@@ -89,9 +94,10 @@ def fetch(url: str, path: Path, announce: bool = False) -> None:
             return
         with part.open("ab") as file:
             start = remote.seek(file.tell())
-            with cli.progress(None, path.name, total=remote.size, initial=start, unit="B", unit_scale=True) as bar:
-                while piece := remote.read(2**16):
-                    bar.update(file.write(piece))
+            for _ in data.progress(range(start, remote.size, 2**20), f"megabytes of {path.name}"):
+                end = min(remote.position + 2**20, remote.size)
+                while remote.position < end:
+                    file.write(remote.read(end - remote.position))
         part.replace(path)
 
 
@@ -105,20 +111,26 @@ def unzip(
 ) -> None:
     """Unpack the first `limit` files whose names start with `prefix`, or `only` some. The rest is never downloaded.
 
-    The names of them all are first written to `index`, in the zip's order.
+    The names of them all are first written to `index`, in the zip's order. If the user has the zip, we read that.
     """
+    name = url.rpartition("/")[2]
+    copies = [
+        above / inside / name for above in folder.absolute().parents[:2] for inside in ("", "zips", "annotations")
+    ]
+    url = str(next(filter(Path.is_file, copies), url))
+    cache.sweep(folder)
     try:
-        with zipfile.ZipFile(io.BufferedReader(Remote(url))) as archive:
+        with zipfile.ZipFile(url if Path(url) in copies else io.BufferedReader(Remote(url))) as archive:
             members = [m for m in archive.infolist() if m.filename.startswith(prefix) and not m.is_dir()]
             if index:
-                with cache.atomic(index) as draft:
+                with data.atomic(index) as draft:
                     draft.write_text("\n".join(Path(m.filename).name for m in members), "utf-8")
             members = [m for m in members if only is None or Path(m.filename).name in only]
             # Only the last part of a name is used, so that no archive can write outside `folder`.
             missing = [m for m in members[:limit] if not (folder / Path(m.filename).name).exists()]
-            cache.reserve(folder, sum(m.file_size for m in missing), f"downloading from {url}")
-            for member in cli.progress(missing, "downloading", unit="file"):
-                with cache.atomic(folder / Path(member.filename).name) as draft:
+            cache.reserve(folder, sum(m.file_size for m in missing), f"unpacking from {url}")
+            for member in data.progress(missing, "unpacking files"):
+                with data.atomic(folder / Path(member.filename).name) as draft:
                     draft.write_bytes(archive.read(member))
     except zipfile.BadZipFile as error:
         raise InputError(f"{url} is damaged: {error}") from None
@@ -128,8 +140,9 @@ def unpack(url: str, folder: Path, inside: str, keep: Path) -> None:
     """Fetch a whole zip or tar into `keep`, and make its folder `inside` into `folder`: all of it, or none."""
     file = keep / url.rpartition("/")[2]
     fetch(url, file, announce=True)
+    cache.sweep(folder.parent)
     try:
-        with cache.atomic(folder) as draft:
+        with data.atomic(folder) as draft:
             shutil.unpack_archive(file, draft / "all", filter="data" if file.suffix == ".tar" else None)
             for part in (draft / "all" / inside).iterdir():
                 part.rename(draft / part.name)

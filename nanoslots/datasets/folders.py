@@ -3,20 +3,19 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
-from tqdm import tqdm
+from PIL import Image
 
-from data import Clip, Size, as_array
-from nanoslots import cache, cli, motion
+import data
+from data import Clip, InputError, Size, as_array
+from nanoslots import cache, motion
 from nanoslots.datasets import ground_truth, npy
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
@@ -31,56 +30,78 @@ def sources(path: Path) -> list[Path]:
     return frames.photos_in(path) if path.is_dir() else [path]
 
 
-def convert(path: Path, names: list[str], size: Size | None, cache_dir: Path, source: str = "flow") -> Clip:
-    """A video, or a folder of frames, at the training size; with estimated flow and motion if named.
+def converted(path: Path, name: str, size: Size | None, kind: str) -> Iterator[np.ndarray]:
+    """A video's frames, or its estimated flow or motion masks. `kind` is --motion.
 
-    With no `size` it keeps its proportions, at a short side of 360 at most. `source` is --motion.
+    With no `size` it keeps its proportions, at a short side of 360 at most.
     """
-
-    def own_size() -> Size:
+    arrays = frames.read(path, MAX_FRAMES)
+    if not size:
         height, width = next(frames.read(path)).shape[:2]
         scale = min(1, 360 / min(height, width))
-        return round(height * scale), round(width * scale)
+        size = round(height * scale), round(width * scale)
+    if name != "video":
+        arrays = (motion.estimated(name, kind, *three) for three in motion.with_neighbours(arrays))
+    for array in data.progress(arrays, f"{name} of {path.name}", frames.length(path, MAX_FRAMES)):
+        yield imaging.resized(array, size)
 
-    def converted(name: str) -> Iterator[np.ndarray]:
-        arrays, to = frames.read(path, MAX_FRAMES), size or own_size()
-        if name != "video":
-            arrays = (motion.estimated(name, source, *three) for three in motion.with_neighbours(arrays))
-        for array in cli.progress(arrays, f"{name} of {path.name}", unit="frame"):
-            yield imaging.resized(array, to)
 
-    files = {}
+def clip_reader(
+    paths: list[Path], names: list[str], size: Size | None, cache_dir: Path, kind: str = "flow"
+) -> Callable[[Path], Clip]:
+    """A function that gives one of these videos, or folders of frames, as a clip. Each is converted only once."""
+    stored = {}
     for name in ["video", *{"flow", "motion"}.intersection(names)]:
-        kind = source if name == "motion" and source != "flow" else name
-        key = [kind, size, motion.VERSION, frames.VERSION, *sources(path)]
-        files[name] = cache.stacked(cache_dir / "footage", key, converted(name))
-    stems = tuple(photo.stem for photo in sources(path)) if path.is_dir() else ()
-    return Clip(files, range(len(as_array(files["video"]))), stems=stems)
+        method = kind if name == "motion" else name
+        jobs: list[cache.Job] = []
+        for path in paths:
+            jobs.append(([*sources(path), size, method], partial(converted, path, name, size, kind)))
+        places = cache.checked_stacks(cache_dir, f"footage_{name}", jobs)
+        stored[name] = dict(zip(paths, zip(places, jobs, strict=True), strict=True))
+
+    def read(path: Path) -> Clip:
+        files = {name: cache.filled(*stored[name][path]) for name in stored}
+        stems = tuple(photo.stem for photo in sources(path)) if path.is_dir() else ()
+        return Clip(files, range(len(as_array(files["video"]))), stems=stems)
+
+    return read
 
 
-def convert_photo(path: Path, size: Size | None, cache_dir: Path) -> Path:
-    """An upright RGB copy of 8 bits, as data.py takes it. With a `size` it is just large enough to crop that from,
-    so that a phone's megapixels are decoded once."""
-    copy = cache_dir / "footage" / f"{cache.key(path, size, frames.VERSION)}.png"
-    if not copy.exists():
-        photo = Image.fromarray(imaging.read_photo(path))
-        if size:
-            photo = ImageOps.cover(photo, (2 * size[1], 2 * size[0]))
-        with cache.atomic(copy) as draft:
-            photo.save(draft, compress_level=1)
-    return copy
+def photo_reader(paths: list[Path], size: Size | None, cache_dir: Path) -> Callable[[Path], Path]:
+    """A function that gives an upright RGB copy of 8 bits of one of these photos. Each is converted only once."""
+
+    def photo(path: Path) -> Image.Image:
+        return data.reduced(Image.fromarray(imaging.read_photo(path)), size)
+
+    def is_same(n: int, copy: Path) -> bool:
+        return np.array_equal(np.array(photo(paths[n])), imaging.read_photo(copy))
+
+    names = [f"{cache.key(path, size)}.png" for path in paths]
+    copies = dict(zip(paths, cache.checked(cache_dir, "photos", names, is_same), strict=True))
+
+    def read(path: Path) -> Path:
+        if not copies[path].exists():
+            with data.atomic(copies[path]) as draft:
+                photo(path).save(draft, compress_level=1)
+        return copies[path]
+
+    return read
 
 
 # ---- Finding the masks -------------------------------------------------------------------------
 
 
-def counterparts(path: Path) -> dict[Path, Path]:
-    """For a clip or photo in images/x or JPEGImages/x: each folder beside that one, and its own x."""
+def counterparts(path: Path, mask_dir: str | None = None) -> dict[Path, Path]:
+    """For a clip or photo in images/x, JPEGImages/x or beside --mask_dir: each folder beside it, and its own x."""
     for parts in (path.absolute().parts, path.resolve().parts):  # either folder may be a link
         for at in reversed(range(len(parts))):
-            if parts[at].casefold() in ("jpegimages", "images"):
+            folder = Path(*parts[: at + 1])
+            is_beside_masks = (
+                mask_dir and folder.is_dir() and os.sep not in mask_dir and (folder.parent / mask_dir).is_dir()
+            )
+            if parts[at].casefold() in ("jpegimages", "images") or (is_beside_masks and mask_dir not in parts[at:]):
                 inner = parts[at + 1 :] if path.is_dir() else parts[at + 1 : -1]
-                beside = [p for p in frames.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
+                beside = [p for p in data.listing(Path(*parts[:at])) if p.is_dir() and p.name != parts[at]]
                 found = {p: p.joinpath(*inner) for p in beside if p.joinpath(*inner).is_dir()}
                 if found:
                     return found
@@ -91,13 +112,13 @@ def may_hold_masks(folder: Path, path: Path) -> bool:
     """Has it a picture with the name of one of the frames, itself or in its first subfolder?"""
     stems = {photo.stem for photo in sources(path)}
     if not frames.pictures_in(folder):
-        folder = next(filter(Path.is_dir, frames.listing(folder)), folder)
+        folder = next(filter(Path.is_dir, data.listing(folder)), folder)
     return any(stem in frames.pictures_in(folder) for stem in stems)
 
 
 def mask_folder(path: Path, source: Source) -> Path | None:
     """The masks of JPEGImages/x are in Annotations/x, and those of images/x in masks/x. If in doubt, it asks."""
-    beside = counterparts(path)
+    beside = counterparts(path, source.mask_dir)
     if source.mask_dir == "none":
         return None
     if source.mask_dir:
@@ -112,7 +133,7 @@ def mask_folder(path: Path, source: Source) -> Path | None:
 
     candidates = [folder for folder, own in beside.items() if may_hold_masks(own, path)]
     likely = [p for p in candidates if re.search("mask|label|annot|seg|gt|truth", p.name.casefold())]
-    if len(likely) == 1 and re.fullmatch(frames.MASK_FOLDERS, likely[0].name.casefold()):
+    if len(likely) == 1 and re.fullmatch(data.MASK_FOLDERS, likely[0].name.casefold()):
         return beside[likely[0]]
     if candidates:
         names = " or ".join(folder.name for folder in likely or candidates)
@@ -135,18 +156,18 @@ def add_truth(path: Path, clip: Clip, source: Source) -> None:
             raise InputError(f"{folder} has a folder for each object; merge them into one mask for each frame")
         return
     clip.stored_ids = partial(ground_truth.stored_ids, files, photos)
-    key: list[object] = [ground_truth.VERSION, source.rule, *files, *photos]
+    key: list[object] = [source.rule, *files, *photos]
     maps = ground_truth.mask_files(files, photos, source.rule)
     if clip.is_photo:
         clip.files["truth"] = ground_truth.photo_labels(source.cache, key, maps)
     else:
-        clip.files["truth"] = cache.stacked(source.cache / "labels", key, maps)
+        clip.files["truth"] = ground_truth.stacked_labels(source.cache, key, maps)
 
 
 def check_stray_masks(path: Path, source: Source) -> None:
     """No frame has found its mask. Masks that are there all the same must have other names."""
-    for folder, own in counterparts(path).items():
-        is_for_masks = bool(re.fullmatch(frames.MASK_FOLDERS, folder.name.casefold()))
+    for folder, own in counterparts(path, source.mask_dir).items():
+        is_for_masks = bool(re.fullmatch(data.MASK_FOLDERS, folder.name.casefold()))
         if source.mask_dir:
             is_for_masks = source.mask_dir == folder.name
         if is_for_masks and frames.pictures_in(own):
@@ -216,7 +237,7 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
         split = "train" if wanted.split == "train" else held_out[0]
         source.part = f"the folder's {split} split"
         if None in splits:
-            cli.warn(f"files outside the split folders of {root} are left out, such as {paths[splits.index(None)]}")
+            data.warn(f"files outside the split folders of {root} are left out, such as {paths[splits.index(None)]}")
         paths = [path for path, own in zip(paths, splits, strict=True) if own == split]
 
     # Masks are never footage: neither those in use, nor their counterparts under another folder.
@@ -226,7 +247,9 @@ def read(source: Source, wanted: DataRequest) -> list[Clip]:
         check_stray_masks(paths[0], source)
     if source.mask_dir or of_masks:
         for path in paths:
-            of_masks |= {own.resolve() for own in counterparts(path).values() if may_hold_masks(own, path)}
+            of_masks |= {
+                own.resolve() for own in counterparts(path, source.mask_dir).values() if may_hold_masks(own, path)
+            }
     paths = [path for path in paths if of_masks.isdisjoint([path.resolve(), path.resolve().parent])]
     if wanted.split == "train":
         check_no_labels(paths)
@@ -237,21 +260,24 @@ def convert_all(paths: list[Path], source: Source, wanted: DataRequest) -> list[
     """One bad file does not stop the rest. It is named: at once for "train", and in the report for "val"."""
     # Footage has no motion masks of its own, only those from its estimated flow.
     names = [name for name in wanted.names if name != "motion" or wanted.motion in npy.FROM_FLOW]
-    clips, clip_names = [], frames.clip_names(paths)
-    for path in cli.progress(paths[: wanted.limit], "reading files"):
+    clips, clip_names, paths = [], frames.clip_names(paths), paths[: wanted.limit]
+    is_photo = {path: frames.is_photo(path) and not wanted.temporal for path in paths}
+    read_photo = photo_reader([path for path in paths if is_photo[path]], wanted.size, source.cache)
+    size = None if wanted.any_shape else wanted.size
+    read_clip = clip_reader([path for path in paths if not is_photo[path]], names, size, source.cache, wanted.motion)
+    if "motion" in names and wanted.motion not in ("flow", "salient"):
+        data.warn(f"--motion {wanted.motion} needs true flow, so on real video it runs the method of --motion salient")
+    for path in data.progress(paths, "reading files"):
         try:
-            if frames.is_photo(path) and not wanted.temporal:
-                clip = Clip({"video": convert_photo(path, wanted.size, source.cache)})
-            else:
-                clip = convert(path, names, None if wanted.any_shape else wanted.size, source.cache, wanted.motion)
+            clip = Clip({"video": read_photo(path)}) if is_photo[path] else read_clip(path)
             if wanted.split == "val":
                 add_truth(path, clip, source)
             clips.append(replace(clip, name=clip_names[path]))
         except InputError as error:
-            if len(paths[: wanted.limit]) == 1:
+            if len(paths) == 1:
                 raise
             if wanted.split == "train":
-                tqdm.write(f"left out: {error}")
+                print(f"left out: {error}")
             elif mask_folder(path, source):  # else it would not have been scored anyway
                 source.left_out.append(str(error))
     return clips

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 import data
+from data import InputError, check_proportions, same_proportions
 from metrics import VOID
 from nanoslots import cache
-from nanoslots.errors import InputError
 from nanoslots.media import imaging, read_masks
 from nanoslots.media.read_masks import GUESS, KNOWN, Mask, Rule
 
@@ -37,16 +37,6 @@ def upright(ids: np.ndarray, photo: Path, name: object) -> np.ndarray:
     return np.ascontiguousarray(turned[turn])
 
 
-def same_proportions(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a[:2], *b[:2])  # up to a pixel's rounding
-
-
-def check_proportions(shape: tuple[int, ...], frame: tuple[int, ...], name: object, video: object) -> None:
-    if not same_proportions(shape, frame):
-        sizes = ["{1}x{0}".format(*size) for size in (shape, frame)]
-        raise InputError(f"{name} is {sizes[0]}, which does not fit {video}, of {sizes[1]}")
-
-
 def mask_files(masks: list[Path | None], photos: list[Path], rule: Rule = GUESS) -> Iterator[np.ndarray]:
     """The ids of these files, each checked against its photo."""
 
@@ -66,9 +56,14 @@ def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarra
     path = cache_dir / "labels" / f"{cache.key(VERSION, *inputs)}.png"
     if not path.exists():
         ids = next(maps)
-        with cache.atomic(path) as draft:
+        with data.atomic(path) as draft:
             Image.fromarray(ids).save(draft, compress_level=1)
     return path
+
+
+def stacked_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarray]) -> Path:
+    """The same for a clip's id maps, as a .npy file."""
+    return cache.filled(cache_dir / "labels" / f"{cache.key(VERSION, *inputs)}.npy", (inputs, lambda: maps))
 
 
 def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
@@ -93,24 +88,18 @@ def frame_of(array: Any, t: int) -> np.ndarray:
     return data.as_array(array)[t]
 
 
-def for_arrays(rule: Rule, arrays: Iterable[Any]) -> Rule:
-    """In arrays only 255 is void. But if all of a data set's hold only 0 and 255, that is its object."""
-    if not rule.ignore and all(np.isin(data.as_array(array), [0, VOID]).all() for array in arrays):
-        return replace(rule, ignore="none")
-    return rule
-
-
 def array_ids(file: Any, name: object, rule: Rule, cache_dir: Any) -> Any:
-    """The ids of an array (T, H, W, 1), under a rule that has passed `for_arrays`. A file gives a file in the cache."""
+    """The ids of an array (T, H, W, 1). A file gives a file in the cache."""
 
     def maps() -> Iterator[np.ndarray]:
         array = data.as_array(file)
         if array.dtype == bool:
             array = array.view(np.uint8)
-        counts_on = (array == VOID - 1).any() and (array == VOID + 1).any()  # then 255 is an id like those two
+        # If the ids count on past 255, that is an id like its two neighbours.
+        counts_on = all(any((ids == neighbour).any() for ids in array) for neighbour in (VOID - 1, VOID + 1))
         ignore = rule.ignore or ("none" if counts_on else str(VOID))
         yield from read_masks.ids(lambda: map(Mask, array.reshape(array.shape[:3])), name, replace(rule, ignore=ignore))
 
     if isinstance(file, Path):
-        return cache.stacked(cache_dir / "labels", [VERSION, rule, file], maps())
+        return stacked_labels(cache_dir, [rule, file], maps())
     return np.stack(list(maps()))

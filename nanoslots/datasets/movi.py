@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data import Clip
-from nanoslots import cache, cli
+import data
+from data import Clip, InputError
+from nanoslots import cache
 from nanoslots.datasets import download, npy, tfrecord
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
 
 NAMES = [f"movi_{letter}" for letter in "abcde"]
 URL = "https://storage.googleapis.com/kubric-public/tfds"
@@ -46,7 +46,7 @@ def read_clip(record: bytes) -> dict[str, np.ndarray]:
 
 
 def convert(shard: Path, folder: Path, clips: int) -> None:
-    with cache.atomic(folder) as draft:
+    with data.atomic(folder) as draft:
         count = 0
         for count, record in enumerate(tfrecord.records(shard), 1):
             (draft / f"{count:04d}").mkdir(parents=True)
@@ -91,7 +91,7 @@ def folders(name: str, split: str, root: Path, url: str | None, cache_dir: Path,
             taken + CLIP_BYTES * sum(todo.values()),
             f"converting {name} {split} (plus any download to the same disk)",
         )
-        for shard, clips in cli.progress(todo.items(), f"{name} {split}", unit="shard"):
+        for shard, clips in data.progress(todo.items(), f"shards of {name} {split}"):
             download.fetch(f"{address}/{shard}", local / shard)
             convert(local / shard, converted / shard, clips)
     return [converted / shard / f"{i + 1:04d}" for shard, clips in wanted.items() for i in range(clips)][:limit]

@@ -1,7 +1,7 @@
 """The npy layout, in which a clip is a folder of arrays. The built-in clips and MOVi are converted to it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,67 +9,54 @@ from typing import Any
 import numpy as np
 
 import data
-from data import Clip
-from nanoslots import cache, cli, motion, toy, workers
-from nanoslots.datasets import ground_truth
+from data import Clip, InputError
+from nanoslots import cache, motion, workers
+from nanoslots.datasets import ground_truth, rendered
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
-from nanoslots.media import frames, imaging
-from nanoslots.media.read_masks import KNOWN, Rule
+from nanoslots.media import imaging
+from nanoslots.media.read_masks import Rule
 
 FROM_FLOW: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "auto": motion.plane_or_flow,
     "plane": data.off_plane_objects,
     "flow": motion.moving_objects,
     "parallax": motion.outlined_objects,
     "salient": motion.outlined_objects,
 }
 MOTION_FILES = data.MOTION_FILES | dict.fromkeys(FROM_FLOW, "forward_flow")
-# All of those build on these functions of data.py, which a student may edit.
-MOTION_CODE = data.off_plane_objects, data.split_by_flow, data.connected, data.largest_first
-CAMERA_CODE = data.camera_flow, data.geometry, data.trust, data.median, data.length
 REMEMBERED: dict[str, np.ndarray] = {}  # what was last found in a Dataset's frames, which may well come again
 
 # ---- From arrays to a clip ---------------------------------------------------------------------
 
 
-def finder(name: str, kind: str, video: np.ndarray, flow: np.ndarray | None, t: int) -> partial:
-    """The call that finds frame t's "flow" or "motion": in the clip's true flow, or if it has none, in its frames."""
-    if flow is not None:
-        return partial(FROM_FLOW[kind], flow[t])
-    before = video[t - 1] if t > 0 else None
-    after = video[t + 1] if t + 1 < len(video) else None
-    return partial(motion.estimated, name, kind, before, video[t], after)
-
-
-def found(name: str, kind: str, video: Any, flow: Any, cache_dir: Path) -> Path:
-    """What `finder` finds in all frames, kept in the cache. `video` and `flow` are arrays, or their files."""
-    if flow is None:
-        cli.warn(
-            "some clips have no optical flow, so it is estimated from their frames; check the result in motion.png"
-        )
-        key = [video, motion.VERSION, name, kind, cache.code_key(motion.estimated)]
-    else:
-        key = [flow, motion.VERSION, FROM_FLOW[kind].__name__]
-    key += [cache.code_key(*MOTION_CODE, *CAMERA_CODE), data.TOLERANCE, data.SMALLEST]
-    video, flow = data.as_array(video), data.as_array(flow)
-    size = (video if flow is None else flow).shape[1:3]
-    frames = (imaging.resized(finder(name, kind, video, flow, t)(), size) for t in range(len(video)))
-    return cache.stacked(cache_dir / "motion", key, frames)
-
-
 @dataclass
-class FoundLater:
-    """In place of what is `found`. A Dataset may change at each reading, so only the frames in use are worked on."""
+class Found:
+    """A clip's "flow" or "motion", found when a frame is asked for: in its true flow, or else in its frames.
+
+    `video` and `flow` are arrays, or their files. `keep_found` replaces this by a file in the cache. But a
+    user's Dataset may change at each reading, so there we work only on the frames in use.
+    """
 
     name: str
     kind: str
-    video: np.ndarray
-    flow: np.ndarray | None
+    video: Any
+    flow: Any
+
+    def finder(self, t: int) -> partial:
+        if self.flow is not None:
+            return partial(FROM_FLOW[self.kind], data.as_array(self.flow)[t])
+        video = data.as_array(self.video)
+        before = video[t - 1] if t > 0 else None
+        after = video[t + 1] if t + 1 < len(video) else None
+        return partial(motion.estimated, self.name, self.kind, before, video[t], after)
+
+    def all_frames(self) -> Iterator[np.ndarray]:
+        length, *size = data.as_array(self.video if self.flow is None else self.flow).shape[:3]
+        return (imaging.resized(self.finder(t)(), (size[0], size[1])) for t in range(length))
 
     def __getitem__(self, frames: list[int]) -> np.ndarray:
-        size, rows = self.video.shape[1:3], []
-        for t in frames:
-            find = finder(self.name, self.kind, self.video, self.flow, t)
+        size, rows = data.as_array(self.video).shape[1:3], []
+        for find in map(self.finder, frames):
             key = cache.key(find.func.__name__, size, *find.args)
             if key not in REMEMBERED:
                 REMEMBERED[key] = imaging.resized(find(), size)
@@ -79,80 +66,83 @@ class FoundLater:
         return np.stack(rows)
 
 
-def check_values(name: str, array: np.ndarray, place: object) -> None:
-    if name in ("depth", "flow") and not all(np.isfinite(frame).all() for frame in array):
-        raise InputError(f"{place} holds inf or NaN; give those pixels (such as the sky) a finite value")
-    if name == "classes" and (array.min() < 0 or array.max() > 255 or (array != array.round()).any()):
-        raise InputError(f"{place} must hold integers from 0 to 255")
-    if name == "depth" and array.min() < 0:
-        raise InputError(f"{place} holds {array.min():.3g}; a depth cannot be negative")
+def keep_found(clips: list[Clip], cache_dir: Path) -> list[Clip]:
+    """Replace each `Found` by a file in the cache."""
+    for name in "motion", "flow":
+        waiting = [clip for clip in clips if isinstance(clip.files.get(name), Found)]
+        jobs: list[cache.Job] = []
+        for found in (clip.files[name] for clip in waiting):
+            jobs.append(([found.video if found.flow is None else found.flow, found.kind], found.all_frames))
+        paths = cache.checked_stacks(cache_dir, name, jobs)
+        missing = [(path, job) for path, job in zip(paths, jobs, strict=True) if not path.exists()]
+        in_memory = any(isinstance(clip.files["video"], np.ndarray) for clip in waiting)
+        workers.on_every_core(fill, missing, f"finding the {name}", in_this_process=in_memory)
+        for clip, path in zip(waiting, paths, strict=True):
+            clip.files[name] = path
+    return clips
 
 
-def as_clip(given: dict[str, Any], title: str, names: list[str], kind: str, rule: Rule, cache_dir: Path | None) -> Clip:
-    """Arrays, or their files, as a clip with these `names`. They are checked now, not when training first meets them.
+def fill(missing: tuple[Path, cache.Job]) -> None:
+    cache.filled(*missing)
 
-    The given "motion" is what this `kind` of motion masks starts from: a flow, or masks. With no `cache_dir`,
-    nothing is found before it is asked for.
+
+def completed(clip: Clip, names: list[str], kind: str, rules: dict[str, Rule], cache_dir: Path | None) -> Clip:
+    """A clip of checked arrays, with its masks read by the `rules`, and with the flow and motion masks that it lacks.
+
+    Its "motion" is at first what this `kind` of motion masks starts from: a flow, or masks.
     """
-    video = data.as_array(given["video"])
-    clip = Clip(dict(given), range(len(video)), title)
-    for name, x in given.items():
-        place = x if isinstance(x, Path) else f"the {name} of {title}"
-        ground_truth.check_proportions(data.as_array(x).shape[1:], video.shape[1:], place, "its frames")
-        check_values(name, data.as_array(x), place)
-        if name == "truth":
-            clip.files[name] = ground_truth.array_ids(x, place, rule, cache_dir)
-            clip.stored_ids = partial(ground_truth.frame_of, x)
-        elif name == "motion" and kind not in FROM_FLOW:  # an estimate may be ragged, or all object
-            lenient = Rule(rule.background or "0", rule.ignore, exact=True)
-            clip.files[name] = ground_truth.array_ids(x, place, ground_truth.for_arrays(lenient, [x]), cache_dir)
+    given = dict(clip.files)
+    for name in given.keys() & rules.keys():
+        place = given[name] if isinstance(given[name], Path) else f"the {name} of {clip.name}"
+        clip.files[name] = ground_truth.array_ids(given[name], place, rules[name], cache_dir)
+    if "truth" in given:
+        clip.stored_ids = partial(ground_truth.frame_of, given["truth"])
+    if "classes" in given and not all(np.isin(ids, range(256)).all() for ids in data.as_array(given["classes"])):
+        raise InputError(f"the classes of {clip.name} must be integers from 0 to 255")
 
-    find = partial(found, cache_dir=cache_dir) if cache_dir else FoundLater
     if "motion" in names and kind in FROM_FLOW:
-        clip.files["motion"] = find("motion", kind, given["video"], given.get("motion"))
+        clip.files["motion"] = Found("motion", kind, given["video"], given.get("motion"))
     if "flow" in names and "flow" not in given:
-        clip.files["flow"] = find("flow", kind, given["video"], None)
+        clip.files["flow"] = Found("flow", kind, given["video"], None)
+    if any(isinstance(x, Found) and x.flow is None for x in clip.files.values()):
+        data.warn("some clips have no optical flow, so it is estimated from their frames; check it in motion.png")
+    elif "motion" in names and kind == "salient":
+        data.warn("these clips have optical flow, so --motion salient runs the method of --motion parallax")
     return clip
+
+
+def rules_for(source: Source, wanted: DataRequest, arrays: Callable[[str], Iterator[Any]]) -> dict[str, Rule]:
+    """How to read "truth", and "motion" if that is given as masks. `arrays` yields all that a name has."""
+    rules = {"truth": source.rule} if "truth" in wanted.with_labels else {}
+    if "motion" in wanted.names and wanted.motion not in FROM_FLOW:  # an estimate may be ragged, or all object
+        rules["motion"] = Rule(source.rule.background or "0", source.rule.ignore, exact=True)
+    for name, rule in rules.items():
+        if not rule.ignore and data.are_black_and_white(arrays(name)):
+            rules[name] = replace(rule, ignore="none")
+    return rules
 
 
 # ---- Folders of arrays -------------------------------------------------------------------------
 
 
-def clip(folder: Path, names: list[str], kind: str, cache_dir: Path, rule: Rule = KNOWN) -> Clip:
-    """One folder of the npy layout. `kind` is --motion."""
-    stems = data.FILES | {"classes": "classes", "motion": MOTION_FILES.get(kind, "")}
-    files = {"video": folder / "rgb.npy"}
-    length = len(data.open_array(files["video"]))
-    for name in names:
-        path = folder / f"{stems[name]}.npy"
-        if path.exists():
-            data.open_array(path, length)
-            files[name] = path
-        elif path.stem != "forward_flow" and "truth" not in names:  # flow can be estimated, and labels may be lacking
-            why = f"; --motion {kind} needs it" if name == "motion" else ""
-            raise FileNotFoundError(f"{path} is missing{why}")
-    return as_clip(files, folder.name, names, kind, rule, cache_dir)
-
-
 def clips(folders: list[Path], source: Source, wanted: DataRequest) -> list[Clip]:
-    names, rule = wanted.with_labels, source.rule
-    if "truth" in names:
-        masks = filter(Path.exists, (folder / "segment.npy" for folder in folders))
-        rule = ground_truth.for_arrays(rule, map(data.open_array, masks))
-    read_clip = partial(clip, names=names, kind=wanted.motion, cache_dir=source.cache, rule=rule)
-    return workers.on_every_core(read_clip, folders, f"preparing {wanted.split}")
+    names, known = wanted.with_labels, data.FILES | {"motion": MOTION_FILES.get(wanted.motion, "")}
+    stems = {name: known[name] for name in names}
+    # Flow can be estimated, and a clip to score may lack anything.
+    optional = [name for name in names if stems[name] == "forward_flow" or "truth" in names]
+    found = [data.npy_clip(folder, stems, optional) for folder in data.progress(folders, "checking clips")]
+    rules = rules_for(source, wanted, lambda name: (clip.files[name] for clip in found if name in clip.files))
+    for clip in data.progress(found, "reading masks"):
+        completed(clip, names, wanted.motion, rules, source.cache)
+    return keep_found(found, source.cache)
 
 
 def built_in(source: Source, wanted: DataRequest) -> list[Clip]:
-    version = f"_{cache.code_key(data.make_clip, data.paint)}" if source.data == "toy" else toy.VERSION
-    folders = toy.write(source.data, wanted.split, source.cache / f"{source.data}{version}", wanted.limit)
-    return clips(folders, source, wanted)
+    return clips(rendered.cached(source.data, wanted.split, wanted.limit, source.cache), source, wanted)
 
 
 def read(source: Source, wanted: DataRequest) -> list[Clip]:
-    for name in {"train": ["train"], "val": ["val", "validation", "test"]}[wanted.split]:
-        if (source.root / name).is_dir():
-            source.part = f"the folder's {name} split"
-            folders = [path for path in frames.listing(source.root / name) if path.is_dir()]
-            return clips(folders[: wanted.limit], source, wanted)
-    return []
+    folders = data.npy_folders(source.root, wanted.split)[: wanted.limit]
+    if folders:
+        source.part = f"the folder's {folders[0].parent.name} split"
+    return clips(folders, source, wanted)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from data import Clip
-from nanoslots import cli
-from nanoslots.datasets import ground_truth, npy
+import data
+from data import Clip, InputError
+from nanoslots.datasets import npy
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
 
 CHANNELS = {"video": 3, "flow": 2, "depth": 1, "motion": 0, "truth": 0, "classes": 0}  # ids have no such axis
 MOTION_KEYS = {"files": "motion", "gt": "motion", "all": "truth"}  # the other kinds of --motion start from "flow"
@@ -125,12 +124,15 @@ class Clips:
     """To ask for a clip is to read its sample."""
 
     def __init__(self, source: OwnSource, wanted: DataRequest) -> None:
-        self.samples, self.wanted, self.rule = source.samples, wanted, source.rule
-        self.is_live = type(self.samples.videos) not in FIXED and wanted.split == "train"
-        self.cache_dir = None if self.is_live else source.cache
-        if "truth" in wanted.with_labels:
-            masks = (checked(self.samples[n], ["truth"]).get("truth", 0) for n in range(len(self)))
-            self.rule = ground_truth.for_arrays(self.rule, masks)
+        self.samples, self.wanted = source.samples, wanted
+        self.keys = {name: name for name in wanted.with_labels}  # what a sample calls each entry
+        if "motion" in self.keys:
+            self.keys["motion"] = MOTION_KEYS.get(wanted.motion, "flow")
+        self.rules = npy.rules_for(source, wanted, self.arrays)
+
+    def arrays(self, name: str) -> Iterator[np.ndarray]:
+        key = self.keys[name]
+        return (checked(self.samples[n], [key]).get(key, np.zeros(0)) for n in range(len(self)))
 
     def __len__(self) -> int:
         return len(range(self.samples.count)[: self.wanted.limit])
@@ -139,14 +141,17 @@ class Clips:
         return (self[n] for n in range(len(self)))
 
     def __getitem__(self, n: int) -> Clip:
-        names, kind = self.wanted.with_labels, self.wanted.motion
-        keys = {name: name for name in names}  # what the sample calls each entry
-        if "motion" in names:
-            keys["motion"] = MOTION_KEYS.get(kind, "flow")
-        arrays = checked(self.samples[int(n)], list(keys.values()))
-        given = {"video": arrays["video"]} | {name: arrays[key] for name, key in keys.items() if key in arrays}
+        names = self.wanted.with_labels
+        arrays = checked(self.samples[int(n)], list(self.keys.values()))
+        clip = Clip({"video": arrays["video"]}, range(len(arrays["video"])), f"sample {n}")
+        for name, key in self.keys.items():
+            if key in arrays:
+                data.check_array(
+                    name, data.FILES.get(key, key), arrays[key], arrays["video"], f"the {key} of {clip.name}"
+                )
+                clip.files[name] = arrays[key]
 
-        clip = npy.as_clip(given, f"sample {n}", names, kind, self.rule, self.cache_dir)
+        npy.completed(clip, names, self.wanted.motion, self.rules, None)
         lacking = set(names) - {"truth", *clip.files}
         if lacking and self.wanted.split == "train":
             raise InputError(f"{clip.name} has no {lacking.pop()}, which this model trains on")
@@ -159,4 +164,6 @@ def read(source: OwnSource, wanted: DataRequest) -> Any:
         return []
     source.part = "the samples given as val"
     clips = Clips(source, wanted)
-    return clips if clips.is_live else list(cli.progress(clips, "reading samples"))
+    if type(source.samples.videos) not in FIXED and wanted.split == "train":
+        return clips
+    return npy.keep_found(list(data.progress(clips, "reading samples")), source.cache)

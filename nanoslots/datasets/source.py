@@ -6,14 +6,30 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from data import Size
-from nanoslots.errors import InputError
+from data import InputError, Size, warn
 from nanoslots.media.read_masks import GUESS, KNOWN, Rule
 
 WHERE = {  # the data sets that must be fetched by hand
     "tri_pd": "https://drive.google.com/drive/folders/1q5AjqhoivJb67h9MZCgUtqb4CooDrZhC "
     "(test set: https://drive.google.com/drive/folders/19NNo-EiTEXwFMFifugRakCGCxP6WcqB4)",
     "kitti": "https://www.cvlibs.net/datasets/kitti/ (the synced raw drives, and data_semantics.zip to score)",
+}
+
+# What the folder of a data set holds, unpacked or as it was downloaded.
+CONTENTS = {
+    "movi": ["{data}/128x128/1.0.0"],
+    "coco": ["images/*201[47]", "train201[47]", "val2017", "*2017.zip", "zips/*2017.zip", "annotations/instances_*"],
+    "voc": ["JPEGImages", "VOC2012", "VOCdevkit", "VOCtrainval_11-May-2012.tar*"],
+    "davis": ["JPEGImages", "DAVIS", "DAVIS-2017", "DAVIS-2017-{unsupervised}trainval-480p.zip*"],
+    "npy": ["train/*/rgb.npy", "val*/*/rgb.npy", "test/*/rgb.npy"],
+}
+# Other forms of a data set. We cannot read these, but the user should know that before a download starts.
+UNUSABLE = {
+    "movi": "{data}-*.tfrecord-*",
+    "voc": "VOC*",
+    "davis": "DAVIS*.zip",
+    "coco": "*201[47].tar*",
+    "npy": "rgb.npy",
 }
 
 
@@ -71,11 +87,11 @@ class Source:
 
     @property
     def cache(self) -> Path:
-        path = Path(self.cache_dir).expanduser()
+        path = Path(self.cache_dir).expanduser().absolute()
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    @property
+    @cached_property
     def root(self) -> Path:
         downloads = self.data.split("_")[0] in ("movi", "coco", "voc", "davis")
         if self.data_dir is None and downloads:
@@ -84,7 +100,31 @@ class Source:
             raise InputError(f"--data {self.data} needs --data_dir{self.hint}")
         if not (downloads or Path(self.data_dir).expanduser().exists()):
             raise FileNotFoundError(f"{self.data_dir} does not exist{self.hint}")
-        return Path(self.data_dir).expanduser()
+        return self.located(Path(self.data_dir).expanduser())
+
+    def located(self, given: Path) -> Path:
+        """--data_dir may be a folder inside the data set's, or one or two above it."""
+        kind = self.data.split("_")[0]
+        blanks = {"data": self.data, "unsupervised": "Unsupervised-" if self.subset == "none" else ""}
+        if kind not in CONTENTS or not given.exists():
+            return given
+        patterns = [pattern.format(**blanks) for pattern in CONTENTS[kind]]
+        whole = given.absolute()
+        for pattern in patterns:
+            if any(given.glob(pattern)):
+                return given
+            for above in whole.parents[:3]:
+                if any(x.is_relative_to(whole) or whole.is_relative_to(x) for x in above.glob(pattern)):
+                    return above
+        for below in [*sorted(given.glob("*/")), *sorted(given.glob("*/*/"))]:
+            if any(any(below.glob(pattern)) for pattern in patterns):
+                warn(f"{given} does not hold {self.data} itself, so we take it from {below}")
+                return below
+        for depth in range(5):
+            for file in given.glob("*/" * depth + UNUSABLE[kind].format(**blanks)):
+                cure = "move it there if it is that data, or give another --data_dir"
+                raise InputError(f"found {file}, but --data {self.data} reads {given / patterns[0]}; {cure}")
+        return given
 
     @property
     def hint(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from nanoslots.errors import InputError
+from data import InputError
 
 
 def checksum(data: bytes) -> bytes:

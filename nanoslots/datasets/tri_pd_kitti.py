@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from data import Clip, Size
-from nanoslots import cache, cli, motion
+import data
+from data import Clip, InputError, Size, progress, warn
+from nanoslots import cache, motion
 from nanoslots.datasets import folders, ground_truth, npy
 from nanoslots.datasets.source import WHERE, DataRequest, Source
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging, read_masks
 
 PD_SIZE, KITTI_SIZE = (480, 968), (368, 1248)  # the paper's; scores are taken at a quarter of them
@@ -61,7 +62,7 @@ def check_there(paths: list[Path], cure: str) -> None:
 
 def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
     """What is in the cache already need not fit again."""
-    done = sum(file.stat().st_size for file in cache_dir.glob("*/*.npy"))
+    done = sum(file.stat().st_size for file in cache_dir.rglob("*.npy"))
     total = frames * size[0] * size[1] * sum(BYTES[name] for name in {"video", *names})
     if total > done:
         cache.reserve(cache_dir, total - done, "converting frames")
@@ -70,7 +71,7 @@ def reserve(cache_dir: Path, frames: int, names: list[str], size: Size) -> None:
 def pd_read(path: Path, name: str) -> np.ndarray:
     """One TRI-PD file as the paper uses it."""
     if name == "flow":  # 16 bits each for dx and dy, low byte first, spanning -1 to 1 times the frame
-        with imaging.opened(path) as image:
+        with data.opened(path) as image:
             r, g, b, a = np.moveaxis(np.asarray(image, np.float32), -1, 0)
         array = (np.stack([b + 256 * a, r + 256 * g], -1) / 65535 * 2 - 1) * np.array(r.shape, np.float32)
     elif name == "depth":
@@ -103,7 +104,7 @@ def tri_pd(source: Source, wanted: DataRequest) -> list[Clip]:
             return pd_truth(map(pd_view, objects(paths, rgb)))
         if name != "motion":
             arrays: Iterator[np.ndarray] = (pd_read(path, name) for path in paths)
-        elif wanted.motion in npy.FROM_FLOW:  # a street has no ruling plane
+        elif wanted.motion in npy.FROM_FLOW:
             arrays = (motion.moving_objects(pd_read(path, "flow")) for path in paths)
         else:
             arrays = renumber(map(pd_view, objects(paths)), 300)
@@ -119,19 +120,24 @@ def tri_pd(source: Source, wanted: DataRequest) -> list[Clip]:
     names = ["video", "truth"] if split == "val" else ["video", *wanted.names]
     reserve(cache_dir, sum(map(len, taken)), [name for name in names if name != "truth"], size)
 
-    clips = []
-    for (scene, camera), rgb in zip(cli.progress(videos, f"converting {split}"), taken, strict=True):
+    jobs: dict[str, list[cache.Job]] = {name: [] for name in names}
+    for (scene, camera), rgb in zip(videos, taken, strict=True):
         kinds = {"video": "rgb", "truth": "ari_masks", "flow": "motion_vectors_2d", "depth": "depth"}
         kinds["motion"] = PD_MASKS.get(wanted.motion, kinds["flow"])
         if kinds["motion"] == "est_masks" and (scene / "raft_seg").is_dir():  # its name in an earlier release
             kinds["motion"] = "raft_seg"
-        files = {}
         for name in names:
             paths = [scene / kinds[name] / camera / (f.stem + (".npz" if name == "depth" else ".png")) for f in rgb]
             check_there(paths, f"get it from {WHERE['tri_pd']}")
-            key = [name, size, motion.VERSION, *paths]
-            files[name] = cache.stacked(cache_dir / "driving", key, converted(name, paths, rgb))
-        clips.append(Clip(files, range(len(rgb))))
+            jobs[name].append(([*paths, size], partial(converted, name, paths, rgb)))
+
+    if "motion" in names and wanted.motion in npy.FROM_FLOW.keys() - {"flow"}:
+        warn(f"a street has no ruling plane, so --motion {wanted.motion} runs the method of --motion flow")
+    clips = [Clip({}, range(len(rgb))) for rgb in taken]
+    for name in names:
+        places = cache.checked_stacks(cache_dir, name, jobs[name])
+        for clip, place, job in zip(progress(clips, f"converting {name}"), places, jobs[name], strict=True):
+            clip.files[name] = cache.filled(place, job)
     return clips
 
 
@@ -151,22 +157,25 @@ def kitti(source: Source, wanted: DataRequest) -> list[Clip]:
     if wanted.split == "val":  # 200 single frames
         places = [root / name for name in ("training/image_2", "data_semantics/training/image_2", "test/rgb", "rgb")]
         images = frames.pictures_in(next(filter(Path.is_dir, places), places[0]))
-        for image in list(images.values())[: wanted.limit]:
-            clips.append(replace(folders.convert(image, [], size, cache_dir), name=image.stem))
+        taken = list(images.values())[: wanted.limit]
+        read = folders.clip_reader(taken, [], size, cache_dir)
+        for image in taken:
+            clips.append(replace(read(image), name=image.stem))
             mask = image.parent.with_name("instance") / image.name
             truth = kitti_truth(mask, official=image.parent.name == "image_2", photo=image)
-            clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
+            clips[-1].files["truth"] = ground_truth.stacked_labels(cache_dir, [mask], truth)
         return clips
 
     cameras = "*_sync/image_0[23]/data"  # the official layout has a folder for each date above these
     videos = sorted([*root.glob(cameras), *root.glob(f"*/{cameras}")], key=lambda path: path.parts[-3:])[: wanted.limit]
     reserve(cache_dir, sum(len(folders.sources(video)) for video in videos), wanted.names, size)
     estimated = [name for name in wanted.names if name != "motion" or wanted.motion in npy.FROM_FLOW]
-    for video in cli.progress(videos, "converting train"):
-        clips.append(folders.convert(video, estimated, size, cache_dir))
+    read = folders.clip_reader(videos, estimated, size, cache_dir)
+    for video in progress(videos, "converting train"):
+        clips.append(read(video))
         if "motion" in wanted.names and wanted.motion == "files":
             paths = [video.with_name("raft_seg") / frame.name for frame in folders.sources(video)]
             check_there(paths, f"use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}")
             masks = renumber(imaging.resized(ids, size) for ids in objects(paths))
-            clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
+            clips[-1].files["motion"] = ground_truth.stacked_labels(cache_dir, [size, *paths], masks)
     return clips

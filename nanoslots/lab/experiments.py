@@ -19,10 +19,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-import data
-from data import Clip
+import metrics
+from data import Clip, InputError
 from nanoslots import interface, own_model, prepare, visualize
-from nanoslots.errors import InputError
 from nanoslots.lab.explain import sheet
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
@@ -43,7 +42,7 @@ def at_work(model: Any, count: int, kind: Any, **size: int) -> Iterator[tuple[An
 
 def owners(out: inference.Frame, clip: Clip, t: int) -> dict[int, int]:
     """The slot of each object in frame t, by the object's id. The largest object comes first."""
-    truth = data.read(clip, "truth", None, [t])[0].numpy()
+    truth = clip.read("truth", None, [t])[0].numpy()
     return {i: slot for i, (slot, _) in best_slots(out, truth).items() if i}
 
 
@@ -55,8 +54,8 @@ def described(model: Any, clips: list[Clip]) -> dict[str, np.ndarray]:
     rows = []
     for clip in clips:
         for t, out in zip(clip.frames, of_clip(model, clip), strict=True):
-            size = data.read(clip, "video", None, [t]).shape[2:]
-            labels = {name: data.read(clip, name, (size[0], size[1]), [t])[0].numpy() for name in clip.files}
+            size = clip.read("video", None, [t]).shape[2:]
+            labels = {name: clip.read(name, (size[0], size[1]), [t])[0].numpy() for name in clip.files}
             for i, slot in owners(out, clip, t).items():
                 inside = labels["truth"] == i
                 row = {"slot": out["slots"][slot].float().cpu().numpy(), "colour": labels["video"][:, inside].mean(1)}
@@ -132,7 +131,7 @@ def edited(model: Any, first: Clip, second: Clip) -> Image.Image:
 
     row = {}
     for name, out, k, clip in ("A", a, i, first), ("B", b, j, second):
-        row[f"scene {name}"] = visualize.pixels(data.read(clip, "video", None, [0])[0])
+        row[f"scene {name}"] = visualize.pixels(clip.read("video", None, [0])[0])
         row[f"{name}, drawn"] = visualize.pixels(inference.drawing(model, out))
         row[f"{name} without slot {k}"] = visualize.pixels(inference.drawing(model, out, without=k))
     spare = int(b["coarse"].sum((1, 2)).argmin())
@@ -147,7 +146,7 @@ def edited(model: Any, first: Clip, second: Clip) -> Image.Image:
 
 def deepest_dip(clip: Clip) -> tuple[float, int]:
     """The object that is most hidden in mid-clip: its least area, over the lesser of its first and last; and its id."""
-    truth = data.read(clip, "truth").flatten(1)
+    truth = clip.read("truth").flatten(1)
     areas = torch.stack([frame.bincount(minlength=256) for frame in truth])[:, 1:]  # (T, ids)
     ends = areas[0].minimum(areas[-1])
     left = torch.where(ends > 30, areas.amin(0) / ends, 1.0)
@@ -163,8 +162,8 @@ def occlusion(model: Any, clips: int = 64, kind: Any = "shapes", **size: int) ->
     slot = owners(outs[0], clip, 0)[hidden]
     frames, masks = {}, {}
     for t, out in enumerate(outs):
-        title, rgb = f"frame {t}", visualize.pixels(data.read(clip, "video", None, [t])[0])
+        title, rgb = f"frame {t}", visualize.pixels(clip.read("video", None, [t])[0])
         frames[title] = imaging.resized(rgb, (192, 192))
-        held = inference.to_ids(out["masks"], (192, 192)).numpy() == slot
+        held = metrics.to_ids(out["masks"], (192, 192)) == slot
         masks[title] = np.where(held[..., None], frames[title], 192 + frames[title] // 4)
     return sheet({"An object passes behind another": frames, f"What slot {slot} holds": masks})

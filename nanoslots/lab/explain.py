@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 import dinosaur
+import metrics
 import motok
 from additions import common_fate
 from nanoslots import after_training, interface, visualize
@@ -112,8 +113,8 @@ def reconstructed_features(
     rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
     for n in range(min(model.config.iterations + after_training.of(model).extra_iterations, MOST)):
         slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
-        ids = inference.to_ids(attention.view(-1, h, w), rgb.shape[:2])
-        rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids.numpy())
+        ids = metrics.to_ids(attention.view(-1, h, w), rgb.shape[:2])
+        rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids)
     return first, {"What each slot reconstructs alone, where the decoder asks it": each, "Slot attention": rounds}
 
 
@@ -124,7 +125,7 @@ def explain(model: Any, frame: np.ndarray, out: Frame) -> Image.Image:
     scale = 240 / max(frame.shape[:2])
     height, width = (max(1, round(side * scale)) for side in frame.shape[:2])
     rgb = imaging.resized(frame, (height, width))
-    ids = inference.to_ids(out["masks"], (height, width)).numpy()
+    ids = metrics.to_ids(out["masks"], (height, width))
     areas = np.bincount(ids.ravel(), minlength=len(out["masks"]))
     shown = [int(k) for k in np.argsort(-areas, kind="stable")[:MOST] if areas[k]]  # the largest first
     left_out = shown[min(1, len(shown) - 1)]

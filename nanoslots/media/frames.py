@@ -10,30 +10,16 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from natsort import natsorted, ns
 from PIL import Image, ImageSequence
 
-from nanoslots.cli import warn
-from nanoslots.errors import InputError
+from data import MASK_FOLDERS, InputError, listing, opened, warn
 from nanoslots.media import video
-from nanoslots.media.imaging import opened, read_photo, to_rgb
+from nanoslots.media.imaging import read_photo, to_rgb
 from nanoslots.media.results import is_result
 
 PHOTOS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".heic", ".heif"}
 VIDEOS = set(".gif .apng .mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .mts .m2ts .3gp .wmv .flv .ogv".split())
 MAY_MOVE = {".png", ".webp", ".avif", ".tif", ".tiff"}  # these hold a photo or a clip
-VERSION = 3  # part of the cache's key: raise it when any file comes to be read otherwise
-MASK_FOLDERS = r"annotations?(_\w+)?|masks?|labels?|segmentation(s|class|object)?|gt|ground_?truth"
-
-
-def listing(folder: Path) -> list[Path]:
-    """A folder's entries, with 2.png before 10.png, and without what operating systems leave there."""
-    litter = ".", "__MACOSX", "@eaDir", "$RECYCLE", "System Vol"
-    entries = sorted(path for path in folder.iterdir() if not path.name.startswith(litter))
-    # 0.25 comes before 0.5. But no one who writes 1.5 writes 1.10, so that one is a counter after a dot.
-    fractions = [digits for path in entries for digits in re.findall(r"\d\.(\d+)", path.stem)]
-    is_decimal = fractions and not any(digits[1:].endswith("0") for digits in fractions)
-    return natsorted(entries, lambda path: path.stem.casefold(), alg=ns.FLOAT | ns.NOEXP if is_decimal else ns.INT)
 
 
 def files_in(folder: Path, endings: set[str]) -> list[Path]:
@@ -109,18 +95,15 @@ def read_text(path: Path) -> str:
     return text
 
 
-def check_length(path: Path, limit: int) -> None:
+def length(path: Path, limit: int | None = None) -> int:
     """Frames are counted, for a header's count is only a hint: it can be missing, or far too high."""
     if path.is_dir():
-        count = len(files_in(path, PHOTOS))
-    elif is_photo(path) or is_animation(path):
+        return len(files_in(path, PHOTOS))
+    if is_photo(path) or is_animation(path):
         with opened(path) as image:
-            count = getattr(image, "n_frames", 1)
-    else:
-        with video.stream(path) as stream:
-            count = sum(packet.size > 0 for packet in islice(video.packets(stream, []), limit + 2))
-    if count > limit:
-        raise InputError(f"{path} is past the limit of {limit} frames; cut it into shorter clips")
+            return int(getattr(image, "n_frames", 1))
+    with video.stream(path) as stream:
+        return sum(packet.size > 0 for packet in islice(video.packets(stream, []), limit and limit + 2))
 
 
 def duration(frame: Image.Image) -> float:
@@ -182,6 +165,6 @@ def timed_frames(path: Path | np.ndarray) -> Iterator[tuple[int, float, np.ndarr
 
 def read(path: Path, limit: int | None = None) -> Iterator[np.ndarray]:
     """The same without their times. At most `limit` may be there."""
-    if limit:
-        check_length(path, limit)
+    if limit and length(path, limit) > limit:
+        raise InputError(f"{path} is past the limit of {limit} frames; cut it into shorter clips")
     yield from (frame for _, _, frame in timed_frames(path))

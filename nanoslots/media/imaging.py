@@ -1,10 +1,6 @@
 """One picture, whatever its format, depth and rotation."""
 
 import re
-import struct
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +8,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, ImageSequence
 
-from nanoslots.errors import InputError
-
-MAX_PIXELS = 64_000_000  # in a photo or frame
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    """Image.open, with a size limit and an error that names the file."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    except (OSError, SyntaxError, EOFError, IndexError, TypeError, ValueError, struct.error) as error:
-        cause = "save HEIC photos as JPEG first" if path.suffix.lower() in (".heic", ".heif") else error
-        raise InputError(f"cannot read {path}: {cause}") from None
+import data
+from data import InputError, opened
 
 
 def is_deep_colour(image: Image.Image) -> bool:
@@ -39,30 +17,24 @@ def is_deep_colour(image: Image.Image) -> bool:
     return len(image.getbands()) > 1 and any(re.search(";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", []))
 
 
-def from_deep_grey(image: Image.Image) -> Image.Image:
-    """`convert` would clip it to white."""
+def from_floats(image: Image.Image) -> Image.Image:
+    """A TIFF of floats may run to 1 or to 255."""
     values = np.asarray(image, np.float32)
-    white = 65535
-    if image.mode == "F":
-        white = 255 if values.max() > 1 and not (values % 1).any() else 1
+    white = 255 if values.max() > 1 and not (values % 1).any() else 1
     if not 0 <= values.min() <= values.max() <= white * 1.001:
         raise InputError(
             f"its values run from {values.min():.4g} to {values.max():.4g}, so white is unclear; save it in 8 bits"
         )
-    if white == 65535 and 0 < values.max() < 4096:
-        raise InputError(f"it has 16 bits, but no value above {values.max():.0f}, so would be black; save it in 8")
     return Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
+    """`data.to_rgb`, for the formats beyond JPEG and PNG too."""
     if is_deep_colour(image) and np.asarray(image.convert("RGB")).max() < 16:
         raise InputError("it has 16 bits, but no value above 4095, so would be black; save it in 8")
-    image = ImageOps.exif_transpose(image)  # phones store a photo sideways, with a note to turn it
-    if image.mode.startswith(("I", "F")):
-        image = from_deep_grey(image)
-    if image.has_transparency_data:  # what hides under transparent pixels is arbitrary
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    if image.mode == "F":
+        image = from_floats(ImageOps.exif_transpose(image))
+    return np.array(data.to_rgb(image))
 
 
 def read_photo(path: Path) -> np.ndarray:

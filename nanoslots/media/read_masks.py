@@ -19,9 +19,10 @@ import numpy as np
 from PIL import ImageOps
 from scipy import ndimage
 
+import data
 import metrics
+from data import InputError
 from metrics import VOID
-from nanoslots.errors import InputError
 from nanoslots.media import imaging, results
 
 MAX_OBJECTS = 10_000  # in one clip or photo
@@ -71,7 +72,7 @@ def unpacked(values: np.ndarray) -> np.ndarray:
 
 
 def read(path: Path) -> Mask:
-    with imaging.opened(path) as file:
+    with data.opened(path) as file:
         if imaging.is_deep_colour(file):
             raise InputError("it has 16 bits a colour, of which only 8 can be read; save it as 16-bit grey")
         image = ImageOps.exif_transpose(file)
@@ -100,7 +101,7 @@ def read(path: Path) -> Mask:
 
 def stored_numbers(path: Path) -> np.ndarray:
     """Where numbers mean something, as classes do: a palette's indices, grey values, or a number for each colour."""
-    with imaging.opened(path) as file:
+    with data.opened(path) as file:
         image = ImageOps.exif_transpose(file)
     if image.mode == "P":
         colours = {colour for _, colour in image.convert("RGB").getcolors() or []}
@@ -154,10 +155,7 @@ def ids(masks: Callable[[], Iterable[Mask | None]], name: object, rule: Rule) ->
     for mask in filter(None, masks()):
         x, shape, may_be_void = mask.values, shape or mask.values.shape, may_be_void or mask.void
         values = np.unique(x)
-        with np.errstate(invalid="ignore"):
-            wrong = values[(values < 0) | (values >= 2.0**53) | (values % 1 != 0)]
-        if len(wrong):
-            raise InputError(f"{name} holds the value {wrong[0]:.3g}; ids must be whole numbers, from 0 on")
+        data.check_ids(values, name)
         present = np.union1d(present, values.astype(np.int64))
         if len(present) > MAX_OBJECTS and not (rule.exact and len(present) < 2**16):
             raise InputError(f"{name} is past the limit of {MAX_OBJECTS} objects; is it a picture, and no mask?")

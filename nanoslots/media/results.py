@@ -1,10 +1,10 @@
 """Where the results of predict.py go, and how they are told from inputs. Only --overwrite replaces anything."""
 
-import colorsys
+import json
 import os
-import re
 import shutil
 import unicodedata
+import zlib
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -13,21 +13,20 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from metrics import PALETTE
 from nanoslots import cache
 
-# Steps of the golden ratio around the colour wheel keep near ids far apart.
-PALETTE = np.array(
-    [colorsys.hsv_to_rgb(i * 0.618 % 1, 0.9 - i // 3 % 2 * 0.35, 255 - i % 3 * 40) for i in range(256)], np.uint8
-)
 # What follows the input's name in each of its results.
 EXTRAS = {"tracks": "_tracks.csv", "slots": "_slots.npz", "cutouts": "_cutouts", "explained": "_explained.png"}
 OF_PHOTO = {"masks": ".png", "tokens": "_tokens.png", "overlay": "_overlay.jpg"} | EXTRAS
 OF_CLIP = {"masks": "", "tokens": "_tokens", "overlay": "_overlay.gif", "video": "_overlay.mp4"} | EXTRAS
 
 
-def save_ids(ids: np.ndarray, path: Path) -> None:
+def save_ids(ids: np.ndarray, path: Path, receipt: str = "") -> None:
     """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey, and a note that it is ours."""
     notes = PngInfo()
+    if receipt:
+        notes.add_text("Receipt", receipt)
     if ids.max() < 256:
         image = Image.fromarray(ids.astype(np.uint8))
         image.putpalette(PALETTE.tobytes())
@@ -59,15 +58,29 @@ def is_result(path: Path) -> bool:
     return False
 
 
-def is_ours(place: Path) -> bool:
-    """Is this an id map or a table that predict.py wrote, or a folder with nothing but id maps or cutouts?"""
-    if place.suffix == ".csv" and place.is_file():
-        return place.read_bytes().startswith(b"frame,time,id,")
-    if not place.is_dir():
-        return is_id_map(place)
-    if place.name.endswith(EXTRAS["cutouts"]):
-        return all(re.fullmatch(r"id\d+_.+\.png", file.name) for file in place.iterdir())
-    return any(place.iterdir()) and all(map(is_id_map, place.iterdir()))
+def first_id_map(masks: Path) -> Path:
+    return min(masks.glob("*.png"), default=masks) if masks.is_dir() else masks
+
+
+def checksums(places: dict[str, Path]) -> dict[str, int]:
+    """Of each result that exists. The first id map keeps them, so of that file only the pixels count."""
+    first, sums = first_id_map(places["masks"]), {}
+    with Image.open(first) as image:
+        start = zlib.crc32(image.tobytes())
+    for kind, place in places.items():
+        if os.path.lexists(place):
+            sums[kind] = start
+            for file in sorted(place.iterdir()) if place.is_dir() else [place]:
+                if file != first and not file.name.startswith("."):
+                    sums[kind] = zlib.crc32(file.read_bytes(), sums[kind])
+    return sums
+
+
+def are_ours(places: dict[str, Path]) -> bool:
+    """Is every one of these files just as predict.py wrote it? A file that the user saved or edited is not."""
+    with suppress(OSError, ValueError, KeyError), Image.open(first_id_map(places["masks"])) as image:
+        return checksums(places).items() <= json.loads(image.info["Receipt"]).items()
+    return False
 
 
 def comparable(path: Path) -> str:
@@ -109,17 +122,17 @@ class Folder:
         cache.sweep(path)
 
     def are_free(self, places: dict[str, Path]) -> bool:
-        """--overwrite replaces an earlier result, which is known by its id maps. It spares all else."""
+        """--overwrite replaces an earlier result, and spares all else."""
         if any(comparable(place) in self.spared for place in places.values()):
             return False
-        taken = {kind: place for kind, place in places.items() if os.path.lexists(place)}
-        if not taken:
-            return True
-        checked = [place for kind, place in taken.items() if kind in ("masks", "tokens", "tracks") or place.is_dir()]
-        return self.overwrite and "masks" in taken and all(map(is_ours, checked))
+        return not any(map(os.path.lexists, places.values())) or (self.overwrite and are_ours(places))
 
     def publish(self, drafts: dict[str, Path], name: str) -> str:
         """Move the drafts x... into place under this name, or else name_2 and so on. Returns the name that they got."""
+        first = first_id_map(drafts["masks"])
+        with Image.open(first) as image:
+            ids = np.array(image)
+        save_ids(ids, first, receipt=json.dumps(checksums(drafts)))
         while True:
             self.tries[name] += 1
             numbered = name if self.tries[name] == 1 else f"{name}_{self.tries[name]}"

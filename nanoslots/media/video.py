@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import GifImagePlugin, Image
 
-from nanoslots.cli import warn
-from nanoslots.errors import InputError
-from nanoslots.media.imaging import MAX_PIXELS
+from data import MAX_PIXELS, InputError, warn
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +12,14 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import data
-from data import Clip, Crop, Size
-from nanoslots import after_training, interface, own_model
-from nanoslots.errors import InputError
+from data import Clip, Crop, InputError, Size
+from metrics import Frame, run_model, to_ids
+from nanoslots import after_training, own_model
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging, surfaces
 from nanoslots.prediction import tracks
 
-Frame = dict[str, Tensor]  # one frame's "masks" (K, h, w), "slots" (K, D), and any "tokens" and "reconstruction"
 Sample = dict[str, Tensor]  # as in data.py, of one frame
-KEPT = "masks", "slots", "tokens", "reconstruction", "features"
 
 # ---- Sizes -------------------------------------------------------------------------------------
 
@@ -60,21 +58,17 @@ def guide_size(model: Model, size: Size) -> Size:
 @torch.no_grad()
 def run_samples(model: Model, samples: Iterable[Sample]) -> Iterator[Frame]:
     """A clip's frames give the model's output for each."""
-    state, device = None, interface.device_of(model)  # the state is all that is kept of the past
-    at_once = 6 if model.temporal and not isinstance(model, Pretrained) else 1  # faster, with the same result
-    is_whole = model.temporal and isinstance(model, own_model.Adapter) and not model.takes_state
-    samples = iter(samples)
-    while some := list(islice(samples, None if is_whole else at_once)):
-        batch = {name: torch.cat([sample[name] for sample in some])[None].to(device) for name in some[0]}
-        if model.temporal:
-            out = model(batch, state)
-            state = out["state"]
+    if model.temporal:
+        if isinstance(model, own_model.Adapter) and not model.takes_state:  # it must see the whole clip at once
+            yield from run_model(model, samples, at_once=None)
         else:
-            out = after_training.forward(model, batch)
-            order, state = slot_order(out["masks"][0, 0], state)
-            out |= {"masks": out["masks"][:, :, order], "slots": out["slots"][:, :, order]}
-        for t in range(len(some)):
-            yield {name: out[name][0, t] for name in KEPT if name in out}
+            yield from run_model(model, samples, at_once=1 if isinstance(model, Pretrained) else 6)
+        return
+    recent = None
+    for sample in samples:
+        out = after_training.run_photo(model, sample)
+        order, recent = slot_order(out["masks"], recent)
+        yield out | {"masks": out["masks"][order], "slots": out["slots"][order]}
 
 
 def slot_order(masks: Tensor, recent: Tensor | None) -> tuple[list[int], Tensor]:
@@ -157,13 +151,13 @@ def run_clip(model: Model, clip: Clip, crop: Crop = (0.5, 0.5)) -> Iterator[Fram
     """The output for each frame of a data set's clip."""
     steps, size = after_training.of(model), clip_size(model, clip)
     names = [name for name in model.needs if name in clip.files and name not in ("motion", "features")]
-    cached = data.thinned(clip, steps.vit_every)
+    cached = after_training.thinned(clip, model)
 
     def read(t: int) -> Input:
-        sample = {name: data.read(clip, name, size, [t], crop) for name in names}
+        sample = {name: clip.read(name, size, [t], crop) for name in names}
         if "features" in clip.files and t in cached.frames:
-            sample["features"] = data.read(cached, "features", size, [t])
-        guide = data.read(clip, "video", guide_size(model, size), [t], crop)[0] if steps.refine else None
+            sample["features"] = cached.read("features", size, [t])
+        guide = clip.read("video", guide_size(model, size), [t], crop)[0] if steps.refine else None
         return Input(sample, guide)
 
     return (out for _, out in run_inputs(model, map(read, clip.frames)))
@@ -184,7 +178,7 @@ def ids_of(out: Frame) -> np.ndarray:
     return out["ids"].numpy() if "ids" in out else np.arange(len(out["masks"]))
 
 
-def id_map(out: Frame, size: Size) -> Tensor:
+def id_map(out: Frame, size: Size) -> np.ndarray:
     """A frame's ids at any size."""
     winners = to_ids(out["masks"], size)
     if "ids" not in out:
@@ -192,13 +186,4 @@ def id_map(out: Frame, size: Size) -> Tensor:
     if out["ids"].max() >= 2**16:
         raise InputError("this clip has over 65,535 objects, too many for a PNG; shorten it with --start and --end")
     ids = out["ids"].numpy().astype(np.uint8 if out["ids"].max() < 256 else np.int32)
-    return torch.from_numpy(ids[winners.numpy()])
-
-
-def to_ids(masks: Tensor, size: Size) -> Tensor:
-    """Soft masks (K, h, w) to ids of another size. Resized before the argmax, outlines fall between cells."""
-    # In strips: all slots at the size of a phone's photo would take gigabytes.
-    wide = F.interpolate(masks[None], (masks.shape[1], size[1]), mode="bilinear")  # (1, K, h, W)
-    strips = (strip.contiguous(memory_format=torch.channels_last) for strip in wide.split(512, dim=3))
-    ids = torch.cat([F.interpolate(x, (size[0], x.shape[3]), mode="bilinear")[0].max(0)[1].byte() for x in strips], 1)
-    return ids.cpu()
+    return ids[winners]

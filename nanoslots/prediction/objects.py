@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import find_objects
 
-from nanoslots.errors import InputError
+from data import InputError
 from nanoslots.interface import Model
 from nanoslots.media import frames, imaging
 from nanoslots.prediction import inference
@@ -41,7 +41,7 @@ def visible(maps: Maps, background: bool) -> list[tuple[int, list[int], float]]:
 def track(model: Model, frames: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, Maps]]:
     """Each RGB frame, with what is found in it at its own size."""
     for frame, out in inference.run_frames(model, frames):
-        masks, ids = inference.id_map(out, frame.shape[:2]).numpy(), inference.ids_of(out)
+        masks, ids = inference.id_map(out, frame.shape[:2]), inference.ids_of(out)
         soft = out["masks"].flatten(1).float()
         # How sure the model is of an object: the mean of its soft mask, weighted by itself.
         sureness = soft.square().sum(1) / (soft.sum(1) + 1e-8)
@@ -86,6 +86,12 @@ class FrameRange:
     stride: int = 1  # take every nth frame of a clip
     start: float = 0.0  # start at this time, in seconds; a folder of frames counts as 24 frames per second
     end: float | None = None  # stop at this time, in seconds
+
+    def count(self, path: Path) -> int:
+        """About how many frames are taken."""
+        length, rate = frames.length(path), frames.frame_rate(path)
+        last = length if self.end is None else min(length, self.end * rate)
+        return math.ceil((last - self.start * rate) / self.stride)
 
     def frames(self, source: Path | np.ndarray, taken: list[tuple[int, float]]) -> Iterator[np.ndarray]:
         """The frames that are taken. The list `taken` gets the number and second of each in the whole clip."""

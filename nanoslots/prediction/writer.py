@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import data
+from data import InputError
 from nanoslots import cli, interface, visualize
-from nanoslots.errors import InputError
 from nanoslots.interface import Model
 from nanoslots.media import frames, imaging, results, video
 from nanoslots.prediction import objects
@@ -70,7 +71,9 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
         if background:
             table = csv.DictWriter(files.enter_context(to["tracks"].open("w", newline="")), objects.COLUMNS)
             table.writeheader()
-        found = cli.progress(objects.track(model, part.frames(path, taken)), path.name, unit="frame")
+        found = data.progress(
+            objects.track(model, part.frames(path, taken)), f"frames of {path.name}", part.count(path)
+        )
         for t, (frame, maps) in enumerate(found):
             number, time = taken[t]
             if not args.keep_names:  # a frame that a damaged file has lost still leaves its gap

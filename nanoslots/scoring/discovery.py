@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,19 +14,18 @@ from torch import Tensor
 
 import data
 import metrics
-from data import Clip, Size
-from metrics import VOID
-from nanoslots import after_training, cli, interface, prepare
+from data import Clip, InputError, Size
+from metrics import VOID, percent
+from nanoslots import after_training, interface, prepare
 from nanoslots.cli import Settings
 from nanoslots.datasets import movi
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.scoring import drawings, samples
-from nanoslots.scoring.samples import Report, percent
-from nanoslots.scoring.tally import Tally, add
+from nanoslots.scoring.samples import Report
+from nanoslots.scoring.tally import FullTally
 
 # The code of both papers gives a sample without objects an FG-ARI of 100 on these.
 EMPTY_IS_PERFECT = "coco", "voc", *movi.NAMES
@@ -48,21 +46,21 @@ def kmeans(x: Tensor, k: int, restarts: int = 1) -> Tensor:
     return torch.from_numpy(min(tries, key=lambda found: found[0])[1]).long()
 
 
-def baselines(model: Model, clip: Clip, size: Size, with_k_means: bool = True) -> dict[str, Tensor]:
+def baselines(model: Model, clip: Clip, size: Size, with_k_means: bool = True) -> dict[str, np.ndarray]:
     """What can be had without training: a block pattern, and for a photo k-means on a frozen encoder's features."""
     slots, smooth = model.config.slots, after_training.of(model).smooth
-    found = {"block_pattern": torch.from_numpy(metrics.block_pattern(*size, slots))}
+    found = {"block_pattern": metrics.block_pattern(*size, slots)}
     if with_k_means and isinstance(model, Pretrained) and len(clip.frames) == 1:
         if "features" in clip.files:
-            x = data.read(clip, "features").float()  # (1, h, w, E)
+            x = clip.read("features").float()  # (1, h, w, E)
         else:
-            video = data.read(clip, "video", inference.clip_size(model, clip))
+            video = clip.read("video", inference.clip_size(model, clip))
             x = model.encode(video[None].to(interface.device_of(model)))[0].cpu()
         masks = {"k_means": F.one_hot(kmeans(x.flatten(0, 2), slots)).T[None].float()}  # (1, K, N)
         if smooth:  # what the model gains by smoothing, k-means may gain too
             masks["k_means_smooth"] = after_training.smoothed(masks["k_means"], x, smooth)
-        found |= {name: inference.to_ids(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
-    return {name: ids.expand(len(clip.frames), -1, -1) for name, ids in found.items()}
+        found |= {name: metrics.to_ids(m[0].unflatten(1, x.shape[1:3]), size) for name, m in masks.items()}
+    return found
 
 
 def label_size(clip: Clip, source: Source, crop: Size) -> Size:
@@ -74,8 +72,8 @@ def label_size(clip: Clip, source: Source, crop: Size) -> Size:
 
 def read_labels(clip: Clip, t: int, size: Size, source: Source) -> dict[str, np.ndarray]:
     if source.protocol == "motok":  # its authors take the first pixel of each 4x4 cell
-        return {"truth": data.read(clip, "truth", None, [t])[0, ::4, ::4].numpy()}
-    return {name: data.read(clip, name, size, [t])[0].numpy() for name in ("truth", "classes") if name in clip.files}
+        return {"truth": clip.read("truth", None, [t])[0, ::4, ::4].numpy()}
+    return {name: clip.read(name, size, [t])[0].numpy() for name in ("truth", "classes") if name in clip.files}
 
 
 def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndarray:
@@ -88,29 +86,27 @@ def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndar
 
 def score(find: Finder, clips: list[Clip], source: Source, crop: Size, background: bool, outlines: bool) -> Report:
     """The scores of "model" and of any other method that `find` gives, and what was counted."""
-    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    sizes, objects, empty, blank_frames, token_table = set(), 0, 0, 0, np.zeros((1, 1))
-    for clip in cli.progress(clips, "scoring"):
-        size = label_size(clip, source, crop)
+    sizes, blank_frames, token_table = set(), 0, np.zeros((1, 1))
+    has_outlines = False
+
+    def compare(clip: Clip) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+        nonlocal blank_frames, token_table, has_outlines
+        size, has_outlines = label_size(clip, source, crop), outlines and len(clip.frames) > 1
         sizes.add("{}x{}".format(*size))
-        tallies: dict[str, Tally] = {}
         for t, found in zip(clip.frames, find(clip, size), strict=True):
             labels = read_labels(clip, t, size, source)
             blank_frames += all((ids == VOID).all() for ids in labels.values())
             if "tokens" in found:
-                token_table = add(token_table, token_overlaps(found.pop("tokens"), labels))
-            for who, ids in found.items():
-                tally = tallies.setdefault(who, Tally(background and who == "model", outlines and len(clip.frames) > 1))
-                tally.add(np.asarray(ids), labels)
+                token_table = metrics.add_tables(token_table, token_overlaps(found.pop("tokens"), labels))
+            yield {method: np.asarray(ids) for method, ids in found.items()}, labels
 
-        there = int(tallies["model"].tables["truth"][1:].any(1).sum())
-        objects += there
-        empty += "truth" in clip.files and not there
-        for who, tally in tallies.items():
-            for name, values in tally.scores().items():
-                if name not in ("fg_ari_per_frame", "id_switches", "objects_found") or len(clip.frames) > 1:
-                    scores[who][name] += values
+    def make_tally(method: str) -> FullTally:
+        return FullTally(background and method == "model", has_outlines)
 
+    scores = metrics.score_clips(map(compare, data.progress(clips, "scoring")), make_tally)
+    counts = [found.pop("objects", []) for found in scores.values()][0]
+    with_instances = sum("truth" in clip.files for clip in clips)
+    objects, empty = sum(counts), with_instances - len(counts)
     if not percent(scores["model"]):
         raise InputError(
             f"there is no score: the {len(clips)} samples show no object at the size and crop used for scoring"
@@ -129,7 +125,7 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
         "data": source.data,
         "split": source.part,
         "samples": len(clips),
-        "with_instances": sum("truth" in clip.files for clip in clips),
+        "with_instances": with_instances,
         "objects": objects,
         "without_objects": f"{empty}, each 100 in fg_ari as in the papers' code" if perfect else f"{empty}, left out",
         "frames_without_masks": blank_frames,
@@ -143,16 +139,20 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
     return own | {who: percent(found) for who, found in scores.items()} | {"protocol": facts}
 
 
-def report(model: Model, clips: list[Clip], source: Source, compare: bool = True) -> Report:
-    """The model's scores and the blocks'. With `compare`, also k-means', its motion masks', and on video J and F."""
+def report(model: Model, clips: list[Clip], source: Source, compare: bool = True, watch: Any = None) -> Report:
+    """The model's scores and the blocks'. With `compare`, also k-means', its motion masks', and on video J and F.
+
+    `watch(clip, t, out)` is shown each frame's output, so that pictures need no second pass through the model.
+    """
     drawn = drawings.Drawings(model)
 
     def find(clip: Clip, size: Size) -> Iterator[dict[str, Any]]:
         others = baselines(model, clip, size, with_k_means=compare)
         for t, out in enumerate(inference.run_clip(model, clip)):
             drawn.add(clip, t, out)
-            found: dict[str, Any] = {"model": inference.id_map(out, size)}
-            found |= {who: ids[t] for who, ids in others.items()}
+            if watch:
+                watch(clip, clip.frames[t], out)
+            found = {"model": inference.id_map(out, size)} | others
             if "tokens" in out:
                 found["tokens"] = out["tokens"].cpu().numpy()
             yield found
@@ -175,8 +175,8 @@ def motion_masks(model: Model, source: Source) -> Report:
         if not {"truth", "motion"} <= clip.files.keys():
             continue
         for t in clip.frames:
-            truth = data.read(clip, "truth", None, [t])[0]
-            table = metrics.overlaps(data.read(clip, "motion", (len(truth), truth.shape[1]), [t]), truth)
+            truth = clip.read("truth", None, [t])[0]
+            table = metrics.overlaps(clip.read("motion", (len(truth), truth.shape[1]), [t]), truth)
             counts += metrics.detections(table, background=True)
             if table[1:].any():
                 foreground.append(table[1:, 1:].sum() / (table.sum() - table[0, 0]))

@@ -1,15 +1,16 @@
 """What the slots draw. Good masks do not show that a slot holds its object, and these two scores do."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-import data
 from data import Clip
+from metrics import add_tables
 from nanoslots import interface
 from nanoslots.interface import Model
 from nanoslots.prediction import inference
 from nanoslots.scoring import slots
 from nanoslots.scoring.samples import Report
-from nanoslots.scoring.tally import add
 
 
 def drawing_errors(drawn: np.ndarray, frame: np.ndarray) -> tuple[float, float]:
@@ -37,11 +38,11 @@ class Drawings:
             return
         drawn = inference.drawing(self.model, out).numpy()
         size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
-        self.errors = add(self.errors, np.zeros((len(clip.frames), 2)))
-        self.errors[t] += drawing_errors(drawn, data.read(clip, "video", size, frames)[0].numpy())
+        self.errors = add_tables(self.errors, np.zeros((len(clip.frames), 2)))
+        self.errors[t] += drawing_errors(drawn, clip.read("video", size, frames)[0].numpy())
 
         if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
-            truth = data.read(clip, "truth", size, frames)[0].numpy()
+            truth = clip.read("truth", size, frames)[0].numpy()
             objects = [(i, slot) for i, (slot, _) in slots.best_slots(out, truth).items() if i]
             if objects and (truth != truth[0, 0]).any():
                 largest, slot = objects[0]
@@ -58,11 +59,11 @@ class Drawings:
         return {"drawing": {name: round(float(ratio), 3) for name, ratio in ratios.items()}}
 
 
-def report(model: Model, clips: list[Clip]) -> Report:
-    """`Drawings` alone, for clips that have no labels."""
+def report(model: Model, clips: list[Clip], watch: Callable) -> Report:
+    """`Drawings` alone, for clips that have no labels. `watch` is as in `discovery.report`."""
     drawn = Drawings(model)
-    if interface.draws_frames(model):
-        for clip in clips:
-            for t, out in enumerate(inference.run_clip(model, clip)):
-                drawn.add(clip, t, out)
+    for clip in clips:
+        for t, out in enumerate(inference.run_clip(model, clip)):
+            drawn.add(clip, t, out)
+            watch(clip, clip.frames[t], out)
     return drawn.report()

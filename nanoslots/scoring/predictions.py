@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import data
-from data import Clip, Size
+from data import Clip, InputError, Size
 from metrics import VOID
 from nanoslots import prepare
 from nanoslots.datasets import ground_truth
 from nanoslots.datasets.source import DataRequest, Source
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging, read_masks, results
 from nanoslots.media.read_masks import Rule
 from nanoslots.scoring import discovery, samples
@@ -27,10 +26,10 @@ def predicted_masks(folder: Path, clip: Clip) -> list[Path | None]:
     masks = frames.pictures_in(place)
     if masks and masks.keys() <= set(clip.stems):
         for t, stem in zip(clip.frames, clip.stems, strict=True):
-            if stem not in masks and (data.read(clip, "truth", None, [t]) != VOID).any():
+            if stem not in masks and (clip.read("truth", None, [t]) != VOID).any():
                 raise InputError(f"{place} has no mask for frame {stem}, which is labelled")
         return [masks.get(stem) for stem in clip.stems]
-    if not masks and place.is_dir() and any(map(Path.is_dir, frames.listing(place))):
+    if not masks and place.is_dir() and any(map(Path.is_dir, data.listing(place))):
         raise InputError(f"{place} holds folders, perhaps one for each object; it must hold one mask for each frame")
     if len(masks) != len(clip.frames):
         raise InputError(f"{place} has {len(masks)} masks for {clip.name}, which has {len(clip.frames)} frames")
@@ -70,10 +69,10 @@ def report(folder: Path, clips: list[Clip], source: Source, background: str | No
         maps = read_masks.ids(lambda: (read_masks.read(file) if file else None for file in files), first, rule)
         frame = imaging.upright_size(clip.files["video"]) if clip.is_photo else size
         for mask, ids in zip(files, maps, strict=True):
-            ground_truth.check_proportions(ids.shape, frame, mask, Path(clip.name))
+            data.check_proportions(ids.shape, frame, mask, Path(clip.name))
             if clip.is_photo:
                 file = ground_truth.photo_labels(source.cache, [mask, rule, "prediction"], iter([ids]))
-                yield {"model": data.read(Clip({"video": file, "truth": file}), "truth", size)[0]}
+                yield {"model": Clip({"video": file, "truth": file}).read("truth", size)[0]}
             else:
                 yield {"model": imaging.resized(ids, size)}
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 import data
-from data import Clip
+from data import Clip, InputError
 from metrics import VOID
-from nanoslots import after_training, cli, interface
+from nanoslots import after_training, interface
 from nanoslots.datasets.own_samples import OwnSource
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError
 from nanoslots.interface import Model
 from nanoslots.prediction import features, inference
 
@@ -26,13 +25,8 @@ def crop_size(model: Model, short: int = 320) -> data.Size:
     return short * height // min(height, width), short * width // min(height, width)
 
 
-def percent(scores: dict[str, list[float]]) -> dict[str, float]:
-    """Means over the samples that have a score; a sample without objects has no mBO."""
-    return {name: round(100 * float(np.nanmean(x)), 2) for name, x in scores.items() if not np.isnan(x).all()}
-
-
 def protocol(model: Model, **facts: Any) -> Report:
-    steps = after_training.changes(vars(model.config))
+    steps = after_training.changes(after_training.settings_of(model))
     facts |= {name: x for name, x in steps.items() if name not in ("masks", "encoder")}
     if "truth" in model.needs:
         facts["uses_labels"] = "it is given the true boxes of each clip's first frame"
@@ -48,7 +42,7 @@ def overlap(trained: Any, scored: list[Clip], source: Source) -> str:
     """What to add to the name of a user's own scored samples. Not all are compared, so it never says "held out"."""
 
     def middle(clip: Clip) -> bytes:
-        return data.read(clip, "video", (16, 16), [clip.frames[len(clip.frames) // 2]]).numpy().tobytes()
+        return clip.read("video", (16, 16), [clip.frames[len(clip.frames) // 2]]).numpy().tobytes()
 
     if source.part == "the whole folder" and not source.train_samples:
         return "; not held out: these are the training samples"
@@ -81,7 +75,7 @@ def kind_of(clips: list[Clip]) -> str:
 def pixel_counts(clip: Clip) -> Iterator[np.ndarray]:
     """How many pixels each id has, in each frame that has a mask."""
     for t in clip.frames:
-        ids = data.read(clip, "truth" if "truth" in clip.files else "classes", None, [t]).numpy()
+        ids = clip.read("truth" if "truth" in clip.files else "classes", None, [t]).numpy()
         if (ids != VOID).any():
             yield np.bincount(ids.ravel(), minlength=VOID + 1)
 
@@ -126,7 +120,7 @@ def for_model(model: Model, clips: list[Clip], source: Source) -> list[Clip]:
             sizes = [inference.clip_size(model, clip) for clip in clips]
             for size in set(sizes):  # only frames of one size can share a batch
                 alike = [clip for clip, own in zip(clips, sizes, strict=True) if own == size]
-                features.attach(model, alike, ["features"], size, source.cache)
+                features.attach(model, alike, size, source.cache)
     return clips
 
 
@@ -144,7 +138,7 @@ def announce(clips: list[Clip], source: Source, slots: float = np.inf) -> None:
         objects += len(frames)
         if labelled_frames > 1 and max(frames.values()) == 1:
             hint = "as in prompts for a tracker; each object counts as absent from the other labelled frames"
-            cli.warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
+            data.warn(f"in {clip.name}, each object is labelled in one frame only, {hint}")
     facts = f"{len(clips)} {kind_of(clips)}s, {objects} objects, background {source.rule.background or 0}"
     print(f"labels: {facts}, {100 * ignored / max(pixels, 1):.2g}% ignored", flush=True)
     if most >= slots:

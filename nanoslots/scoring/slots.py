@@ -9,10 +9,9 @@ from scipy import ndimage
 
 import data
 import metrics
-from data import Clip
-from nanoslots import cli, prepare
+from data import Clip, InputError
+from nanoslots import prepare
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError
 from nanoslots.interface import Model, evaluating
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
@@ -34,7 +33,7 @@ class Slots:
 
 def best_slots(out: inference.Frame, truth: np.ndarray) -> dict[int, tuple[int, float]]:
     """For each id in a frame's truth, the background too: the slot that fits it best, and their IoU. Largest first."""
-    table = metrics.overlaps(inference.to_ids(out["masks"], (truth.shape[0], truth.shape[1])), truth)  # (ids, slots)
+    table = metrics.overlaps(metrics.to_ids(out["masks"], (truth.shape[0], truth.shape[1])), truth)  # (ids, slots)
     areas, ious = table.sum(1), metrics.iou(table)
     return {int(i): (int(ious[i].argmax()), ious[i].max()) for i in np.argsort(-areas) if areas[i]}
 
@@ -50,7 +49,7 @@ def as_stored(ids: np.ndarray, clip: Clip, t: int) -> np.ndarray:
     """Labels are numbered anew as they are read. These are the numbers that they came with."""
     if clip.stored_ids is None or not ids.any():
         return ids
-    truth = data.read(clip, "truth", None, [t])[0].numpy()
+    truth = clip.read("truth", None, [t])[0].numpy()
     stored = imaging.resized(np.atleast_3d(clip.stored_ids(t))[..., 0].astype(np.int32), truth.shape)
     numbers = ndimage.maximum(stored, truth, ids)  # a soft edge has lower values
     numbers[numbers == 0] = stored[truth == 0].max(initial=0)  # 0 is no object, so such a one gets the background's
@@ -62,7 +61,7 @@ def held(out: inference.Frame, clip: Clip, t: int, crop: data.Size) -> tuple[np.
     objects, ious = np.zeros(len(out["slots"]), int), np.zeros(len(out["slots"]), np.float32)
     best = {}
     if "truth" in clip.files:
-        best = best_slots(out, data.read(clip, "truth", crop if clip.is_photo else None, [t])[0].numpy())
+        best = best_slots(out, clip.read("truth", crop if clip.is_photo else None, [t])[0].numpy())
     if not best:  # this frame has no labels
         return objects - 1, ious
     for i, (slot, iou) in best.items():
@@ -85,7 +84,7 @@ def collect(model: Model, source: Source, split: str) -> Slots:
     found: list[list[Maps]] = [[] for _ in clips]
     grid = None  # all masks get the size of the first
     with evaluating(model):
-        for clip, rows in zip(cli.progress(clips, "reading slots"), found, strict=True):
+        for clip, rows in zip(data.progress(clips, "reading slots"), found, strict=True):
             for t, out in zip(clip.frames, of_clip(model, clip), strict=True):
                 grid = grid or out["coarse"].shape[1:]
                 masks = F.interpolate(out["coarse"][None].float(), grid, mode="bilinear")[0].cpu().numpy()

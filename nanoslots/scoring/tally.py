@@ -14,14 +14,6 @@ from metrics import VOID
 ABSENT = -1  # stands for every object, or every id, that a frame lacks
 
 
-def add(table: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The sum of two tables of any sizes. A clip's table is that of its frames, so it need not fit in memory."""
-    total = np.zeros(np.maximum(table.shape, other.shape))
-    for part in (table, other):
-        total[: len(part), : part.shape[1]] += part
-    return total
-
-
 def outline(mask: np.ndarray) -> np.ndarray:
     """The (y, x) of the pixels that differ from their neighbour to the right, below, or between those."""
     padded = np.pad(mask, [(0, 1), (0, 1)], mode="edge")
@@ -84,28 +76,33 @@ class Outlines:
         return means[rows, columns].T.tolist()
 
 
-class Tally:
-    """One method on one sample. Frames are added as they come, and none is kept."""
+class FullTally(metrics.Tally):
+    """More scores of the same tables, and the scores of classes and outlines."""
 
     def __init__(self, background: bool, outlines: bool) -> None:
+        super().__init__()
         self.background = background  # id 0 is the method's background
         self.outlines = Outlines(first=int(background)) if outlines else None
-        self.tables = {"truth": np.zeros((1, 1)), "classes": np.zeros((1, 1))}
+        self.classes, self.frames = metrics.Tally(), 0
         self.frame_scores: dict[str, list[float]] = defaultdict(list)
         self.last_ids: dict[int, int] = {}  # the id that each object had when it was last found
         self.switches = self.found = self.visible = 0  # the last two count objects in frames
 
-    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> None:
-        for name, truth in labels.items():
-            table = metrics.overlaps(pred, truth)
-            self.tables[name] = add(self.tables[name], table)
-            if name == "truth" and table[1:].any():
-                self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
-                self.add_switches(table)
-            if name == "truth" and table.any() and self.outlines:
-                self.outlines.add(pred, truth)
-                if self.background:
-                    self.add_foreground(pred, truth)
+    def add(self, pred: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndarray:
+        self.frames += 1
+        if "classes" in labels:
+            self.classes.add(pred, labels["classes"])
+        if "truth" not in labels:
+            return self.table
+        table = super().add(pred, labels["truth"])
+        if table[1:].any():
+            self.frame_scores["fg_ari_per_frame"].append(metrics.fg_ari(*metrics.cells(table)))
+            self.add_switches(table)
+        if table.any() and self.outlines:
+            self.outlines.add(pred, labels["truth"])
+            if self.background:
+                self.add_foreground(pred, labels["truth"])
+        return table
 
     def add_switches(self, table: np.ndarray) -> None:
         """As in MOTS (Voigtlaender et al. 2019): an object is found at an IoU over 0.5, with another id than before."""
@@ -124,19 +121,19 @@ class Tally:
 
     def scores(self) -> dict[str, list[float]]:
         """Each has one value, but J and F have one for each object. A sample without objects has none."""
-        pred, truth, counts = metrics.cells(self.tables["truth"])
-        found = {}
-        if truth.any():
-            found["fg_ari"] = [metrics.fg_ari(pred, truth, counts)]
-            found["mbo"] = [metrics.mbo(pred, truth, counts)]
+        pred, truth, counts = metrics.cells(self.table)
+        found = super().scores()
+        if found:
+            objects = len(np.unique(truth[truth > 0]))
+            found["objects"] = [objects]
             found["ari"] = [metrics.ari(pred, truth, counts)]
             found["f1"] = [metrics.f1(pred, truth, self.background, counts)]
-            found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
-            objects = len(np.unique(truth[truth > 0]))
-            found["id_switches"] = [self.switches / objects]
-            found["objects_found"] = [self.found / self.visible]  # with nothing found, nothing can switch
+            if self.frames > 1:
+                found |= {name: [float(np.mean(values))] for name, values in self.frame_scores.items()}
+                found["id_switches"] = [self.switches / objects]
+                found["objects_found"] = [self.found / self.visible]  # with nothing found, nothing can switch
             if self.background:
                 found["count_error"] = [abs(len(np.unique(pred[pred > 0])) - objects) / objects]
             if self.outlines:
                 found["j"], found["f"] = self.outlines.scores()
-        return found | {"mbo_class": [metrics.mbo(*metrics.cells(self.tables["classes"]))]}
+        return found | {"mbo_class": self.classes.scores().get("mbo", [])}

@@ -10,20 +10,17 @@ import torch.nn.functional as F
 from scipy.ndimage import find_objects
 from scipy.optimize import linear_sum_assignment
 
-import data
 import metrics
 from baselines import lost, tokencut
-from data import Clip
-from metrics import VOID
-from nanoslots.cli import progress
+from data import Clip, InputError, progress
+from metrics import VOID, percent
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.source import Source
-from nanoslots.errors import InputError
 from nanoslots.interface import Model
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.scoring import discovery
-from nanoslots.scoring.samples import Report, crop_size, percent, protocol
+from nanoslots.scoring.samples import Report, crop_size, protocol
 
 
 def found_boxes(pred: metrics.Ids, boxes: np.ndarray) -> np.ndarray:
@@ -62,7 +59,7 @@ def matched_miou(table: np.ndarray, background: bool) -> tuple[float, float]:
 
 def rivals(vit: Any, path: Path) -> dict[str, np.ndarray]:
     """The one object that LOST and TokenCut each find in a photo, as id 0 among -1."""
-    photo = data.read(Clip({"video": path}), "video")[0]
+    photo = Clip({"video": path}).read("video")[0]
     keys, ids = lost.keys(vit, photo.to(vit.mean.device)), {}
     for name, find in {"lost": lost.find, "tokencut": tokencut.find}.items():
         pixels = find(keys).repeat(vit.patch, 0).repeat(vit.patch, 1)
@@ -81,7 +78,7 @@ def localization(model: Model, boxed: list[tuple[Path, np.ndarray]], source: Sou
         raise InputError(f"found no photo with boxes in {source.root}")
     for path, boxes in progress(with_boxes, "scoring"):
         (out,) = inference.run_clip(model, Clip({"video": path}), crop=None)
-        proposed: dict[str, Any] = {"model": inference.to_ids(out["masks"], imaging.upright_size(path))}
+        proposed: dict[str, Any] = {"model": metrics.to_ids(out["masks"], imaging.upright_size(path))}
         if vit is not None:
             proposed |= rivals(vit, path)
         for who, ids in proposed.items():
@@ -108,13 +105,13 @@ def segmentation(model: Model, clips: list[Clip], source: Source, kind: str, vit
     vectors, columns = [], []
     for clip in progress(clips, f"scoring {kind}"):
         (out,) = inference.run_clip(model, clip, crop)
-        classes = data.read(clip, "classes", mask_size)[0].numpy()
+        classes = clip.read("classes", mask_size)[0].numpy()
         if classes.max() > VOID:
             raise InputError(f"--task segmentation takes 254 classes at most, and {source.data} has more")
         truth = labels[classes]
-        table = metrics.overlaps(inference.to_ids(out["masks"], truth.shape), truth)  # (classes, slots)
+        table = metrics.overlaps(metrics.to_ids(out["masks"], truth.shape), truth)  # (classes, slots)
         # A slot's vector is the sum of block 9's features under its mask, at unit length.
-        x = vit(data.read(clip, "video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, E)
+        x = vit(clip.read("video", seen, crop=crop).to(vit.mean.device), depth=9)[0]  # (h, w, E)
         masks = F.interpolate(out["masks"][None], x.shape[:2], mode="bilinear")[0]
         for k in np.flatnonzero(table.any(0)):  # a slot that won no pixel has nothing to describe
             vectors.append(F.normalize(torch.einsum("hw,hwf->f", masks[k], x), dim=0).cpu())

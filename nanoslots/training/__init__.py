@@ -1,1 +1,1 @@
-"""What the package adds to a run of train.py: flags, its folder, its log, resuming, and several processes."""
+"""What the package adds to a run of train.py: more flags and pictures, several seeds, and several processes."""

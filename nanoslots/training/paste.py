@@ -5,7 +5,8 @@ the pasting, we know which pixel is whose. Pasting to teach instances is from Gh
 so with a model's own masks from CutLER (Wang et al. 2023).
 """
 
-from dataclasses import dataclass
+import ast
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,17 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from scipy import ndimage
 from torch import Tensor
-from tqdm import tqdm
 
 import data
+import metrics
 from additions import common_fate
-from data import Clip, Size
-from nanoslots import cache, cli, interface
+from data import Clip, InputError, Size
+from nanoslots import after_training, cache, interface
 from nanoslots.datasets import folders
-from nanoslots.errors import InputError
 from nanoslots.media import frames, imaging, surfaces
-from nanoslots.prediction import features, inference
+from nanoslots.prediction import features
 
-VERSION = 1  # part of the cache's key: raise it when the pictures change
+SOURCE = Path(__file__).read_bytes()
 DECAY = 0.15  # of the foreground that does the cutting, which sees only a few hundred frames
 
 
@@ -71,7 +71,7 @@ def cut(rgb: np.ndarray, foreground: Tensor) -> Scene:
     height, width = rgb.shape[:2]
     guide = torch.from_numpy(imaging.resized(rgb, (height // 2, width // 2))).permute(2, 0, 1) / 255
     masks = surfaces.refine(torch.stack([1 - foreground, foreground]), guide)
-    pieces, _ = ndimage.label(inference.to_ids(masks, (height, width)).numpy())
+    pieces, _ = ndimage.label(metrics.to_ids(masks, (height, width)))
     ids, things = np.zeros((height, width), np.uint8), []
     for piece, box in enumerate(ndimage.find_objects(pieces), 1):
         if (pieces == piece).mean() < 0.004:  # a speck
@@ -88,23 +88,23 @@ def cut(rgb: np.ndarray, foreground: Tensor) -> Scene:
 def scenes(model: Any, clips: list[Clip], photos: list[Path]) -> list[list[Scene]]:
     """Up to 400 frames of the clips; and the clearer half of the photos, in which the foreground is least wrong."""
     size, patch = (model.config.height, model.config.width), model.frozen.patch
-    every = [(clip, t) for clip in clips for t in data.thinned(clip, model.config.vit_every).frames]
+    every = [(clip, t) for clip in clips for t in after_training.thinned(clip, model).frames]
     shown, encoded, moving = [], [], []
-    for clip, t in cli.progress(evenly(every, 400), "learning the foreground"):
+    for clip, t in data.progress(evenly(every, 400), "learning the foreground"):
         shown.append(data.read_packed(clip, "video", size, [t], None)[0].permute(1, 2, 0).numpy())
         encoded.append(last_block(model, shown[-1]))
-        moving.append(F.avg_pool2d((data.read(clip, "motion", size, [t], None) > 0).float(), patch).flatten())
+        moving.append(F.avg_pool2d((clip.read("motion", size, [t], None) > 0).float(), patch).flatten())
     layer = taught_by_motion(torch.stack(encoded).flatten(1, 2), torch.stack(moving))
 
     def scene(rgb: np.ndarray, x: Tensor) -> Scene:
         return cut(rgb, layer(x.flatten(0, 1)[None].float()).view(x.shape[:2]))
 
     of_photos = []
-    for path in cli.progress(photos, "cutting objects out"):
+    for path in data.progress(photos, "cutting objects out"):
         try:
             rgb = imaging.read_photo(path)
         except InputError as error:  # one bad file does not stop the rest
-            tqdm.write(f"left out: {error}")
+            print(f"left out: {error}")
             continue
         sides = (round(min(size) * min(side / min(rgb.shape[:2]), 2) / patch) * patch for side in rgb.shape[:2])
         rgb = imaging.resized(rgb, tuple(sides))
@@ -188,16 +188,20 @@ def pictures(model: Any, clips: list[Clip], folder: str | None, cache_dir: Path)
     folders.check_no_labels(photos)
     files = [file for clip in clips for file in clip.files.values() if isinstance(file, Path | np.ndarray)]
     sources = [*photos, *files, *(clip.frames for clip in clips)]
-    facts = VERSION, features.folder_for(model, (c.height, c.width), cache_dir).name, c.vit_every, c.paste
+    # To paste a few pictures again we would need all the cutting. So the key has the files of what they are made
+    # from, and those are checked: the motion masks, and the features of a few frames.
+    few = [replace(clip, frames=clip.frames[:1]) for clip in clips[:3]]
+    features.attach(model, few, (c.height, c.width), cache_dir)
+    facts = *(clip.files.get("features") for clip in few), c.vit_every, c.paste, ast.unparse(ast.parse(SOURCE))
     place = cache_dir / "pasted" / cache.key(*sources, *facts)
 
     if not place.exists():
         kinds = scenes(model, clips, photos)
         if not any(scene.things for kind in kinds for scene in kind):
             print("warning: found no whole object to cut out of these clips, so nothing is pasted; check motion.png")
-        with cache.atomic(place) as draft:
+        with data.atomic(place) as draft:
             draft.mkdir()
-            for n in cli.progress(range(c.paste), "pasting"):
+            for n in data.progress(range(c.paste), "pasting"):
                 rgb, ids = pasted(np.random.default_rng(n), kinds, (c.height, c.width))
                 rgb.save(draft / f"{n}.jpg", quality=90)
                 ids.save(draft / f"{n}.png")

@@ -1,4 +1,4 @@
-"""The pictures that a run draws of its model and its data."""
+"""The moving pictures of a run. Their panels are those of masks.png, and MoTok's tokens."""
 
 import math
 from dataclasses import replace
@@ -7,47 +7,49 @@ from pathlib import Path
 
 import numpy as np
 
-import data
+import metrics
 from data import Clip
+from metrics import PALETTE, Frame, stack, titled
 from nanoslots import interface
 from nanoslots.interface import Model
 from nanoslots.media import frames, imaging
-from nanoslots.media.results import PALETTE
 from nanoslots.prediction import inference
-from nanoslots.visualize import TILE, overlay, pixels, stack, titled, write_gif, write_png
+from nanoslots.visualize import pixels, write_gif
 
 
-def panels(model: Model, clip: Clip) -> list[dict[str, np.ndarray]]:
-    """For each frame: input, truth, masks, what the slots draw, and the tokens with their own picture, if any."""
-    size, rows = (TILE, TILE * model.config.width // model.config.height), []
-    for t, out in zip(clip.frames, inference.run_clip(model, clip), strict=True):
-        rgb = pixels(data.read(clip, "video", size, [t])[0])
-        row = {"input": rgb}
-        if "truth" in clip.files:
-            row["truth"] = overlay(rgb, data.read(clip, "truth", size, [t])[0].numpy(), background=True)
-        ids = inference.id_map(out, size).numpy()
-        row["the slots' masks"] = overlay(rgb, ids, interface.has_background(model))
-        if interface.draws_frames(model):
-            row["what the slots draw"] = imaging.resized(pixels(inference.drawing(model, out)), size)
-        if "tokens" in out:
-            row["the true tokens"] = PALETTE[imaging.resized(out["tokens"].byte().cpu().numpy(), size)]
-        if "reconstruction" in out:  # a model with tokens makes it from those, and no slot has a part in it
-            title = "those tokens, decoded" if "tokens" in out else "what the slots draw"
-            row[title] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
-        rows.append(row)
-    return rows
+def panels(model: Model, clip: Clip, t: int, out: Frame, with_tokens: bool = True) -> dict[str, np.ndarray]:
+    size = metrics.panel_size(model)
+    row = metrics.panels(model, clip, t, out | {"masks": out["coarse"]}, inference.id_map(out, size))
+    if with_tokens and "tokens" in out:
+        row["the true tokens"] = PALETTE[imaging.resized(out["tokens"].byte().cpu().numpy(), size)]
+        if "reconstruction" in out:  # no slot has a part in this picture
+            row["those tokens, decoded"] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
+    elif "reconstruction" in out and not hasattr(model, "draw"):
+        row["what the slots draw"] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
+    return row
 
 
-def masks(model: Model, clips: list[Clip], out: Path, with_png: bool = True) -> None:
-    """masks.png of the first few samples and, for video, masks.gif."""
-    shown = clips[: 8 if clips[0].is_photo else 4]
-    shown = [replace(clip, frames=clip.frames[: 48 if model.temporal else 6]) for clip in shown]
-    drawn = [list(map(titled, panels(model, clip))) for clip in shown]
-    if with_png:
-        write_png(out / "masks.png", stack([rows[len(rows) // 2] for rows in drawn]))
-    length = max(map(len, drawn))
-    if length > 1:
-        write_gif(out / "masks.gif", (stack([rows[min(t, len(rows) - 1)] for rows in drawn]) for t in range(length)))
+class Album:
+    """It watches the model's outputs while they are scored, and keeps pictures of the first few samples."""
+
+    def __init__(self, model: Model, with_gif: bool) -> None:
+        self.model, self.with_gif = model, with_gif
+        self.stills: list[np.ndarray] = []
+        self.films: dict[int, list[np.ndarray]] = {}  # an image model gets the frames of one clip as several samples
+
+    def watch(self, clip: Clip, t: int, out: Frame) -> None:
+        if len(self.stills) < (8 if clip.is_photo else 4) and t == clip.frames[len(clip.frames) // 2]:
+            self.stills.append(titled(panels(self.model, clip, t, out, with_tokens=False)))
+        video = id(clip.files["video"])
+        if self.with_gif and not clip.is_photo and (video in self.films or len(self.films) < 4):
+            if len(self.films.setdefault(video, [])) < 48:
+                self.films[video].append(titled(panels(self.model, clip, t, out)))
+
+    def write_gif(self, path: Path) -> None:
+        films = self.films.values()
+        length = max(map(len, films), default=0)
+        if length > 1:
+            write_gif(path, (stack([film[min(t, len(film) - 1)] for film in films]) for t in range(length)))
 
 
 def forming(model: Model, clips: list[Clip], path: Path, step: int, steps: int, kept: int) -> int:
@@ -57,21 +59,11 @@ def forming(model: Model, clips: list[Clip], path: Path, step: int, steps: int, 
     columns = []
     for clip in clips[:5]:
         with interface.evaluating(model):
-            (row,) = panels(model, replace(clip, frames=clip.frames[:1]))
+            (out,) = inference.run_clip(model, replace(clip, frames=clip.frames[:1]))
+            row = panels(model, clip, clip.frames[0], out)
         row[f"masks at step {step}"] = row["the slots' masks"]
         titles = [title for title in ("input", f"masks at step {step}", "what the slots draw") if title in row]
         columns.append(np.vstack([titled({title: row[title]}) for title in titles]))
     pictures = list(islice(frames.read(path), kept)) if path.exists() else []  # a killed run may have left more
     write_gif(path, [*pictures, np.hstack(columns)], rate=4)
     return len(pictures) + 1
-
-
-def motion(batches: data.Batches, out: Path) -> None:
-    """motion.png: what the motion loss will teach, on the first 12 training samples."""
-    size, tiles = (TILE, TILE * batches.size[1] // batches.size[0]), []
-    for sample in map(replace(batches, names=["video", "motion"]).sample, range(12)):
-        rgb, ids = pixels(sample["video"][0]), sample["motion"][0].numpy()
-        tiles.append(overlay(imaging.resized(rgb, size), imaging.resized(ids, size), background=True))
-    write_png(out / "motion.png", np.vstack([np.hstack(tiles[i : i + 4]) for i in (0, 4, 8)]))
-    if not any(data.read(clip, "motion").any() for clip in islice(batches.clips, 100)):
-        print("warning: there is no motion mask in the first training clips, so the motion loss teaches nothing there")

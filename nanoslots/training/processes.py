@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from nanoslots import signals, workers
+from nanoslots import cli, workers
 from nanoslots.cli import Settings
 
 # torchrun starts one copy of train.py for each GPU, and tells each which it is.
@@ -29,7 +29,7 @@ LEADS = os.environ.get("LOCAL_RANK", "0") == "0"  # on its machine
 
 def ignore_ctrl_c(worker: int) -> None:
     """A terminal signals the loader processes too. They must live on until the step is saved."""
-    for stop in signals.STOP_SIGNALS:
+    for stop in cli.STOP_SIGNALS:
         if stop != signal.SIGTERM:  # PyTorch ends its loaders with this one
             signal.signal(stop, signal.SIG_IGN)
 

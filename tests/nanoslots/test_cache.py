@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import data
 import train
 from nanoslots import cache
 from tests.helpers.commands import LESSON, contents, fails, segment
@@ -23,7 +24,7 @@ def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatc
         return replace(draft, path)
 
     monkeypatch.setattr(Path, "replace", overtaken)
-    with cache.atomic(folder) as draft:
+    with data.atomic(folder) as draft:
         draft.mkdir()
         (draft / "rgb").write_text("ours")
     assert (folder / "rgb").read_text() == "theirs"
@@ -32,13 +33,13 @@ def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatc
 
 def test_a_file_that_cannot_take_its_place_is_an_error(tmp_path):
     (tmp_path / "checkpoint.pt").mkdir()
-    with pytest.raises(OSError), cache.atomic(tmp_path / "checkpoint.pt") as draft:
+    with pytest.raises(OSError), data.atomic(tmp_path / "checkpoint.pt") as draft:
         draft.write_text("weights")
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(FileExistsError), cache.atomic(tmp_path / "x", overwrite=False) as draft:
+    with pytest.raises(FileExistsError), data.atomic(tmp_path / "x", overwrite=False) as draft:
         draft.write_text("ours")
         (tmp_path / "x").write_text("mine")
     assert contents(tmp_path) == {tmp_path / "x": b"mine"}
@@ -57,14 +58,14 @@ def test_a_folder_that_cannot_be_written_is_named_and_no_draft_is(tmp_path, monk
 
 
 def test_a_full_disk_is_named(tmp_path):
-    with pytest.raises(OSError, match="the disk is full: cannot write .*x.npy"), cache.atomic(tmp_path / "x.npy"):
+    with pytest.raises(OSError, match="the disk is full: cannot write .*x.npy"), data.atomic(tmp_path / "x.npy"):
         raise OSError(28, os.strerror(28))
 
 
 DIES_WHILE_WRITING = """
 import os, pathlib, sys
 from nanoslots import cache
-with cache.atomic(pathlib.Path(sys.argv[1])) as one, cache.atomic(pathlib.Path(sys.argv[2])) as other:
+with data.atomic(pathlib.Path(sys.argv[1])) as one, data.atomic(pathlib.Path(sys.argv[2])) as other:
     one.write_text("half")
     other.mkdir()
     os._exit(9)  # as after kill -9, nothing is cleaned up
@@ -75,7 +76,7 @@ def test_the_next_run_removes_the_drafts_of_a_killed_one_but_not_of_a_living_one
     targets = tmp_path / "run/checkpoint.pt", tmp_path / "cache/movi_e/key/clip"
     subprocess.run([sys.executable, "-c", DIES_WHILE_WRITING, *targets], cwd=ROOT)
     assert len(list(tmp_path.rglob(".draft-*"))) == 2
-    with cache.atomic(tmp_path / "cache/living") as draft:
+    with data.atomic(tmp_path / "cache/living") as draft:
         draft.write_text("whole")
         train.fit(**LESSON, steps=1, cache_dir=tmp_path / "cache", out=tmp_path / "run")
     assert not list(tmp_path.rglob(".draft-*")) and (tmp_path / "cache/living").read_text() == "whole"

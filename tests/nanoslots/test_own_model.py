@@ -15,9 +15,9 @@ import evaluate
 import metrics
 import motok
 import train
+from data import InputError
 from dinosaur import Dinosaur
 from nanoslots import checkpoint, records
-from nanoslots.errors import InputError
 from tests.helpers.commands import fails
 from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette
 

@@ -78,7 +78,7 @@ def test_a_share_of_the_clips_keeps_its_motion_masks():
 
     def masks(share):
         clips = prepare.clips(prepare.Source(train_samples=4, motion_share=share), "train", model)
-        return [data.read(clip, "motion", (32, 32)) for clip in clips]
+        return [clip.read("motion", (32, 32)) for clip in clips]
 
     whole, few = masks(1), masks(0.5)
     assert all(x.any() for x in whole)

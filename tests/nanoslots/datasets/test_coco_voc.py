@@ -20,10 +20,10 @@ from tests.helpers.project import SHIPPED
 
 def test_overlaps_crowds_and_empty_photos(coco, tmp_path):
     clips = loaded("coco", "val", coco, tmp_path, None)
-    truth, classes = (data.read(clips[0], name)[0] for name in ("truth", "classes"))
+    truth, classes = (clips[0].read(name)[0] for name in ("truth", "classes"))
     points = [10, 22, 30, 0], [15, 27, 40, 0]  # the square, both, the wide one, the crowd
     assert truth[points].tolist() == [1, 255, 2, 0] and classes[points].tolist() == [3, 3, 1, 0]
-    assert not data.read(clips[2], "truth").any()
+    assert not clips[2].read("truth").any()
 
 
 @pytest.mark.parametrize("palette", [False, True])
@@ -32,7 +32,7 @@ def test_stuff_classes_keep_their_numbers_in_a_palette_too(coco, tmp_path, palet
     for i in range(3):
         id_map(coco / f"stuffthingmaps/val2017/{i}.png", ids, palette)
     clips = prepare.load(source("coco_stuff", coco, tmp_path), prepare.DataRequest("val", None, [], (32, 32)))
-    assert data.read(clips[0], "classes")[0].tolist() == ids.tolist()
+    assert clips[0].read("classes")[0].tolist() == ids.tolist()
 
 
 def test_run_lengths_go_down_the_columns():
@@ -49,7 +49,7 @@ def test_labels_are_neither_blended_nor_shifted(tmp_path, crop):
     id_map(tmp_path / "ids.png", ids)
     id_map(tmp_path / "photo.png", ids * 36)
     clip = data.Clip({"video": tmp_path / "photo.png", "truth": tmp_path / "ids.png"})
-    truth, video = (data.read(clip, name, (32, 32), crop=crop) for name in ("truth", "video"))
+    truth, video = (clip.read(name, (32, 32), crop=crop) for name in ("truth", "video"))
     assert truth.unique().tolist() == [0, 7] and ((video[:, 0] > 0.5) != (truth == 7)).sum() <= 4
 
 
@@ -141,7 +141,7 @@ def reshaped(how):
 def test_coco_variants_give_the_clean_labels(coco, tmp_path, changes):  # noqa: F811
     def labels():
         clip = loaded("coco", "val", coco, tmp_path, None)[0]
-        return data.read(clip, "truth").tolist(), data.read(clip, "classes").unique(return_inverse=True)[1].tolist()
+        return clip.read("truth").tolist(), clip.read("classes").unique(return_inverse=True)[1].tolist()
 
     clean = labels()
     edit(coco, **changes)

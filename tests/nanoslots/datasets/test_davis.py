@@ -6,7 +6,6 @@ import zipfile
 import numpy as np
 import pytest
 
-import data
 from nanoslots import datasets
 from tests.helpers.commands import report, scores
 from tests.helpers.pictures import id_map, loaded, picture
@@ -40,5 +39,5 @@ def test_davis_masks_are_for_scoring_only(tmp_path, palette):
         picture(tmp_path / f"JPEGImages/480p/c/{t}.jpg")
     id_map(tmp_path / "Annotations/480p/c/0.png", np.eye(40, 60, dtype=np.uint8) * 255, palette)
     (train,), (val,) = (loaded("folder", split, tmp_path, tmp_path / ".cache") for split in ("train", "val"))
-    truth = data.read(val, "truth")
+    truth = val.read("truth")
     assert "truth" not in train.files and truth[0].unique().tolist() == [0, 1] and (truth[1] == 255).all()

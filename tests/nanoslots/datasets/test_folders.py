@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import data
 import train
+from data import InputError
 from nanoslots import checkpoint, prepare, toy
 from nanoslots.datasets import folders
-from nanoslots.errors import InputError
 from nanoslots.media import frames
 from tests.helpers.commands import LESSON, fails, report, scores
 from tests.helpers.pictures import DISC, TWO, Y, loaded, picture, write_clip
@@ -66,7 +65,7 @@ def test_a_linked_clip_keeps_its_masks(tmp_path):
     except OSError:
         pytest.skip("this user may not make links")
     (clip,) = loaded("folder", "val", tmp_path / "in", tmp_path / "cache")
-    assert np.array_equal(data.read(clip, "truth"), toy.make_clip(0)["segment"][:3, ..., 0])
+    assert np.array_equal(clip.read("truth"), toy.make_clip(0)["segment"][:3, ..., 0])
 
 
 def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):

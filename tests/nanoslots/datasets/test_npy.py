@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
-import data
 from nanoslots import checkpoint, datasets, toy
 from tests.helpers.commands import fails, report, weights
 from tests.helpers.pictures import COLOURS, TWO, Y, loaded
@@ -82,7 +81,7 @@ def truths(tmp_path, masks):
         (folder := tmp_path / f"d/val/{n}").mkdir(parents=True)
         np.save(folder / "rgb", np.zeros((*ids.shape[:3], 3), np.uint8))
         np.save(folder / "segment", ids)
-    return [data.read(clip, "truth").numpy() for clip in loaded("npy", "val", tmp_path / "d", tmp_path)]
+    return [clip.read("truth").numpy() for clip in loaded("npy", "val", tmp_path / "d", tmp_path)]
 
 
 @pytest.mark.parametrize("second", [2, 300, 10_000])
@@ -109,4 +108,4 @@ def test_a_missing_file_is_named_and_missing_flow_is_estimated(npy_clips, tmp_pa
     with pytest.raises(FileNotFoundError, match="moving.npy is missing; --motion gt needs it"):
         loaded("npy", "train", npy_clips, tmp_path, names=["motion"], motion="gt")
     _, clip = loaded("npy", "train", npy_clips, tmp_path, names=["motion", "flow"], motion="flow")
-    assert data.read(clip, "flow").shape == (4, 2, 48, 64) and data.read(clip, "motion").any()
+    assert clip.read("flow").shape == (4, 2, 48, 64) and clip.read("motion").any()

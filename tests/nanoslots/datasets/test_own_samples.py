@@ -8,9 +8,9 @@ from torch.utils.data import TensorDataset
 
 import data
 import train
+from data import InputError
 from dinosaur import Dinosaur
 from nanoslots import prepare
-from nanoslots.errors import InputError
 from tests.helpers.commands import weights
 from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette
 from tests.helpers.pictures import id_map, loaded
@@ -32,7 +32,7 @@ def read(samples, split="train", names=(), motion="none"):
 
 @pytest.mark.parametrize("form", SAME)
 def test_each_form_of_the_same_clips_is_the_same_data(form):
-    assert_close(torch.stack([data.read(clip, "video") for clip in read(SAME[form](CLIPS))]), CLIPS)
+    assert_close(torch.stack([clip.read("video") for clip in read(SAME[form](CLIPS))]), CLIPS)
 
 
 def test_masks_of_another_size_or_type_give_the_same_score(tmp_path):
@@ -47,12 +47,12 @@ def test_only_255_is_void_even_in_a_clip_without_objects(second):
     ids = MASKS.clone()
     ids[0], ids[..., 22:, :] = 0, 255
     clips = read((CLIPS, torch.where(ids == 2, second, ids)), "val")
-    assert torch.equal(torch.stack([data.read(clip, "truth") for clip in clips]), ids.int())
+    assert torch.equal(torch.stack([clip.read("truth") for clip in clips]), ids.int())
 
 
 def test_masks_of_only_0_and_255_show_one_object():
     clips = read((CLIPS, (MASKS == 1) * 255), "val")
-    assert torch.equal(torch.stack([data.read(clip, "truth") for clip in clips]), (MASKS == 1).int())
+    assert torch.equal(torch.stack([clip.read("truth") for clip in clips]), (MASKS == 1).int())
 
 
 @pytest.mark.parametrize("flag", ["mask_ignore", "mask_background"])
@@ -146,8 +146,8 @@ def test_a_slow_object_is_found_in_arrays_as_in_a_folder(tmp_path, size, speed, 
         id_map(tmp_path / f"d/{t}.png", frame)
     (of_folder,) = loaded("folder", "train", tmp_path / "d", tmp_path, None, (size, size), ["motion"], kind)
     (of_array,) = read(video[None], "train", ["motion"], kind)
-    assert torch.equal(data.read(of_array, "motion"), data.read(of_folder, "motion"))
-    found = data.read(of_array, "motion").numpy() > 0
+    assert torch.equal(of_array.read("motion"), of_folder.read("motion"))
+    found = of_array.read("motion").numpy() > 0
     assert ((found & truth).sum((1, 2)) > 0.5 * (found | truth).sum((1, 2))).all()  # in the last frame too
 
 

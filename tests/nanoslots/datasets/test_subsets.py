@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-import data
 import evaluate
 from nanoslots import prepare
 from nanoslots.datasets import coco_voc, davis
@@ -113,8 +112,8 @@ def test_davis_is_cut_and_shrunk(server, short_lists, tmp_path, subset, frames, 
     (clip,) = whole_split(
         prepare.Source("davis", str(tmp_path / "empty"), server.url, str(tmp_path), subset=subset), "val"
     )
-    truth = data.read(clip, "truth")
-    assert data.read(clip, "video").shape == (frames, 3, 240, 320) and truth.unique().tolist() == ids
+    truth = clip.read("truth")
+    assert clip.read("video").shape == (frames, 3, 240, 320) and truth.unique().tolist() == ids
     assert ((truth > 0).numpy() == (mask[::2, ::2] > 0)).all()
 
 

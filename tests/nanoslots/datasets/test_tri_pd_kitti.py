@@ -51,15 +51,15 @@ def kitti(tmp_path):
 @pytest.mark.parametrize("source, objects", [("files", 2), ("gt", 1), ("flow", 1)])
 def test_tri_pd_at_the_papers_size(tri_pd, tmp_path, source, objects):
     (clip,) = loaded("tri_pd", "train", tri_pd, tmp_path, None, (480, 968), ["motion", "flow", "depth"], source)
-    motion = data.read(clip, "motion")[0]
+    motion = clip.read("motion")[0]
     assert motion.max() == objects and motion[100:200, 200:400].all() and not motion[99].any()
-    assert data.read(clip, "flow")[0, :, 150, 300].tolist() == approx([10, -20], abs=0.02)
-    assert data.read(clip, "depth").max() == 999
+    assert clip.read("flow")[0, :, 150, 300].tolist() == approx([10, -20], abs=0.02)
+    assert clip.read("depth").max() == 999
 
 
 def test_tri_pd_protocol(tri_pd, tmp_path):
     (clip,) = loaded("tri_pd", "val", tri_pd, tmp_path, None, (48, 96), [], "files")
-    truth = data.read(clip, "truth")
+    truth = clip.read("truth")
     assert truth.shape == (2, 120, 242) and truth.unique().tolist() == [0, 1, 2]
 
 
@@ -89,7 +89,7 @@ def test_tri_pd_masks_in_colour_or_of_another_shape(tmp_path):
     picture(scene / "rgb/camera_01/0.png", 152, 242)
     id_map(scene / "ari_masks/camera_01/0.png", colours)
     (clip,) = loaded("tri_pd", "val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")
-    assert data.read(clip, "truth").unique(return_counts=True)[1][1:].tolist() == [1600, 1600]
+    assert clip.read("truth").unique(return_counts=True)[1][1:].tolist() == [1600, 1600]
     id_map(scene / "ari_masks/camera_01/0.png", colours[:100])
     with pytest.raises(ValueError, match="does not fit"):
         loaded("tri_pd", "val", tmp_path, tmp_path / "cache", None, (48, 96), [], "files")

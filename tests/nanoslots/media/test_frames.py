@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import data
 from nanoslots import toy, visualize
 from nanoslots.datasets import folders
 from nanoslots.media import frames
@@ -61,7 +62,7 @@ def test_size_limits(tmp_path, run, monkeypatch):
 def test_frames_named_by_their_second_are_in_order(tmp_path, names):
     for name in names.split():
         (tmp_path / f"{name}.png").touch()
-    assert [path.stem for path in frames.listing(tmp_path)] == names.split()
+    assert [path.stem for path in data.listing(tmp_path)] == names.split()
 
 
 @pytest.mark.parametrize("ending", ["webp", "png"])

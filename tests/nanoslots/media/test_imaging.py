@@ -65,5 +65,5 @@ def test_a_deep_or_transparent_photo_of_any_data_set_is_read_as_it_looks(tmp_pat
     Image.new("RGBA", (8, 8), (9, 9, 9, 0)).save(tmp_path / "clear.png")
     clips = [data.Clip({"video": tmp_path / name}) for name in ("deep.png", "clear.png")]
     monkeypatch.setitem(prepare.DATASETS, "mine", prepare.DataSet(lambda *_: clips))
-    read = [data.read(clip, "video").mean() * 255 for clip in loaded("mine", "train", tmp_path, tmp_path / "cache")]
+    read = [clip.read("video").mean() * 255 for clip in loaded("mine", "train", tmp_path, tmp_path / "cache")]
     assert read == pytest.approx([128, 255])

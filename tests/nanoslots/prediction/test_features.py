@@ -25,8 +25,8 @@ def test_only_a_supervised_vit_is_cut_short_and_its_cache_knows(tmp_path, superv
     for block in (0, 2):
         model, clip = small_dinosaur(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
         features.attach(model, [clip], ["features"], (64, 64), tmp_path)
-        found.append(data.read(clip, "features").float())
-    second = F.layer_norm(model.frozen(data.read(clip, "video"), depth=2), [64])
+        found.append(clip.read("features").float())
+    second = F.layer_norm(model.frozen(clip.read("video"), depth=2), [64])
     assert_close(found[1], second if supervised else found[0], atol=5e-3, rtol=0)
 
 

@@ -78,7 +78,7 @@ def test_an_oblong_model_is_scored_on_the_crop_that_it_sees(coco, run):
 
 
 def test_the_block_pattern_checks_the_coco_protocol(samples, tmp_path):
-    truths = [data.read(clip, "truth", (320, 320)) for clip in loaded("coco", "val", samples / "coco", tmp_path, None)]
+    truths = [clip.read("truth", (320, 320)) for clip in loaded("coco", "val", samples / "coco", tmp_path, None)]
     assert len(truths) == 302
     for masks, expected in {7: [22.8, 16.6], 11: [22.9, 17.6]}.items():  # the second is the paper's, on all of COCO
         blocks = metrics.block_pattern(320, 320, masks)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import data
 from nanoslots import toy
 from nanoslots.media import results
 from tests.helpers.commands import fails, report, score_folder
@@ -82,5 +81,5 @@ def test_another_programs_masks_are_scored(davis_root, coco, tmp_path):  # noqa:
     assert "2 masks for cow, which has 3 frames" in fails(report, tmp_path, *flags)
 
     for i, clip in enumerate(loaded("coco", "val", coco, tmp_path, None)):
-        id_map(tmp_path / f"photos/{i}.png", data.read(clip, "truth")[0].byte().numpy())
+        id_map(tmp_path / f"photos/{i}.png", clip.read("truth")[0].byte().numpy())
     assert report(tmp_path, "--data", "coco", "--data_dir", coco, "--predictions", tmp_path / "photos")["mbo"] == 100

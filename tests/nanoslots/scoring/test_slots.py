@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import data
 import evaluate
-from nanoslots.errors import InputError
+from data import InputError
 from nanoslots.scoring import slots
 from tests.helpers.commands import fails
 from tests.helpers.own_module import CLIPS, VAL, Palette

@@ -31,7 +31,7 @@ def answer(monkeypatch, ids_of):
 def test_perfect_discovery_and_localization_score_100(request, coco, tmp_path, monkeypatch, real):
     root = request.getfixturevalue("samples") / "coco" if real else coco
     clips = loaded("coco", "val", root, tmp_path, 20)
-    answer(monkeypatch, lambda clip, crop: data.read(clip, "truth", (320, 320))[0])
+    answer(monkeypatch, lambda clip, crop: clip.read("truth", (320, 320))[0])
     report = discovery.report(ORACLE, clips, source("coco", root, tmp_path))
     assert (report["fg_ari"], report["mbo"]) == (100, 100)
 
@@ -57,7 +57,7 @@ def test_perfect_segmentation_scores_100(coco, tmp_path, monkeypatch, kind):
     labels, last = torch.arange(256) if kind == "voc" else torch.from_numpy(coco_voc.stuff_labels(kind)), []
 
     def ids_of(clip, crop):
-        last.append(labels[data.read(clip, "classes", (320, 320) if crop else None)[0]])
+        last.append(labels[clip.read("classes", (320, 320) if crop else None)[0]])
         return last[-1]
 
     def vit(photo, depth):  # features that name the class

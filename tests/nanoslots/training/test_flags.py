@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import train
+from data import InputError
 from nanoslots import checkpoint, cli, prepare, records
 from nanoslots.datasets.source import subset
-from nanoslots.errors import InputError
 from nanoslots.training.flags import read
 from tests.helpers.commands import fails, scores
 from tests.helpers.pictures import picture
