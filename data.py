@@ -23,6 +23,7 @@ Start reading at `Batches`. The last section has the helpers that write files an
 """
 
 import errno
+import glob
 import math
 import os
 import re
@@ -34,7 +35,7 @@ import time
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache, lru_cache
@@ -547,13 +548,33 @@ def check_ids(values: np.ndarray, place: object) -> None:
         raise InputError(f"{place} holds the value {wrong[0]:.3g}; ids must be whole numbers, from 0 on")
 
 
+def blended(values: np.ndarray, skipped: np.ndarray) -> np.ndarray:
+    """Count the pixels that lie in a thin line between a lower and a higher value, and those on any edge."""
+    low, high = ndimage.minimum_filter(values, 3), ndimage.maximum_filter(values, 3)
+    edge = (low < high) & ~ndimage.maximum_filter(skipped, 3)
+    thin = ~ndimage.maximum_filter(low == high, 3)  # in no 3x3 square of its own value
+    between = (low < values) & (values < high)
+    return np.array([np.sum(edge & thin & between), np.sum(edge)])
+
+
+def border(x: np.ndarray) -> np.ndarray:
+    return np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]])
+
+
 def renumbered(path: Path, has_void: bool, is_scored: bool) -> Iterator[np.ndarray]:
     """A file's id maps, with the objects numbered 1, 2, 3 and so on, whatever ids they had."""
-    array = as_array(path)
+    array = as_array(path).reshape(as_array(path).shape[:3])
+    if array.dtype in (bool, np.float16):  # SciPy takes neither
+        array = array.astype(np.float32)
     values = np.unique(np.concatenate([np.unique(ids) for ids in array]))
     check_ids(values, path)
-    if is_scored and len(values) > 1 and values[0] != 0:
-        raise InputError(f"{path} has no 0, so its background is unclear; give the background the id 0")
+    if is_scored and len(values) > 1:
+        rim = np.concatenate([border(ids) for ids in array])
+        if np.mean(rim == 0) < 0.1 and np.unique(rim, return_counts=True)[1].max() > rim.size / 2:
+            raise InputError(f"{path} has one id all around, so its background is unclear; give the background id 0")
+        thin, edge = np.sum([blended(ids, skipped=has_void & (ids == 255)) for ids in array], axis=0)
+        if thin > 0.08 * edge:
+            raise InputError(f"{path} seems to have blended edges; resize masks with nearest-neighbour interpolation")
     numbers = np.cumsum(values != 0, dtype=np.int32)
     numbers += numbers >= 255
     if has_void:
@@ -667,7 +688,7 @@ def has_walls(flow: np.ndarray) -> bool:
     moving = length(own_flow) > TOLERANCE
     surfaces = connected(np.ones_like(moving), *are_similar(own_flow))
     walls = moving & np.isin(surfaces, surfaces[~moving])
-    return bool(np.concatenate([walls[0], walls[-1], walls[:, 0], walls[:, -1]]).mean() > 0.1)
+    return bool(border(walls).mean() > 0.1)
 
 
 def objects_unless_walls(flow: np.ndarray) -> np.ndarray:
@@ -774,6 +795,15 @@ def drafts_for(path: Path) -> Iterator[Path]:
         shutil.rmtree(hidden, ignore_errors=True)
 
 
+def sweep(folder: Path, depth: int = 0) -> None:
+    """Remove the drafts that killed runs have left, down to so many folders deep."""
+    for level in range(depth + 1):
+        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/*", root_dir=folder):
+            with suppress(OSError):  # the lock is taken if the draft is still in use
+                FileLock((folder / name).with_name(".lock")).acquire(timeout=0).lock.release()
+                shutil.rmtree((folder / name).parent)
+
+
 def save_clip(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     with atomic(folder) as draft:
         draft.mkdir()
@@ -792,21 +822,17 @@ def save_frames(path: Path, frames: Iterable[np.ndarray]) -> None:
             file.write(frame.tobytes())
 
 
-def progress(items: Any, title: str, total: int | None = None) -> Iterator[Any]:
-    """Yield the items. If that takes a while, print how many are done, and the time left."""
+def progress(items: Any, title: str, total: int | None = None, first: int = 0, note: Any = None) -> Iterator[Any]:
+    """Yield the items, and now and then print the time left. If there is a `note`, the first line comes at once."""
     total = len(items) if total is None else total
-    start = time.monotonic()
-    next_line = 3.0  # in seconds
-    for done, item in enumerate(items, 1):
+    start, next_line = time.monotonic(), 0.0 if note else 3.0  # in seconds
+    for done, item in enumerate(items, first + 1):
         yield item
         seconds = time.monotonic() - start
-        if seconds > next_line and done < total:
-            print(f"{title}: {done} of {total}, {time_left(seconds, done, total)}", flush=True)
-            next_line = max(seconds + 10, seconds * 1.05)
-
-
-def time_left(seconds: float, done: int, total: int) -> str:
-    return f"{timedelta(seconds=round(seconds / done * (total - done)))} left"
+        if seconds >= next_line and done < total:
+            left = timedelta(seconds=round(seconds / (done - first) * (total - done)))
+            print(f"{title}: {done} of {total}, {left} left{note(item) if note else ''}", flush=True)
+            next_line = max(seconds + 10, seconds * 1.03)
 
 
 @lru_cache(maxsize=256)  # the same warning is given only once

@@ -33,11 +33,10 @@ import io
 import json
 import math
 import re
-import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from itertools import count
@@ -85,40 +84,41 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
     dtype = autocast_type(settings["precision"], device)
     print(f"{settings['model']} on {settings['data']}, preset {settings['preset']}, device {device}, {dtype}")
 
-    with ExitStack() as stack:  # at the end, or after an error, it undoes each `enter_context`
-        stack.enter_context(claim(out, must_be_free=not (resumed or settings["overwrite"])))
+    # The model.
+    torch.manual_seed(seed)
+    model = make_model(settings, models).train()
+    if resumed:
+        restore(model, resumed)
+    elif settings["init_from"]:
+        restore(model, read_checkpoint(settings["init_from"]), settings["partial"])
 
-        # The model.
-        torch.manual_seed(seed)
-        model = make_model(settings, models).train()
-        if resumed or settings["init_from"]:
-            restore(model, resumed or read_checkpoint(settings["init_from"]), settings["partial"] and not resumed)
-        stack.enter_context(at_full_speed(model, device, dtype))
-
+    must_be_free = not (resumed or settings["overwrite"])
+    with claim(out, must_be_free) as scratch, at_full_speed(model, device, dtype):
         # The optimisers, the step and the log. `run` keeps them, and writes the files.
         run = Run(settings, model, device, dtype)
 
-        # The data.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        batches, val_clips = hooks.prepare(model, settings, batch_size, Path(scratch))
+        # The data. With the five files alone, each `hooks.x` is the small function in the class Hooks, at the end.
+        batches, val_clips = hooks.prepare(model, settings, batch_size, scratch)
         run.facts |= hooks.summary(batches)
         if resumed:
             run.resume(resumed)
-        wrapped, loader = stack.enter_context(hooks.spread(run, batches))
+        wrapped, loader = hooks.spread(run, batches)
+        run.row_time = time.perf_counter()
 
-        # The steps.
+        # The steps. `descend` makes one step each time round the loop.
         schedule = [lr_factor(step, model.config) for step in range(run.step, steps)]
-        clip = model.config.clip
-        run.start_time = run.row_time = time.monotonic()
+        descent = descend(
+            wrapped, loader, run.optimizers, schedule, model.config.clip, micro_batches, dtype, run.scaler
+        )
         seed_noise(seed, run.step, hooks)
-        for outs in descend(wrapped, loader, run.optimizers, schedule, clip, micro_batches, dtype, run.scaler):
+        for outs in data.progress(descent, "steps", steps, first=run.step, note=loss_of):
             run.count_step(outs)
+            if run.step == run.first_step + 1:  # not earlier, so that a run that cannot start harms no older run
+                run.open_folder(batches)
             is_scored = run.step % eval_every == 0 or run.step == steps
             is_saved = run.step % save_every == 0 or is_scored
-            if run.step == 1:  # we touch the folder only now, so a run that cannot start leaves it as it was
-                run.take_over_folder(batches)
             if run.step % log_every == 0 or is_saved:
-                run.add_row(is_printed=is_scored)
+                run.add_row()
             hooks.after_step(run, outs)
             if is_saved:
                 run.save()  # before scoring, which may run out of memory
@@ -134,6 +134,10 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
     return scores
 
 
+def loss_of(outs: list[dict[str, Any]]) -> str:
+    return f", loss {outs[-1]['loss'].item():.4g}"
+
+
 def seed_noise(seed: int, step: int, hooks: Any) -> None:
     """Make random numbers, such as DINOSAUR's first slots, depend only on the seed, the step and the process.
 
@@ -144,8 +148,10 @@ def seed_noise(seed: int, step: int, hooks: Any) -> None:
 
 def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
     """Score the model, write masks.png, and log and print the scores."""
-    scores, picture = hooks.evaluate(run.model.eval(), clips)
-    run.model.train(run.step < run.settings["steps"])
+    is_last = run.step == run.settings["steps"]
+    run.model.eval()
+    scores, picture = hooks.evaluate(run.model, clips)
+    run.model.train(not is_last)
     run.write("masks.png", picture)
 
     blocks, protocol = scores.get("block_pattern", {}), scores.get("protocol", {})
@@ -157,8 +163,9 @@ def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
     if "mbo" in scores:
         fg_ari = f"FG-ARI {scores['fg_ari']:.1f} (blocks {blocks['fg_ari']:.1f})"
         mbo = f"mBO {scores['mbo']:.1f} (blocks {blocks['mbo']:.1f})"
-        print(f"{fg_ari}, {mbo}, on {protocol['samples']} samples ({protocol['split']})", flush=True)
-    elif "note" in scores and run.step == run.settings["steps"]:
+        when = "" if is_last else f"at step {run.step}: "
+        print(f"{when}{fg_ari}, {mbo}, on {protocol['samples']} samples ({protocol['split']})", flush=True)
+    elif "note" in scores and is_last:
         print(scores["note"])
     return scores
 
@@ -330,21 +337,27 @@ def files_of_run(out: Path) -> list[Path]:
 
 
 @contextmanager
-def claim(out: Path, must_be_free: bool) -> Iterator[None]:
-    """Keep other runs out of this folder. The lock ends with our process, so a crash leaves the folder free."""
+def claim(out: Path, must_be_free: bool) -> Iterator[Path]:
+    """Keep other runs out of this folder, and give this run a temporary folder too. A crash also ends the lock."""
+    is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / ".nanoslots.lock").acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"another run is writing to {out}; choose another --out") from None
-    with lock:
-        if must_be_free and (out / "checkpoint.pt").exists():
-            raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
-        if must_be_free and (taken := files_of_run(out)):
-            raise FileExistsError(f"{out} has a {taken[0].name} of its own; change --out, or add --overwrite")
-        for draft in out.glob(".draft-" + "[0-9a-f]" * 32):  # a run was killed while it wrote these
-            shutil.rmtree(draft, ignore_errors=True)
-        yield
+    try:
+        with lock, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            if must_be_free and (out / "checkpoint.pt").exists():
+                raise FileExistsError(f"{out} holds a run already; add --resume or --overwrite, or change --out")
+            if must_be_free and (taken := files_of_run(out)):
+                raise FileExistsError(f"{out} has a {taken[0].name} of its own; change --out, or add --overwrite")
+            data.sweep(out)
+            yield Path(scratch)
+    finally:
+        with suppress(OSError):
+            (out / ".nanoslots.lock").unlink(missing_ok=True)
+            if is_new:
+                out.rmdir()  # this works only if the run wrote nothing
 
 
 class Run:
@@ -359,7 +372,7 @@ class Run:
         self.losses: list[dict[str, Any]] = []  # those of each step since the last row
         self.facts: dict[str, Any] = {}  # what else the checkpoint keeps
         self.code = source_files(model)
-        self.start_time = self.row_time = self.print_time = 0.0
+        self.row_time = 0.0  # when the last row was written
 
     def count_step(self, outs: list[dict[str, Any]]) -> None:
         """The losses stay on the device for now. To read them at every step would make us wait for a GPU."""
@@ -375,20 +388,17 @@ class Run:
                 cure = "try a lower --lr" if terms["step"] > 1 else "check the data and the code of that term"
                 raise FloatingPointError(f"the loss is not finite at step {terms['step']}, in the term {name}; {cure}")
 
-    def add_row(self, is_printed: bool = False) -> None:
-        """Log the mean of each loss since the last row, and print the progress every 10 seconds."""
+    def add_row(self) -> None:
+        """Log the mean of each loss over the steps since the last row."""
         self.check_losses()
         names = dict.fromkeys(name for terms in self.losses for name in terms)
         row = {name: fmean(float(terms[name]) for terms in self.losses if name in terms) for name in names}
-        row |= {"step": self.step, "lr": self.optimizers[0].param_groups[0]["lr"]}
-        now, samples = time.monotonic(), (self.step - self.losses[0]["step"] + 1) * self.settings["batch_size"]
-        self.log.append(row | {"samples_per_second": samples / max(now - self.row_time, 1e-3)})
+        samples = (self.step - self.losses[0]["step"] + 1) * self.settings["batch_size"]
+        speed = samples / (time.perf_counter() - self.row_time)
+        lr = self.optimizers[0].param_groups[0]["lr"]
+        self.log.append(row | {"step": self.step, "lr": lr, "samples_per_second": speed})
         self.losses = []
         self.write_log()
-        if is_printed or now > self.print_time + 10:
-            steps, self.print_time = self.settings["steps"], now
-            left = data.time_left(now - self.start_time, self.step - self.first_step, steps - self.first_step)
-            print(f"step {self.step} of {steps}, loss {row['loss']:.4g}, {left}", flush=True)
 
     def write_log(self) -> None:
         text = io.StringIO()
@@ -397,7 +407,7 @@ class Run:
         for row in self.log:
             writer.writerow({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()})
         self.write("log.csv", text.getvalue().encode())
-        self.row_time = time.monotonic()
+        self.row_time = time.perf_counter()
 
     def write(self, name: str, content: Any) -> None:
         """Write bytes or a picture into the run's folder."""
@@ -407,27 +417,24 @@ class Run:
             else:
                 Image.fromarray(content).save(draft)
 
-    def take_over_folder(self, batches: data.Batches) -> None:
-        """Replace the run that is in the folder, if there is one. Then write the files that never change."""
-        earlier = []
-        with suppress(InputError, FileNotFoundError):  # without a checkpoint of ours, the files here are the user's
-            read_checkpoint(self.out)
-            earlier = files_of_run(self.out)
-        self.save()
-        for file in earlier:
-            with suppress(PermissionError):
-                file.unlink()
-        self.copy_code()
+    def open_folder(self, batches: data.Batches) -> None:
+        """After the first step: replace any older run, keep a copy of the model's code, and draw the motion masks."""
+        if self.step == 1:
+            older_files = []
+            with suppress(InputError, FileNotFoundError):  # without a checkpoint of ours, the files are the user's
+                read_checkpoint(self.out)
+                older_files = files_of_run(self.out)
+            self.save()
+            for file in older_files:
+                with suppress(PermissionError):
+                    file.unlink()
+        copies = [file.read_bytes() for file in self.out.glob("copy_of_*.py")]
+        for stem, text in self.code.items():
+            if text not in copies:
+                self.write(f"copy_of_{stem}_from_step_{self.first_step}.py", text)
         if "motion" in batches.names:
             samples = [dataclasses.replace(batches, names=["video", "motion"]).sample(n) for n in range(12)]
             self.write("motion.png", metrics.motion_picture(samples, metrics.panel_size(self.model)))
-
-    def copy_code(self) -> None:
-        """Keep the model's code, so that you can see later which edits this run had."""
-        kept = [file.read_bytes() for file in self.out.glob("copy_of_*.py")]
-        for stem, text in self.code.items():
-            if text not in kept:
-                self.write(f"copy_of_{stem}_from_step_{self.first_step}.py", text)
 
     def save(self) -> None:
         """The samples and the random numbers depend only on the seed and the step, so we need not save their state."""
@@ -435,9 +442,9 @@ class Run:
         if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
             raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
         weights = dict(self.model.state_dict())
-        encoder = getattr(self.model, "frozen", None) if hasattr(self.model, "frozen_encoder") else None
-        if encoder and not any(x.requires_grad for x in encoder.parameters()):  # it can be downloaded again
-            weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
+        if hasattr(self.model, "frozen_encoder") and hasattr(self.model, "frozen"):
+            if not any(x.requires_grad for x in self.model.frozen.parameters()):  # it can be downloaded again
+                weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
         states = [optimizer.state_dict() for optimizer in self.optimizers] + [self.scaler.state_dict()]
         content = {"settings": self.settings, "step": self.step, "weights": weights, "optimizers": states}
         write_checkpoint(self.out / "checkpoint.pt", content | {"log": self.log} | self.facts)
@@ -449,7 +456,6 @@ class Run:
                 raise InputError(f"{self.out} cannot be resumed: there is a change in {what}; {cure}")
         self.step = self.first_step = saved["step"]
         self.log = saved["log"]
-        self.copy_code()
         *states, scaler_state = saved["optimizers"]
         if scaler_state:  # a scaler that was off has no state
             self.scaler.load_state_dict(scaler_state)
@@ -471,26 +477,25 @@ FORMAT = 3
 
 
 def load(run: str | Path, device: Any = "cpu", models: dict[str, Any] = MODELS, **changes: Any) -> Any:
-    """The trained model of a run's folder or of a checkpoint file. `changes` overrides settings, as in slots=5."""
+    """The trained model of a run's folder or of a checkpoint file. `changes` overrides its Config, as in slots=5."""
     saved = read_checkpoint(run)
-    model = make_model(saved["settings"] | changes, models)
+    model = make_model(saved["settings"], models, **changes)
     restore(model, saved)
     return model.to(device).eval()
 
 
-def make_model(settings: Settings, models: dict[str, Any] = MODELS) -> Any:
-    """The model with random weights. A setting that is newer than `settings` gets its default from Config."""
+def make_model(settings: Settings, models: dict[str, Any] = MODELS, **changes: Any) -> Any:
+    """The model with random weights. If you add a field to Config, an older run gets its default."""
     file = model_file(settings, models)
     names = [field.name for field in dataclasses.fields(file.Config) if field.name in settings]
-    return file.Model(file.Config(**{name: settings[name] for name in names}))
+    config = file.Config(**{name: settings[name] for name in names} | changes)
+    return file.Model(config)
 
 
 def model_file(settings: Settings, models: dict[str, Any]) -> Any:
-    file = models.get(settings["model"])
-    if not file or file.__name__.removeprefix("nanoslots.") != settings.get("module"):
-        raise InputError(
-            f"this run's model is in {settings.get('module', 'an old format')}, which MODELS does not list"
-        )
+    file, module = models.get(settings["model"]), settings.get("module", "a file of the whole project")
+    if not file or file.__name__.removeprefix("nanoslots.") != module:
+        raise InputError(f"this run's model is in {module}, which MODELS does not list; open it in the whole project")
     return file
 
 
@@ -651,9 +656,7 @@ class Flags:
 # On --resume you may give these anew. Any other change would make it a different run.
 MAY_CHANGE = set("steps data_dir val_samples encoder out eval_every save_every device precision grad_accum".split())
 # --init_from brings along the settings of the network, but not these.
-RECIPE = set(
-    "slots height width frames flip motion steps batch_size optimizer lr warmup schedule half_life clip".split()
-)
+RECIPE = "slots height width frames flip motion steps batch_size optimizer lr warmup schedule half_life clip".split()
 # These settings must be above 0.
 SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
 stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
@@ -662,63 +665,60 @@ train_samples val_samples eval_every save_every grad_accum""".split()
 AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
 
 
-def read_flags(argv: list[str], models: dict[str, Any] = MODELS, add_flags: Any = None) -> tuple[Settings, Checkpoint]:
-    """The run's settings, and with --resume its checkpoint. Flags override an earlier run and the preset."""
+def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> tuple[Settings, Checkpoint]:
+    """The run's settings, and with --resume its checkpoint. A flag overrides both the preset and an earlier run."""
     parser = Parser(__doc__, add_help=False, usage="%(prog)s [flags]")
     add = parser.add_argument_group("what to train", argument_default=argparse.SUPPRESS).add_argument
     add("--model", choices=list(models), help="[motok]")
-    add(
-        "--data",
-        choices=DATASETS,
-        help="toy is built in; npy is your clips and folder your photos, in --data_dir [toy]",
-    )
+    add("--data", choices=DATASETS, help="toy is built in; npy and folder are your files, in --data_dir [toy]")
     presets = "quick takes minutes on a CPU, gpu takes an hour on a GPU, and paper has the paper's settings [quick]"
     add("--preset", choices=["quick", "gpu", "paper"], help=presets)
     add("--resume", nargs="?", const="", metavar="RUN", help="continue the run in RUN, or by default the run in --out")
     parser.add_settings("the run", Flags())
 
-    # The first reading finds the model, the data and the preset. They decide which other flags there are.
+    # The first reading finds the model, the data and the preset, since they decide which other flags there are.
     given = vars(parser.parse_known_args(argv)[0])
-    chosen = {"model": "motok", "data": "toy", "preset": "quick"} | given
     parent = read_checkpoint(given["init_from"])["settings"] if "init_from" in given else {}
-    if "model" not in given and parent.get("model") in models:
-        chosen["model"] = parent["model"]
+    model = parent["model"] if parent.get("model") in models else "motok"
+    chosen = {"model": model, "data": "toy", "preset": "quick"} | given
     out = Path(given.get("resume") or given.get("out") or f"runs/{chosen['model']}_{chosen['data']}").expanduser()
-    out = out.parent if out.name == "checkpoint.pt" else out
+    if out.name == "checkpoint.pt":
+        out = out.parent
     resumed = read_checkpoint(out) if "resume" in given else {}
     chosen |= resumed.get("settings", {})
     file = model_file(chosen, models) if resumed else models[chosen["model"]]
     config = file.Config() if resumed else file.preset(chosen["preset"], chosen["data"])
 
-    # The second reading knows all flags.
+    # The defaults.
     parser.add_settings("the model and its training", config)
     parser.add_argument("-h", "--help", action="help", help="show this")
     settings = {name: chosen[name] for name in ("model", "data", "preset")} | vars(Flags()) | dataclasses.asdict(config)
     settings["module"] = file.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
-    if add_flags:
-        settings |= add_flags(parser, chosen, config)
+    settings |= add_flags(parser, chosen, config)
+
+    # The second reading knows all flags. Paths become absolute, so that the run opens from any folder.
     given = vars(parser.parse_args(argv))
     given.pop("resume", None)
-    for name in given.keys() & {"data_dir", "init_from", "encoder"}:  # so that the run opens from any folder
+    for name in given.keys() & {"data_dir", "init_from", "encoder"}:
         path = Path(given[name]).expanduser()
         if path.exists() or name == "data_dir":
             given[name] = str(path.absolute())
+    if given.get("partial") and not (parent or resumed):
+        raise InputError("--partial needs --init_from")
 
+    # An earlier run brings its settings along: all of them to resume it, and its network's to start from its weights.
     if resumed:
         check_resume(out, resumed, settings, given)
         settings |= resumed["settings"] | {"overwrite": False}
-    elif family(parent.get("model", "")) == family(chosen["model"]) and parent["module"] != "own_model":
-        network = dataclasses.asdict(file.Config()).items()
-        settings |= {name: parent.get(name, default) for name, default in network if name not in RECIPE}
-    settings |= given | {"out": str(out)}
-    if settings["partial"] and not settings["init_from"]:
-        raise InputError("--partial needs --init_from")
-    return settings, resumed
+    elif parent and family(parent) == family(settings):
+        defaults = dataclasses.asdict(file.Config())
+        settings |= {name: parent.get(name, defaults[name]) for name in defaults if name not in RECIPE}
+    return settings | given | {"out": str(out)}, resumed
 
 
-def family(model: str) -> str:
-    """A model and its variants, such as motok and motok_plus, share their network's settings."""
-    return re.sub("_(plus|ablation)$", "", model)
+def family(settings: Settings) -> str:
+    """A paper's model and its variants in the whole project, such as additions.motok_plus, share their settings."""
+    return re.sub(r"^\w+\.|_(plus|ablation)$", "", settings.get("module", ""))
 
 
 def check_resume(out: Path, saved: Checkpoint, defaults: Settings, given: Settings) -> None:
@@ -802,8 +802,6 @@ def as_flags(keywords: dict[str, Any]) -> list[str]:
             flags.append(f"--{name}")
         elif value is False:
             flags.append(f"--no-{name}")
-        elif isinstance(value, list):
-            flags += [f"--{name}", *map(str, value)]
         elif value is not None:
             flags.append(f"--{name}={value}")
     return flags
@@ -828,7 +826,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def start(argv: list[str], keywords: Settings) -> Scores:
-    settings, resumed = read_flags(argv + as_flags(keywords))
+    settings, resumed = read_flags(argv + as_flags(keywords), MODELS, add_flags=lambda *_: {})
     return train(settings, resumed, Hooks())
 
 
@@ -874,7 +872,7 @@ class Hooks:
     def spread(self, run: Run, batches: data.Batches) -> Any:
         """The model to train, and its batches from this step on. The package spreads both over several GPUs."""
         numbers = count(run.step * run.settings["grad_accum"])
-        return nullcontext((run.model, ({name: x.to(run.device) for name, x in batches[i].items()} for i in numbers)))
+        return run.model, ({name: x.to(run.device) for name, x in batches[i].items()} for i in numbers)
 
 
 # After installation, this file is inside the package. In a git clone, it is next to the package.
@@ -884,10 +882,8 @@ if __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath(
     MODELS |= command.MODELS
     DATASETS = command.DATASETS
     MAY_CHANGE |= command.MAY_CHANGE
-    read_checkpoint = command.models.with_old_formats(read_checkpoint)
-    start = command.Command(
-        MODELS, as_flags, read_flags, read_checkpoint, train
-    )  # it adds --seeds, and your own module
+    read_checkpoint = command.with_old_formats(read_checkpoint)
+    start = command.Command(MODELS, as_flags, read_flags, read_checkpoint, train)  # with --seeds and other hooks
 
 if __name__ == "__main__":
     main()

@@ -4,13 +4,12 @@ Clips, motion masks and features all come from code that a student may edit. No 
 complete. So before a run uses a cached folder, it makes a few of its own samples again, and compares.
 """
 
-import glob
 import hashlib
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -118,17 +117,6 @@ def key(*inputs: object) -> str:
             x = x.shape, x.dtype.str, hashlib.sha256(x.tobytes()).hexdigest()
         facts.append(x)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-
-
-def sweep(folder: Path, depth: int = 0) -> None:
-    """Remove the drafts of runs that were killed, down to so many folders deep. Nobody holds their lock."""
-    for level in range(depth + 1):
-        # Path.glob would raise an error if another run finished its draft just then. glob.glob passes over it.
-        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/*", root_dir=folder):
-            hidden = (folder / name).parent
-            with suppress(OSError):
-                if not is_held(hidden / ".lock"):
-                    shutil.rmtree(hidden)
 
 
 @contextmanager

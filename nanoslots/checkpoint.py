@@ -20,11 +20,11 @@ def load_model(run: str | Path, device: Any = "cpu", **changes: Any) -> tuple[An
     """`train.load`, with the steps after training, and the model's settings. `changes` overrides some: slots=5."""
     saved = load(run)
     module, settings = models.module_of(saved["settings"]), saved["settings"] | changes
-    known = [field.name for field in fields(module.Config)] + [*after_training.offered(module.Config)]
-    for name in changes.keys() - known - saved["settings"].keys():
+    of_config = {field.name: changes[field.name] for field in fields(module.Config) if field.name in changes}
+    for name in changes.keys() - of_config.keys() - after_training.offered(module.Config).keys():
         raise InputError(f"--{name} does not apply to {settings['model']}")
     models.check(settings, module)
-    model = train.load(run, device, {settings["model"]: module}, **changes)
+    model = train.load(run, device, {settings["model"]: module}, **of_config)
     models.check_encoder(model, saved)
     after_training.give(model, settings)
     return model, settings

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+import data
 from data import Clip, InputError, as_array, opened
-from nanoslots import cache, interface
+from nanoslots import interface
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc, davis, folders, movi, npy, own_samples, rendered, tri_pd_kitti
 from nanoslots.datasets.source import DataRequest, Source
@@ -90,7 +91,7 @@ def wanted_by(model: Model, source: Source, split: str) -> DataRequest:
 
 def load(source: Source, wanted: DataRequest) -> Any:
     cache_dir = source.cache
-    cache.sweep(cache_dir, depth=3)
+    data.sweep(cache_dir, depth=3)
     if isinstance(source, own_samples.OwnSource):
         return own_samples.read(source, wanted)
     read = coco_voc.coco_stuff if source.data == "coco_stuff" else DATASETS[source.data].read

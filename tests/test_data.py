@@ -1,26 +1,26 @@
 """Clips become batches: their order, their frames, and how they are resized and mirrored."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 import data
-import train
-from additions import dinosaur_plus
-from nanoslots import prepare
+from tests.helpers.models import small_dinosaur
 from tests.helpers.pictures import picture
 
 
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
-def test_flip_and_crop_reach_the_batches(encoder, flip, crop):
-    config = replace(dinosaur_plus.preset("quick", "toy"), encoder=encoder, height=32, width=32, flip=flip, crop=crop)
-    model = dinosaur_plus.Model(config)
-    batches = train.make_batches(
-        model, prepare.clips(prepare.Source(train_samples=2), "train", model), 2, 5, lambda *_: 0
-    )
-    assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5)
+def test_flip_and_crop_reach_the_batches(encoder, flip, crop, tmp_path):
+    picture(tmp_path / "x.jpg")
+    model = small_dinosaur(encoder, flip=flip, crop=crop)
+    batches = data.make_batches(model, [data.Clip({"video": tmp_path / "x.jpg"})], 8, 5, lambda _: [])
+    assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5) and len(batches[0]["video"].unique(dim=0)) > 1
+
+
+def test_crop_is_refused_for_clips_as_it_would_do_nothing(encoder):
+    clips = [data.Clip({"video": np.zeros((2, 8, 8, 3), np.uint8)}, range(2))]
+    with pytest.raises(ValueError, match="--crop works only on photo files"):
+        data.make_batches(small_dinosaur(encoder, crop=True), clips, 2, 0, lambda _: [])
 
 
 def test_an_epoch_takes_every_clip_once_in_a_new_order(tmp_path):

@@ -1,20 +1,22 @@
 """DINOSAUR's equations against plain loops, and its ViT against other implementations."""
 
 import json
+import os
+import subprocess
+import sys
 from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import dinosaur
-from additions import dinosaur_plus
 from tests.helpers.commands import fails
 from tests.helpers.models import as_eq_2, small_dinosaur, vit_weights
-from tests.helpers.project import from_hub
+from tests.helpers.project import ROOT, from_hub
 
 
 @pytest.mark.parametrize("name", ["dinov2_small", "supervised_vitb16"])
@@ -122,7 +124,7 @@ def test_a_path_without_one_file_of_weights_gets_one_line(name, said, run, tmp_p
     assert said in fails(run, "--model", "dinosaur", "--encoder", name)
 
 
-@pytest.mark.parametrize("changes", [{}, {"top_k": 2, "sample": 5}, {"decoder": "transformer", "input_mlp": True}])
+@pytest.mark.parametrize("changes", [{}, {"sample": 5}, {"decoder": "transformer"}])
 def test_all_learns_but_the_encoder(encoder, changes):
     model = small_dinosaur(encoder, **changes).train()
     before = {name: p.clone() for name, p in model.named_parameters()}
@@ -142,18 +144,16 @@ def test_slot_attention_equals_its_plain_form():
     assert_close(fast, (slots[None], masks[None]))
 
 
-@pytest.mark.parametrize("k", [0, 2])
-def test_eq_2_against_a_loop(k, encoder):
-    config = dinosaur_plus.Config(encoder, slots=4, dim=8, decoder="mlp", hidden=16, height=32, width=48, top_k=k)
-    model, slots, attention = dinosaur_plus.Model(config), torch.randn(2, 4, 8), torch.rand(2, 4, 2, 3)
+def test_eq_2_against_a_loop(encoder):
+    config = dinosaur.Config(encoder, slots=4, dim=8, decoder="mlp", hidden=16, height=32, width=48)
+    model, slots, attention = dinosaur.Model(config), torch.randn(2, 4, 8), torch.rand(2, 4, 2, 3)
     y, _, masks = model.decode(slots, torch.zeros(2, 2, 3, 64), attention)
     decoder = model.decoder
     for b, n in np.ndindex(2, 6):
-        chosen = attention[b].flatten(1)[:, n].topk(k or 4).indices
-        x = decoder.first(slots[b, chosen] + decoder.table[0, :, n // 3, n % 3]).relu()
+        x = decoder.first(slots[b] + decoder.table[0, :, n // 3, n % 3]).relu()
         x = decoder.middle[1](decoder.middle[0](x).relu()).relu()
         m = decoder.alpha(x).softmax(0)
-        assert_close((y[b, n], masks.flatten(2)[b, chosen, n]), ((decoder.feature(x) * m).sum(0), m[:, 0]))
+        assert_close((y[b, n], masks.flatten(2)[b, :, n]), ((decoder.feature(x) * m).sum(0), m[:, 0]))
 
 
 @torch.no_grad()
@@ -168,7 +168,7 @@ def test_the_real_dino_equals_timms(name, timm):
 
 
 def test_a_transformers_mask_is_its_last_attention_to_that_slot():
-    decoder, slots, target = dinosaur_plus.TransformerDecoder(8, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
+    decoder, slots, target = dinosaur.PatchTransformer(8, 16, 16, 2, 1), torch.randn(1, 3, 8), torch.randn(1, 6, 16)
     asked, layer = [], decoder.blocks[-1].slots
     layer.register_forward_pre_hook(lambda _, inputs: asked.extend(inputs))
     _, masks = decoder(slots, target)
@@ -187,7 +187,7 @@ def test_eq_1(encoder):
 @pytest.mark.parametrize("training", [True, False])
 @torch.no_grad()
 def test_no_position_sees_itself_or_its_future(training):
-    decoder = dinosaur_plus.TransformerDecoder(8, 16, 2, 4).train(training)
+    decoder = dinosaur.PatchTransformer(8, 16, 16, 2, 4).train(training)
     slots, target = torch.randn(1, 3, 8), torch.randn(1, 6, 16)
     for n in range(5):
         changed = target.clone()
@@ -208,10 +208,9 @@ def test_evaluation_is_independent_of_the_batch(encoder):
     "name, slots, patches", [("movi_c", 11, 28), ("movi_e", 24, 28), ("voc", 6, 14), ("coco", 7, 14)]
 )
 def test_a_step_of_each_paper_architecture(name, slots, patches, tmp_path):
-    config = dinosaur_plus.preset("paper", name)
-    assert (config.zoom, config.smooth, config.extra_iterations, config.sample, config.top_k) == (1, 0, 0, 0, 0)
+    config = dinosaur.preset("paper", name)
     save_file(vit_weights(768, int(config.encoder.removeprefix("dino_vitb")), depth=1), tmp_path / "vit.safetensors")
-    model = dinosaur_plus.Model(replace(config, encoder=str(tmp_path / "vit.safetensors")))
+    model = dinosaur.Model(replace(config, encoder=str(tmp_path / "vit.safetensors")))
     out = model({"video": torch.rand(1, 1, 3, 224, 224)})
     out["loss"].backward()
     assert out["masks"].shape == (1, 1, slots, patches, patches) and model.slot_attention.mean.grad.isfinite().all()
@@ -237,3 +236,33 @@ def test_a_vit_whose_heads_may_have_another_width_is_refused(tmp_path):
     torch.save({"patch_embed.proj.weight": torch.zeros(1280, 3, 2, 2)}, tmp_path / "huge.pth")
     with pytest.raises(ValueError, match="heads may not be 64 wide"):
         dinosaur.ViT(str(tmp_path / "huge.pth"))
+
+
+def test_paper_presets_are_table_14():
+    """Every setting. `hidden` is the MLP decoder's width, and `heads` is for the Transformer decoder."""
+    coco = dict(encoder="dino_vitb16", slots=7, dim=256, iterations=3, decoder="transformer", layers=4, hidden=2048)
+    coco |= dict(heads=8, masks="decoder", height=224, width=224, frames=9, flip=True, crop=False, steps=500_000)
+    coco |= dict(batch_size=64, optimizer="adam", lr=4e-4, warmup=10_000, schedule="exponential", half_life=100_000)
+    coco |= dict(clip=1, sample=0, final_norm=False)
+    movi = coco | dict(encoder="dino_vitb8", dim=128, decoder="mlp", hidden=1024, flip=False)
+    assert vars(dinosaur.preset("paper", "coco")) == coco
+    assert vars(dinosaur.preset("paper", "voc")) == coco | dict(slots=6, heads=4, crop=True, steps=250_000)
+    assert vars(dinosaur.preset("paper", "movi_c")) == movi | dict(slots=11)
+    assert vars(dinosaur.preset("paper", "movi_e")) == movi | dict(slots=24)
+
+
+def test_final_norm_takes_the_features_after_the_vits_last_layer_norm(encoder):
+    video = torch.rand(2, 1, 3, 64, 64)
+    before, after = (small_dinosaur(encoder, final_norm=flag).encode(video) for flag in (False, True))
+    weights = load_file(encoder)
+    standard = (before - before.mean(-1, keepdim=True)) / (before.var(-1, correction=0, keepdim=True) + 1e-6).sqrt()
+    assert_close(after, standard * weights["norm.weight"] + weights["norm.bias"], atol=1e-4, rtol=0)
+    assert (after - before).abs().max() > 0.1
+
+
+def test_without_a_network_the_encoders_error_names_the_cure(tmp_path):
+    """The hub's own client runs, against an address on this machine where nothing listens."""
+    env = os.environ | {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, ROOT / "train.py", "--model", "dinosaur", "--out", tmp_path / "run"]
+    last_line = subprocess.run(command, env=env, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "no trusted connection" in last_line and "give that file as --encoder" in last_line

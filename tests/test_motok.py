@@ -11,7 +11,6 @@ from pytest import approx
 from torch.testing import assert_close
 
 import motok
-from additions import motok_plus
 from tests.helpers.models import SMALL_MOTOK, motok_batch, plain_motok
 
 
@@ -38,18 +37,17 @@ def test_motion_loss_is_independent_of_batch_size():
     assert_close(motion_loss(masks, segments), torch.stack(each).mean())
 
 
-@pytest.mark.parametrize("module", [motok, motok_plus])
-def test_a_step_solves_the_matching_once(module, monkeypatch):
+def test_a_step_solves_the_matching_once(monkeypatch):
     """Each call makes a GPU wait. --link and --every_read must not add any."""
     calls, match = [], motok.match
     monkeypatch.setattr(motok, "match", lambda *x, **named: calls.append(1) or match(*x, **named))
-    config = replace(module.preset("quick", "shapes"), height=16, width=24, link=True, every_read=True)
-    module.Model(config)(motok_batch())["loss"].backward()
+    config = replace(motok.preset("quick", "shapes"), height=16, width=24, link=True, every_read=True)
+    motok.MoTok(config)(motok_batch())["loss"].backward()
     assert len(calls) == 1
 
 
 def test_no_motion_gives_zero_loss_and_finite_gradients():
-    model = motok_plus.Model(SMALL_MOTOK)
+    model = motok.MoTok(SMALL_MOTOK)
     out = model(motok_batch() | {"motion": torch.zeros(2, 3, 16, 24, dtype=torch.int32)})
     out["loss"].backward()
     assert out["losses"]["motion"] == 0 and all(p.grad.isfinite().all() for p in model.parameters())
@@ -59,7 +57,7 @@ def test_no_motion_gives_zero_loss_and_finite_gradients():
 def test_extreme_attention_stays_finite_under_autocast(dtype):
     bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
     with torch.autocast("cpu", dtype):
-        slots, masks = motok_plus.biased_read(motok.SlotAttention(8), torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
+        slots, masks = motok.SlotAttention(8).update(torch.randn(1, 2, 8), bias.expand(1, 2, 4), torch.randn(1, 4, 8))
         loss = motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
     loss.backward()
     assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
@@ -158,7 +156,7 @@ def test_eq_9_by_hand():
 
 def test_eq_7_8_10_from_their_parts():
     model, x = (
-        motok_plus.Model(
+        motok.MoTok(
             replace(
                 SMALL_MOTOK,
                 motion_weight=3.0,
@@ -201,18 +199,16 @@ def test_four_clusters_take_four_tokens_and_the_gradient_passes_the_rounding():
 @pytest.mark.parametrize("space", motok.SPACES)
 @pytest.mark.parametrize("decoder", ["linear", "cnn", "transformer", "perceiver"])
 def test_every_parameter_gets_a_gradient(decoder, space):
-    model = motok_plus.Model(replace(SMALL_MOTOK, decoder=decoder, space=space, centroids=space == "vq"))
+    model = motok.MoTok(replace(SMALL_MOTOK, decoder=decoder, space=space))
     out = model(motok_batch())
     out["loss"].backward()
     assert out["masks"].shape == (2, 3, 4, 4, 6) and out["reconstruction"].shape[3:] == (16, 24)
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
-@pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("centroids", [False, True])
 @torch.no_grad()
-def test_frame_by_frame_equals_the_whole_clip(centroids, background):
-    model = motok_plus.Model(replace(SMALL_MOTOK, space="flow", centroids=centroids, background=background)).eval()
+def test_frame_by_frame_equals_the_whole_clip():
+    model = motok.MoTok(replace(SMALL_MOTOK, space="flow")).eval()
     video = motok_batch(T=5)["video"]
     whole, state = model({"video": video})["masks"], None
     for t in range(5):
@@ -223,11 +219,19 @@ def test_frame_by_frame_equals_the_whole_clip(centroids, background):
 
 
 def test_paper_presets_are_appendix_d():
-    movi, pd, kitti = (motok_plus.preset("paper", data) for data in ("movi_e", "tri_pd", "kitti"))
-    facts = [(c.slots, c.tokens, c.frames, c.batch_size, c.clip, c.height, c.width) for c in (movi, pd, kitti)]
-    assert facts == [(24, 64, 6, 64, 1, 128, 128), (45, 128, 5, 8, 0.05, 480, 968), (45, 128, 5, 8, 0.05, 368, 1248)]
-    assert not any(c.centroids or c.dice or c.flip or c.optimizer != "adam" for c in (movi, pd, kitti))
-    convolutions = [m for m in motok_plus.Model(movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
+    """Every setting. Those that the paper leaves open are as in the authors' code, and our aids are off."""
+    movi = dict(slots=24, dim=64, backbone="resnet", channels=64, blocks=2, memory=128, decoder="perceiver", space="vq")
+    movi |= dict(tokens=64, token_dim=64, motion="flow", motion_weight=1, contrast_weight=0.05, redraw_weight=1)
+    movi |= dict(token_weight=1, commitment=1, height=128, width=128, frames=6, flip=False, steps=76_000, batch_size=64)
+    movi |= dict(optimizer="adam", lr=5e-4, warmup=3000, schedule="exponential", half_life=50_000, clip=1)
+    movi |= dict(first_reads=2, every_read=False, warm_memory=0, frame_gap=1, link=False, dice=0, ramp=0)
+    movi |= dict(head_start=False, slow_lr=1, weight_decay=0)
+    driving = movi | dict(slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
+    assert vars(motok.preset("paper", "movi_e")) == movi
+    assert vars(motok.preset("paper", "movi_c")) == movi | dict(slots=11)
+    assert vars(motok.preset("paper", "tri_pd")) == driving | dict(height=480, width=968, steps=58_000)
+    assert vars(motok.preset("paper", "kitti")) == driving | dict(height=368, width=1248, steps=19_000)
+    convolutions = [m for m in motok.MoTok(**movi).resnet.modules() if isinstance(m, torch.nn.Conv2d)]
     assert [m.out_channels for m in convolutions if m.kernel_size != (1, 1)] == [64] * 9 + [128] * 8
 
 
@@ -267,7 +271,7 @@ def test_a_warm_memory_still_learns_in_half_precision():
 
 def test_motoks_vit_sees_the_whole_frame_and_knows_its_places():
     vit, frame = (
-        motok_plus.Model(replace(motok_plus.preset("quick", "shapes"), backbone="vit")).resnet,
+        motok.MoTok(replace(motok.preset("quick", "shapes"), backbone="vit")).resnet,
         torch.zeros(1, 3, 128, 64),
     )
     before = vit(frame)

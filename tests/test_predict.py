@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from PIL import Image
 from pytest import approx
 
+import data
 import predict
 import slot_attention
 from additions import motok_plus
@@ -233,3 +235,11 @@ def test_tracks_and_cutouts_agree_with_the_masks(found, tmp_path):
     assert last == f"{len(np.unique(masks[masks > 0]))} objects in 3 frames"
     same = predict.find(tmp_path / "c.mp4", tmp_path / "model.pt", start=0.2, stride=2, device="cpu").tracks
     assert [[str(x) for x in row.values()] for row in same] == rows and all(0 < row["score"] <= 1 for row in same)
+
+
+def test_a_video_shows_its_total_and_the_time_left_in_a_pipe_too(tmp_path, monkeypatch, capsys):
+    write_video(tmp_path / "c.mp4", RGB[:8])
+    clock = iter(range(0, 10**6, 20))
+    monkeypatch.setattr(data, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    segment(tmp_path / "c.mp4", "--out", tmp_path / "out", "--stride", 2)
+    assert "frames of c.mp4: 1 of 4, 0:01:00 left" in capsys.readouterr().out

@@ -14,13 +14,14 @@ from pytest import approx
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
+import data
 import evaluate
 import motok
 import train
 from nanoslots import checkpoint, cli, prepare
 from nanoslots.scoring import discovery
-from nanoslots.training import extras, flags
-from tests.helpers.commands import FEW, LESSON, fails, log, scores, weights
+from nanoslots.training.hooks import Hooks
+from tests.helpers.commands import FEW, LESSON, fails, log, scores, settings_of, weights
 
 
 @pytest.mark.parametrize("optimizer, precision", [("adam", "float32"), ("muon", "float32"), ("adam", "float16")])
@@ -45,9 +46,10 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     flags = dict(steps=3, optimizer="adam", warmup=0, schedule="cosine", clip=1e9, grad_accum=parts, seed=3)
     train.fit(**LESSON, **flags, out=tmp_path)
     saved = checkpoint.load(tmp_path)
+    torch.manual_seed(3)
     model = train.make_model(saved["settings"])
     clips = prepare.clips(cli.fill(prepare.Source, saved["settings"]), "train", model)
-    batches = train.make_batches(model, clips, 2 // parts, 3, None)
+    batches = data.make_batches(model, clips, 2 // parts, 3, None)
     adam, losses = torch.optim.Adam(model.parameters()), []
     for step in range(3):
         torch.manual_seed(3 * 10**7 + step)
@@ -76,9 +78,9 @@ def test_each_process_has_noise_of_its_own(monkeypatch, tmp_path):
         return forward(model, batch)
 
     monkeypatch.setattr(train.MODELS["slot_attention"].Model, "forward", spied)
-    monkeypatch.setattr(extras, "PROCESSES", 2)
+    monkeypatch.setattr(Hooks, "processes", 2)
     for rank in 0, 1:
-        monkeypatch.setattr(extras, "RANK", rank)
+        monkeypatch.setattr(Hooks, "rank", rank)
         train.fit(**LESSON, steps=2, out=tmp_path / str(rank))
     assert len(set(draws)) == 4 and sizes == {1}
 
@@ -148,6 +150,7 @@ def test_the_checkpoint_is_saved_before_scoring(tmp_path, monkeypatch):
 def test_a_run_writes_every_output_and_its_scores_repeat(run, tmp_path):
     out = run()
     names = "checkpoint.pt config.json log.csv metrics.json curves.png masks.png masks.gif motion.png labels.png"
+    names += " copy_of_motok_from_step_0.py"
     assert {path.name for path in out.iterdir()} == set(names.split())
     assert {
         "loss_motion",
@@ -199,10 +202,8 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(run, tmp_path, monkeyp
 @pytest.mark.parametrize(
     "flags", ["--steps 0", "--lr nan", "--slots -1", "--decoder mlp", "--model dinosaur --space vq", "--data x"]
 )
-def test_bad_flags_get_one_line(flags, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        train.main(flags.split())
-    assert len(capsys.readouterr().err.splitlines()) == 1
+def test_bad_flags_get_one_line(flags):
+    assert "see --help" in fails(train.main, flags.split())
 
 
 @pytest.mark.parametrize(
@@ -212,7 +213,7 @@ def test_bad_flags_get_one_line(flags, capsys):
         ("--device gpu", "not available"),
         ("--grad_accum 3", "does not divide"),
         ("--resume", "no checkpoint"),
-        ("--motion files", "--motion files needs it"),
+        ("--motion files", "estimated.npy is missing"),
         ("--data npy", "needs --data_dir"),
         ("--data npy --data_dir nowhere", "nowhere does not exist"),
         ("--data kitti", "cvlibs.net"),
@@ -279,7 +280,7 @@ def test_a_small_step_leaves_a_core_free_and_gives_it_back(batch_size, told, thr
     counts = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    ((settings, _),) = flags.read(train, train.MODELS, [f"--batch_size={batch_size}"], exits=False)
+    settings = settings_of(f"--batch_size={batch_size}")
     with train.at_full_speed(train.make_model(settings), torch.device("cpu"), torch.float32):
         assert [3, *counts][-1] == threads
     assert [3, *counts][-1] == 3
@@ -323,7 +324,9 @@ def test_tf32_follows_the_precision_and_is_restored(before, dtype, tf32, request
     request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
     torch.set_float32_matmul_precision(before)
     cudnn = torch.backends.cudnn
-    model = SimpleNamespace(to=lambda *_, **__: None, config=motok.Config(), temporal=True)  # it needs no card
+    model = SimpleNamespace(
+        to=lambda _: None, parameters=list, config=motok.Config(), temporal=True
+    )  # it needs no card
     with pytest.raises(KeyboardInterrupt), train.at_full_speed(model, torch.device("cuda"), dtype):
         during = torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.enabled
         raise KeyboardInterrupt

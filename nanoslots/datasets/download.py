@@ -118,7 +118,7 @@ def unzip(
         above / inside / name for above in folder.absolute().parents[:2] for inside in ("", "zips", "annotations")
     ]
     url = str(next(filter(Path.is_file, copies), url))
-    cache.sweep(folder)
+    data.sweep(folder)
     try:
         with zipfile.ZipFile(url if Path(url) in copies else io.BufferedReader(Remote(url))) as archive:
             members = [m for m in archive.infolist() if m.filename.startswith(prefix) and not m.is_dir()]
@@ -140,7 +140,7 @@ def unpack(url: str, folder: Path, inside: str, keep: Path) -> None:
     """Fetch a whole zip or tar into `keep`, and make its folder `inside` into `folder`: all of it, or none."""
     file = keep / url.rpartition("/")[2]
     fetch(url, file, announce=True)
-    cache.sweep(folder.parent)
+    data.sweep(folder.parent)
     try:
         with data.atomic(folder) as draft:
             shutil.unpack_archive(file, draft / "all", filter="data" if file.suffix == ".tar" else None)

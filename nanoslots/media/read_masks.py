@@ -126,15 +126,6 @@ def values_of(text: str, mask: Mask) -> list[int]:
     return [int(text)]
 
 
-def blended(values: np.ndarray, skipped: np.ndarray) -> tuple[int, int]:
-    """How many pixels lie in a thin line between a lower and a higher value, and how many are on any edge."""
-    low, high = ndimage.minimum_filter(values, 3), ndimage.maximum_filter(values, 3)
-    edge = (low < high) & ~ndimage.maximum_filter(skipped, 3)
-    thin = ~ndimage.maximum_filter(low == high, 3)  # in no 3x3 square of its own value
-    between = (low < values) & (values < high)
-    return int((edge & thin & between).sum()), int(edge.sum())
-
-
 def one_colour(masks: Iterable[Mask], present: np.ndarray) -> np.ndarray | None:
     """If these are the shades of one colour on black, and only its ends fill any area: how much of it each has."""
     colours = unpacked(present)
@@ -162,9 +153,9 @@ def ids(masks: Callable[[], Iterable[Mask | None]], name: object, rule: Rule) ->
         for text in named.keys() - {None, "none"}:
             named[text].update(values_of(str(text), mask))
         if not rule.background and len(values) > 1:
-            rim.update(np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]).astype(np.int64).tolist())
+            rim.update(data.border(x).astype(np.int64).tolist())
         if not rule.exact and len(values) > 2:
-            blends += blended(x, np.isin(x, list(named[rule.ignore])) | (mask.void & (x == VOID)))
+            blends += data.blended(x, np.isin(x, list(named[rule.ignore])) | (mask.void & (x == VOID)))
     assert shape
 
     ground = named[rule.background] if rule.background else {0}

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+import data
 from metrics import PALETTE
-from nanoslots import cache
 
 # What follows the input's name in each of its results.
 EXTRAS = {"tracks": "_tracks.csv", "slots": "_slots.npz", "cutouts": "_cutouts", "explained": "_explained.png"}
@@ -71,8 +71,8 @@ def checksums(places: dict[str, Path]) -> dict[str, int]:
         if os.path.lexists(place):
             sums[kind] = start
             for file in sorted(place.iterdir()) if place.is_dir() else [place]:
-                if file != first and not file.name.startswith("."):
-                    sums[kind] = zlib.crc32(file.read_bytes(), sums[kind])
+                if file != first:
+                    sums[kind] = zlib.crc32(b"file" + file.read_bytes(), sums[kind])  # an empty file counts too
     return sums
 
 
@@ -119,7 +119,7 @@ class Folder:
         self.path, self.overwrite = path, overwrite
         self.spared = {comparable(place) for given in inputs for place in (given, given.parent)}
         self.tries: Counter[str] = Counter()
-        cache.sweep(path)
+        data.sweep(path)
 
     def are_free(self, places: dict[str, Path]) -> bool:
         """--overwrite replaces an earlier result, and spares all else."""

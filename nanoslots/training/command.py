@@ -13,10 +13,11 @@ from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc
 from nanoslots.datasets.own_samples import Samples
 from nanoslots.datasets.source import Source
+from nanoslots.models import MODELS, with_old_formats  # noqa: F401  # for train.py
 from nanoslots.scoring import tables
 from nanoslots.training.hooks import Hooks
 
-MODELS, DATASETS = models.MODELS, prepare.DATASETS
+DATASETS = prepare.DATASETS
 # On --resume these may be given anew too.
 MAY_CHANGE = models.INCIDENTAL | {"val_dir", "photos", "mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 Run = tuple[Settings, models.Saved]  # with the checkpoint to resume, or {}
@@ -58,7 +59,10 @@ class Command:
     def __call__(self, argv: list[str], keywords: Settings) -> Any:
         """Train once; or under --seeds once for each, and then print their mean and spread."""
         keywords, own = without_objects(keywords)
+        seeds = keywords.pop("seeds", None)
         argv, table, scores = argv + self.as_flags(keywords), dict(self.table), {}
+        if seeds is not None:
+            argv += ["--seeds", *map(str, seeds)]
         if "model" in own:
             table[own["model"].name] = own["model"]
         has_seeds = peek(argv)[0].seeds is not None

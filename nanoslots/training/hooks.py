@@ -7,8 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -102,21 +101,21 @@ class Hooks(ExitStack):
         facts = data.summary(batches) | resuming.facts_of(batches.clips, self.scored, self.settings)
         return facts | self.facts | {"encoder": models.encoder_checksum(self.model), "split": self.val_source.part}
 
-    @contextmanager
-    def spread(self, run: Run, batches: data.Batches) -> Iterator[tuple[Any, Any]]:
+    def spread(self, run: Run, batches: data.Batches) -> tuple[Any, Any]:
         """The model on several GPUs, and its batches from worker processes. From here on, Ctrl-C waits for the step."""
-        self.run, film = run, run.out / "forming.gif"
+        self.run = run
         if run.settings["film"] and self.resumed and not (run.facts["filmed"] or self.resumed["settings"].get("film")):
-            if film.exists():
+            if (run.out / "forming.gif").exists():
                 raise FileExistsError(f"{run.out} has a forming.gif of its own; move it away, or leave out --film")
+        self.enter_context(cli.on_stop(lambda number, _: self.stop_signals.append(number)))
+        self.push(self.after_error)
         wrapped = processes.wrapped(run.model, run.settings["compile"])
-        with cli.on_stop(lambda number, _: self.stop_signals.append(number)):
-            try:
-                yield wrapped, processes.load(batches, run.step, run.settings, run.device)
-            except RuntimeError as error:  # a cluster's signal also ends the loader processes, in the middle of a step
-                if "DataLoader worker" in str(error) and self.stop_signals and run.step:
-                    self.stop(run)
-                raise
+        return wrapped, processes.load(batches, run.step, run.settings, run.device)
+
+    def after_error(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # A cluster's signal also ends the loader processes, which raises an error here, in the middle of a step.
+        if "DataLoader worker" in str(error) and self.stop_signals and self.run.step:
+            self.stop(self.run)
 
     def after_step(self, run: Run, outs: list[Output]) -> None:
         steps = run.settings["steps"]

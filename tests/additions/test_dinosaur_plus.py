@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,12 +10,12 @@ from torch.testing import assert_close
 
 import dinosaur
 from additions import dinosaur_plus
-from tests.helpers.models import small_dinosaur
+from tests.helpers.models import small_dinosaur_plus
 
 
 def test_table_12s_smaller_target_is_for_training_only(encoder):
     model, h = (
-        small_dinosaur(encoder, decoder="transformer", masks="decoder", target_scale=0.5),
+        small_dinosaur_plus(encoder, decoder="transformer", masks="decoder", target_scale=0.5),
         torch.randn(1, 1, 4, 6, 64),
     )
     out = model({"features": h})
@@ -46,7 +47,7 @@ def test_with_no_addition_the_model_is_the_papers_to_the_last_bit(encoder, decod
 
 
 def test_top_k_lets_the_most_attentive_slots_draw(encoder):
-    model, h = small_dinosaur(encoder, top_k=1, smooth=0).eval(), torch.randn(1, 1, 4, 4, 64)
+    model, h = small_dinosaur_plus(encoder, top_k=1, smooth=0).eval(), torch.randn(1, 1, 4, 4, 64)
     attention = model({"features": h})["masks"]
     model.config.masks = "decoder"
     assert torch.equal(model({"features": h})["masks"].argmax(2), attention.argmax(2))
@@ -58,3 +59,21 @@ def test_vit_block_takes_an_earlier_block(encoder):
     )
     video = torch.rand(1, 1, 3, 32, 32)
     assert_close(model.encode(video).flatten(1, 3), model.frozen.blocks[0](model.frozen.embed(video[0]))[:, 1:])
+
+
+def test_top_k_against_a_loop(encoder):
+    config = dinosaur_plus.Config(encoder, slots=4, dim=8, decoder="mlp", hidden=16, height=32, width=48, top_k=2)
+    model, slots, attention = dinosaur_plus.Model(config), torch.randn(2, 4, 8), torch.rand(2, 4, 2, 3)
+    y, _, masks = model.decode(slots, torch.zeros(2, 2, 3, 64), attention)
+    decoder = model.decoder
+    for b, n in np.ndindex(2, 6):
+        chosen = attention[b].flatten(1)[:, n].topk(2).indices
+        x = decoder.first(slots[b, chosen] + decoder.table[0, :, n // 3, n % 3]).relu()
+        x = decoder.middle[1](decoder.middle[0](x).relu()).relu()
+        m = decoder.alpha(x).softmax(0)
+        assert_close((y[b, n], masks.flatten(2)[b, chosen, n]), ((decoder.feature(x) * m).sum(0), m[:, 0]))
+
+
+def test_the_paper_preset_adds_nothing_to_the_papers_own():
+    for kind in "movi_e", "voc", "coco":
+        assert dinosaur_plus.preset("paper", kind) == dinosaur_plus.Config(**vars(dinosaur.preset("paper", kind)))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import motok
 from additions import motok_plus
 from additions.motok_plus import FAR, Background, Centroids
-from tests.helpers.models import SMALL_MOTOK, motok_batch, plain_motok
+from tests.helpers.models import SMALL_MOTOK_PLUS, motok_batch, plain_motok
 
 
 def test_dice_by_hand():
@@ -54,9 +54,9 @@ def test_compile_breaks_the_graph_only_at_the_matching():
 
 
 def test_no_gradient_flows_from_the_centres_back_through_the_masks():
-    model = motok_plus.Model(SMALL_MOTOK)
-    state = {"features": torch.randn(1, 24, SMALL_MOTOK.dim), "frame": torch.rand(1, 3, 16, 24)}
-    _, masks, centres = model.read(torch.randn(1, 4, SMALL_MOTOK.dim), state).values()
+    model = motok_plus.Model(SMALL_MOTOK_PLUS)
+    state = {"features": torch.randn(1, 24, SMALL_MOTOK_PLUS.dim), "frame": torch.rand(1, 3, 16, 24)}
+    _, masks, centres = model.read(torch.randn(1, 4, SMALL_MOTOK_PLUS.dim), state).values()
     centres.sum().backward()
     assert masks.requires_grad and all(p.grad is None for p in model.slot_attention.parameters())
     assert any(p.grad is not None for p in model.centroids.parameters())
@@ -126,8 +126,8 @@ def test_the_guided_decoder_asks_the_slot_that_attended_and_teaches_no_mask():
 @pytest.mark.parametrize("space", ["vq", "rgb", "flow", "depth"])
 @torch.no_grad()
 def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
-    model = motok_plus.Model(replace(SMALL_MOTOK, space=space, guide=False)).eval()
-    slots, masks = torch.randn(2, 3, SMALL_MOTOK.dim), torch.rand(2, 3, 4, 6)
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, space=space, guide=False)).eval()
+    slots, masks = torch.randn(2, 3, SMALL_MOTOK_PLUS.dim), torch.rand(2, 3, 4, 6)
     drawn = model.draw(slots, masks)
     assert drawn.shape == (2, 3, 16, 24) and 0 <= drawn.min() <= drawn.max() <= 1
     assert torch.equal(drawn, model.draw(slots, masks.flip(3)))
@@ -138,7 +138,7 @@ def test_draw_goes_through_the_slots_alone_and_takes_any_number(space):
 @torch.no_grad()
 def test_the_memory_carries_the_past_unless_it_is_cleared(forget):
     model, video, features = (
-        motok_plus.Model(replace(SMALL_MOTOK, forget=forget)).eval(),
+        motok_plus.Model(replace(SMALL_MOTOK_PLUS, forget=forget)).eval(),
         motok_batch(B=1, T=3)["video"],
         [],
     )
@@ -160,14 +160,14 @@ def test_the_head_start_reaches_the_vqvae_and_the_perceiver_only():
     models = []
     for on in (False, True):
         torch.manual_seed(0)
-        models.append(motok_plus.Model(replace(SMALL_MOTOK, guide=False, head_start=on)).state_dict())
+        models.append(motok_plus.Model(replace(SMALL_MOTOK_PLUS, guide=False, head_start=on)).state_dict())
     changed = [name.split(".")[0] for name, x in models[0].items() if not torch.equal(x, models[1][name])]
     assert changed == ["decoder", *["vqvae"] * 4]
 
 
 @pytest.mark.parametrize("guide", [False, True])
 def test_slots_and_added_losses_get_their_own_frame(guide):
-    model = motok_plus.Model(replace(SMALL_MOTOK, guide=guide, background=True)).eval()
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, guide=guide, background=True)).eval()
     out = model(x := motok_batch())
     slots, masks = out["slots"], out["masks"]
     assert_close(slots[:, 2], motok_plus.with_colour(slots[:, 2], masks[:, 2].flatten(2), x["video"][:, 2]))
@@ -187,9 +187,13 @@ def test_the_early_reads_add_the_mean_loss_of_models_that_read_less_often():
 
 
 def test_no_read_gives_a_segment_to_the_background():
-    model = motok_plus.Model(replace(SMALL_MOTOK, background=True, every_read=True))
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, background=True, every_read=True))
     masks = torch.rand(1, 1, 4, 24).repeat(2, 1, 1, 1).requires_grad_()  # the last read, and an early one
-    out = {"masks": masks[:1, :, :, None], "early_masks": [masks[1]], "features": torch.rand(1, 1, 24, SMALL_MOTOK.dim)}
+    out = {
+        "masks": masks[:1, :, :, None],
+        "early_masks": [masks[1]],
+        "features": torch.rand(1, 1, 24, SMALL_MOTOK_PLUS.dim),
+    }
     model.motion_losses(out, (masks[0, :, :1] > 0.5).float())["motion"].backward()  # it fits slot 0 best
     assert masks.grad.any(3).sum((1, 2)).tolist() == [1, 1] and not masks.grad[:, :, 0].any()
 
@@ -262,3 +266,29 @@ def test_the_cluster_loss_against_a_loop():
         near = foreground[0, 0] * (-(x[0] - x[0, mask > 0].mean(0)).square().sum(1) / 2).exp()
         expected += 1 - 2 * near @ mask / (near @ near + mask @ mask)
     assert_close(motok_plus.Centroids(8).loss(x, moving, foreground), expected, atol=1e-3, rtol=0)
+
+
+def test_the_paper_preset_adds_nothing_to_the_papers_own():
+    for kind in "movi_e", "tri_pd", "kitti":
+        assert motok_plus.preset("paper", kind) == motok_plus.Config(**asdict(motok.preset("paper", kind)))
+
+
+@pytest.mark.parametrize("background", [False, True])
+@torch.no_grad()
+def test_frame_by_frame_equals_the_whole_clip(background):
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, space="flow", background=background)).eval()
+    video = motok_batch(T=5)["video"]
+    whole, state = model({"video": video})["masks"], None
+    for t in range(5):
+        out = model({"video": video[:, t : t + 1]}, state)
+        state = out["state"]
+        assert_close(out["masks"][:, 0], whole[:, t])
+
+
+@pytest.mark.parametrize("decoder", ["linear", "perceiver"])
+def test_every_parameter_gets_a_gradient_and_the_matching_is_solved_once(decoder, monkeypatch):
+    calls, match = [], motok.match
+    monkeypatch.setattr(motok, "match", lambda *x, **named: calls.append(1) or match(*x, **named))
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, decoder=decoder, link=True, every_read=True))
+    model(motok_batch())["loss"].backward()
+    assert len(calls) == 1 and all(p.grad is not None and p.grad.any() for p in model.parameters())

@@ -215,3 +215,15 @@ def test_a_rivals_earlier_weights_find_their_places_and_keep_their_order(module,
     settings = asdict(model.config) | {"model": module.__name__.split(".")[-1], "module": module.__name__}
     checkpoint.save(tmp_path / "earlier.pt", {"settings": settings, "weights": weights})
     assert_close(checkpoint.load_model(tmp_path / "earlier.pt")[0].state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("module", [savi, steve])
+def test_on_an_apple_gpu_batch_norm_never_gets_channels_last(module, monkeypatch):
+    """No such GPU is here. So every tensor says that it is on one, and the frames come as data.py reads them."""
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    model, layouts = quick_rival(module), []
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].is_contiguous()))
+    model(random_clip() | {"video": torch.rand(1, 2, 32, 32, 3).movedim(4, 2)})
+    assert layouts and all(layouts)

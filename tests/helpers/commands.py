@@ -7,7 +7,9 @@ import pytest
 
 import evaluate
 import predict
+import train
 from nanoslots import checkpoint
+from nanoslots.training import command
 from tests.helpers.project import SHIPPED
 
 TINY = "--steps 2 --batch_size 2 --device cpu".split()
@@ -55,3 +57,9 @@ def log(folder):
 
 def weights(folder):
     return checkpoint.load(folder)["weights"]
+
+
+def settings_of(*flags):
+    """What train.py makes of these flags."""
+    assert isinstance(train.start, command.Command)
+    return train.start.read(list(flags), dict(train.MODELS))[0]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+import dinosaur
 import motok
 from additions import common_fate, dinosaur_plus, motok_plus
 
@@ -41,13 +42,16 @@ def random_clip(frames=2, height=32, width=32):
     return batch | {"motion": torch.randint(3, (1, frames, height, width))}
 
 
-def small_dinosaur(encoder, **changes):
-    return dinosaur_plus.Model(
-        replace(dinosaur_plus.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes)
-    )
+def small_dinosaur(encoder, file=dinosaur, **changes):
+    return file.Model(replace(file.preset("quick", "coco"), encoder=encoder, height=64, width=64, **changes))
 
 
-SMALL_MOTOK = replace(motok_plus.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
+def small_dinosaur_plus(encoder, **changes):
+    return small_dinosaur(encoder, dinosaur_plus, **changes)
+
+
+SMALL_MOTOK = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False, ramp=0.0)
+SMALL_MOTOK_PLUS = replace(motok_plus.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
 
 
 def motok_batch(B=2, T=3, H=16, W=24):

@@ -5,7 +5,7 @@ from PIL import Image
 
 import data
 from nanoslots import prepare, toy
-from nanoslots.datasets import folders
+from nanoslots.datasets import folders, rendered
 
 
 def loaded(name, split, root, cache_dir, limit=None, size=(32, 32), names=(), motion="none", url=None, left_out=None):
@@ -84,3 +84,18 @@ CROWD = {
 
 def source(name, root, cache_dir):
     return prepare.Source(name, str(root), "http://127.0.0.1:9", str(cache_dir))
+
+
+def write_clips(kind, split, root, count):
+    """Built-in clips in the npy layout. Returns their folders."""
+    folders = [root / split / str(seed) for seed in rendered.seeds(kind, split, count)]
+    rendered.draw(kind, folders)
+    return folders
+
+
+def corridor(scene):
+    """The flow (64, 64, 2) of a camera that walks forwards and to the side, through a scene with no object."""
+    y, x = np.mgrid[-32:32, -32:32] + 0.5
+    surfaces = {"corridor": [abs(y) / 32, abs(x) / 32], "room": [y / 32], "street": [y / 20, abs(x) / 48]}[scene]
+    nearness = np.max(surfaces, axis=0).clip(min=0.2)
+    return ((0.15 * np.stack([y, x], -1) + [0, 2]) * nearness[..., None]).astype(np.float32)

@@ -11,7 +11,7 @@ import evaluate
 from baselines import dinosaur_resnet
 from nanoslots import after_training, checkpoint
 from tests.helpers.commands import scores
-from tests.helpers.models import small_dinosaur
+from tests.helpers.models import small_dinosaur_plus
 
 
 def test_smoothing_mends_a_speck_and_keeps_the_outline():
@@ -32,7 +32,7 @@ def test_among_like_patches_smoothing_reaches_the_near_ones_most():
 
 
 def test_extra_iterations_leave_the_model_as_it_trains(encoder):
-    model, calls = small_dinosaur(encoder, iterations=2, extra_iterations=5), []
+    model, calls = small_dinosaur_plus(encoder, iterations=2, extra_iterations=5), []
     model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
     batch = {"features": torch.randn(1, 1, 4, 4, 64)}
     after_training.forward(model.eval(), batch)

@@ -9,7 +9,6 @@ import pytest
 
 import data
 import train
-from nanoslots import cache
 from tests.helpers.commands import LESSON, contents, fails, segment
 from tests.helpers.pictures import picture
 from tests.helpers.project import ROOT
@@ -94,5 +93,5 @@ def test_a_sweep_passes_over_a_draft_that_another_run_finishes_meanwhile(tmp_pat
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", just_too_late)
-    cache.sweep(tmp_path, depth=3)
+    data.sweep(tmp_path, depth=3)
     assert not killed.exists()

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 
@@ -81,3 +82,17 @@ def test_threads_are_told_how_to_wait_before_torch_is_imported(script):
     unset = {name: x for name, x in os.environ.items() if name != "OMP_WAIT_POLICY"}
     command = [sys.executable, "-c", f"import os, sys; sys.addaudithook({watch}); import {script}"]
     assert subprocess.check_output(command, cwd=ROOT, env=unset, text=True).strip() == "PASSIVE"
+
+
+def test_after_the_readmes_install_line_a_script_elsewhere_gets_the_students_edits(tmp_path):
+    """The script lies beside the clone, whose folder has the package's name. That must not confuse Python."""
+    copy_project(tmp_path / "nanoslots")
+    flags = re.search(r"(?m)^pip install (.*)$", (ROOT / "README.md").read_text("utf-8"))[1].split()
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", tmp_path / "site", *flags], cwd=tmp_path / "nanoslots", check=True)
+    with (tmp_path / "nanoslots/motok.py").open("a") as file:
+        file.write("EDITED = True\n")
+    script = "import site, sys; site.addsitedir('site'); "
+    script += "sys.path.sort(key=lambda place: 'site-packages' in place); "  # the tests' own Python may have a copy
+    script += "from nanoslots import motok, train; assert motok.EDITED and train.MODELS['motok'] is motok"
+    subprocess.run([sys.executable, "-E", "-c", script], cwd=tmp_path, check=True)

@@ -183,3 +183,9 @@ def test_motoks_ramp_follows_the_run_and_not_its_config(tmp_path):
         return model.state_dict()
 
     assert_close(trained(9000), trained(3), rtol=0, atol=0)
+
+
+def test_fit_says_which_of_a_papers_settings_it_has_changed(tmp_path, capsys):
+    model = motok.MoTok(lr=5e-4, slots=3, channels=8, blocks=1, memory=8, dim=16, token_dim=8, height=16, width=16)
+    train.fit(model=model, data=CLIPS, motion="none", out=tmp_path, **BRIEF)
+    assert "lr=0.001" in capsys.readouterr().out and checkpoint.load(tmp_path)["settings"]["lr"] == 0.001

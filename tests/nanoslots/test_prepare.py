@@ -1,6 +1,7 @@
 """From a data set's name to its clips."""
 
 import os
+import pickle
 import subprocess
 import sys
 
@@ -90,3 +91,9 @@ def test_a_share_of_the_clips_keeps_its_motion_masks():
 def test_a_share_that_means_nothing_is_refused(flags, tmp_path):
     with pytest.raises(SystemExit, match="--motion_share"):
         train.main([*flags.split(), "--train_samples", "2", "--steps", "1", "--out", str(tmp_path / "run")])
+
+
+def test_clips_without_motion_masks_stay_small_for_the_loaders():
+    model = motok.MoTok(motok.preset("quick", "toy"))
+    *_, last = prepare.clips(prepare.Source(train_samples=2, motion_share=0.5), "train", model)
+    assert len(pickle.dumps(last)) < 2000 and last.read("motion").shape == (12, 64, 64)

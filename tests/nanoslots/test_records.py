@@ -8,6 +8,7 @@ from pytest import approx
 
 import train
 from nanoslots import checkpoint, records
+from nanoslots.scoring import tables
 from tests.helpers.commands import LESSON
 from tests.helpers.own_module import BRIEF, CLIPS, VAL, Palette
 from tests.helpers.project import ROOT
@@ -113,3 +114,37 @@ def test_the_runs_of_every_model_make_a_table(model):
     module = train.MODELS[model].__name__
     runs = {str(seed): saved(seed, 1.0 + seed, model=model, module=module) for seed in (0, 1)}
     assert records.table(runs, "csv").splitlines()[1].startswith("2,1.50,")
+
+
+EDITS = {
+    "a comment": (("import torch\n", "import torch  # my note\n"), 1),
+    "a docstring": (('"""', '"""My note. '), 1),
+    "the code": (("softmax(dim=1)", "softmax(dim=2)"), 2),
+}
+
+
+@pytest.mark.parametrize("edit, rows", EDITS.values(), ids=EDITS)
+def test_a_model_whose_code_was_edited_gets_a_row_of_its_own(student, tmp_path, edit, rows):
+    flags = dict(model="mine", steps=1, batch_size=2, train_samples=2, val_samples=1, height=16, width=16, device="cpu")
+    for seed, edits in enumerate([[], [edit]]):
+        student(*edits, file="motok.py")
+        train.fit(**flags, seed=seed, out=tmp_path / str(seed))
+    assert edit[1] in (tmp_path / "1/copy_of_mine_from_step_0.py").read_text("utf-8")
+    header, *lines = records.compare([tmp_path / "0", tmp_path / "1"], average=True).splitlines()
+    assert len(lines) == rows and ("code" in header) == (rows == 2)
+
+    # A run that was edited half way keeps both copies, and equals neither of the others.
+    train.fit(resume=tmp_path / "0", steps=2)
+    assert len(list(tmp_path.glob("0/copy_of_*"))) == 2
+    assert len({tables.code_of(tmp_path / "0"), tables.code_of(tmp_path / "1")}) == rows
+
+
+def test_a_table_says_which_runs_were_scored_on_whole_clips(tmp_path):
+    for model in "motok", "slot_attention":
+        flags = dict(steps=1, batch_size=2, train_samples=2, val_samples=1, height=16, width=16, device="cpu")
+        train.fit(**flags, model=model, out=tmp_path / model)
+    saved = checkpoint.load(tmp_path / "motok")
+    del saved["sample"]  # as an earlier release wrote it
+    train.write_checkpoint(tmp_path / "motok/checkpoint.pt", saved)
+    _, clips, frames = records.compare([tmp_path / "motok", tmp_path / "slot_attention"]).splitlines()
+    assert "each whole clip" in clips and "each frame" in frames

@@ -6,12 +6,13 @@ from pytest import approx
 from scipy import ndimage
 
 from nanoslots import toy
+from nanoslots.datasets import rendered
 from tests.helpers.commands import fails, scores
 
 
 @pytest.fixture(scope="module", params=["shapes", "scenes"])
 def clips(request):
-    make = toy.KINDS[request.param][0]
+    make = rendered.KINDS[request.param][0]
     return request.param, [make(seed) for seed in range(8 if request.param == "shapes" else 2)]
 
 
@@ -40,7 +41,7 @@ def test_the_flow_carries_each_pixel_to_its_own_object(clips):
 
 
 def test_tracking_clips_are_short_to_train_on_and_long_to_score():
-    short, long = map(toy.KINDS["scenes_track"][0], (1, 10**6))
+    short, long = map(rendered.KINDS["scenes_track"][0], (1, 10**6))
     assert (len(short["rgb"]), len(long["rgb"])) == (3, 24)
     # Time runs faster in a training clip. Its flow must still lead to the next frame.
     ids, flow = short["segment"][..., 0], short["forward_flow"][0].astype(float)
@@ -51,22 +52,25 @@ def test_tracking_clips_are_short_to_train_on_and_long_to_score():
 
 def solid(shape):
     places, turns = np.float32([[0, 0, 1]] * 2), np.float32([np.eye(3)] * 2)
-    return toy.Solid(shape, np.ones(3, np.float32), 1, toy.plain((1, 0, 0)), places, turns)
+    return rendered.Solid(shape, np.ones(3, np.float32), 1, rendered.plain((1, 0, 0)), places, turns)
 
 
 @pytest.mark.parametrize(
-    "shape, distances", [(toy.BOX, [4, 4, 4]), (toy.CYLINDER, [4, 4.2, 4.2]), (toy.BALL, [4, 4.2, np.inf])]
+    "shape, distances",
+    [(rendered.BOX, [4, 4, 4]), (rendered.CYLINDER, [4, 4.2, 4.2]), (rendered.BALL, [4, 4.2, np.inf])],
 )
 def test_rays_meet_each_shape_where_they_should(shape, distances):
     starts = np.float32([[5, 0, 1], [5, 0.6, 1], [5, 0.6, 1.9], [5, 1.1, 1], [-5, 0, 1]])  # the last two miss
-    assert toy.meet(solid(shape), 0, starts, np.float32([[-1, 0, 0]])) == approx([*distances, np.inf, np.inf], abs=1e-4)
+    assert rendered.meet(solid(shape), 0, starts, np.float32([[-1, 0, 0]])) == approx(
+        [*distances, np.inf, np.inf], abs=1e-4
+    )
 
 
 def test_a_ball_has_its_size_its_depth_and_a_shadow():
     eyes, sun = np.float32([[6, 0, 8]] * 2), np.float32([0, 0.8, 0.6])
-    clip = toy.film([solid(toy.BALL)], toy.plain((1, 1, 1)), eyes, sun, size=64)
+    clip = rendered.film([solid(rendered.BALL)], rendered.plain((1, 1, 1)), eyes, sun, size=64)
     distance = np.hypot(6, 7)
-    radius = 32 * toy.FOCAL / np.sqrt(distance**2 - 1)
+    radius = 32 * rendered.FOCAL / np.sqrt(distance**2 - 1)
     assert clip["segment"].sum() == approx(np.pi * radius**2, rel=0.05)
     assert clip["depth"][clip["segment"] > 0].min() == approx(distance - 1, abs=0.02)
     assert abs(clip["forward_flow"]).max() < 1e-3

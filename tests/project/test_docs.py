@@ -16,7 +16,6 @@ import evaluate
 import predict
 import train
 from nanoslots import checkpoint, prepare, toy
-from nanoslots.training import flags as flags_module
 from tests.helpers.pictures import picture
 from tests.helpers.project import IN_CLONE, ROOT, copy_project, needs_dinov2
 from tests.helpers.videos import write_video
@@ -62,6 +61,7 @@ def test_a_lesson_quotes_lines_that_are_in_the_file(file, place, lines):
 
 
 RECIPES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/lessons/copying.md").read_text("utf-8"), re.DOTALL)
+*RECIPES, LOADING = RECIPES
 
 
 @pytest.mark.parametrize("code", RECIPES, ids=lambda code: re.search(r"from .*", code)[0])
@@ -73,13 +73,15 @@ def test_the_pieces_that_a_recipe_names_are_enough(code):
     exec(ast.unparse(tree) + "\n" + code.replace(line, ""), {"__name__": __name__})
 
 
-def test_the_readme_loads_the_shipped_motok_with_its_file_alone(tmp_path):
+@pytest.mark.parametrize("files", ["motok", "motok dinosaur data metrics train"])
+def test_the_docs_load_the_shipped_motok_with_its_file_or_the_five_alone(files, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    shutil.copy(ROOT / "motok.py", tmp_path)
+    for name in files.split():
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
     (tmp_path / "checkpoints").mkdir()
     shutil.copy(ROOT / "checkpoints/motok.pt", tmp_path / "checkpoints")
-    check = "\nimport sys\nassert type(model) is MoTok and 'nanoslots' not in sys.modules"
-    subprocess.run([sys.executable, "-E", "-c", code + check], cwd=tmp_path, check=True)
+    check = "\nimport sys, motok\nassert type(model) is motok.MoTok and 'nanoslots' not in sys.modules"
+    subprocess.run([sys.executable, "-E", "-c", (code if "train" in files else LOADING) + check], cwd=tmp_path, check=True)
 
 
 def test_every_table_shows_the_recorded_figures():
@@ -99,12 +101,13 @@ def test_commands_parse(script, flags, monkeypatch, tmp_path):
         raise Parsed
 
     saved = checkpoint.load(ROOT / "checkpoints/motok.pt") | {"optimizers": []}
-    monkeypatch.setattr(train, "train", stop)
-    monkeypatch.setattr(flags_module, "check_resume", stop)
+    monkeypatch.setattr(train.start, "train", stop)
+    monkeypatch.setattr(train, "check_resume", stop)
     for name in "score_run", "score_predictions":
         monkeypatch.setattr(evaluate, name, stop)
     monkeypatch.setattr(checkpoint, "load_model", stop)
-    monkeypatch.setattr(checkpoint, "load", lambda _: saved)
+    for place in train, train.start:
+        monkeypatch.setattr(place, "read_checkpoint", lambda _: saved)
     with pytest.raises(Parsed):
         SCRIPTS[script].main([word for word in shlex.split(flags) if word != "--help"] + ["--device", "cpu"])
 
@@ -136,7 +139,7 @@ def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
             script.append(text)
         elif "<summary>Solution" in text:
             script += [text.split("```")[1].removeprefix("python"), script[-1]]
-    script.append(f"assert 'site' in Path(train.__file__).parts and {in_use}")
+    script.append(f"assert Path(train.__file__).parent.samefile(CLONE) and {in_use}")
     if lab == "tutorial":  # as in a clone
         copy_project(tmp_path / "nanoslots")
         script.append("assert Path('five_files/runs/motok_toy/metrics.json').exists()")

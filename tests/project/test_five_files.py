@@ -1,240 +1,373 @@
-"""The five files train alone as they do in the whole project, and a paper's name means the code that is read."""
+"""Copied alone, the five files are a whole tool, and they do what they do in the whole project.
 
-import copy
-import inspect
+Most tests load a copy of train.py that has no package beside it. A few start it in a process of its own.
+"""
+
+import importlib.util
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map
 
+import data
 import dinosaur
 import evaluate
+import metrics
 import motok
 import train
-from additions import dinosaur_plus, motok_plus
-from nanoslots import checkpoint, prepare, toy
-from nanoslots.training import pictures
-from tests.helpers.commands import scores
+from nanoslots import toy
+from tests.helpers.commands import contents, fails, log, scores, weights
+from tests.helpers.pictures import corridor, picture
 from tests.helpers.project import ROOT
 
-FEW = (
-    "--steps 3 --warmup 0 --batch_size 2 --train_samples 11 --val_samples 2 --height 32 --width 32 --device cpu".split()
-)
+SMALL = dict(steps=3, warmup=0, batch_size=2, height=32, width=32, device="cpu", eval_every=99)
+FEW = SMALL | dict(train_samples=3, val_samples=2)
 # Runs train.py as if none of these packages were installed.
 WITHOUT_PACKAGES = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["nanoslots", "natsort", "tabulate", "google_crc32c", "cv2", "av"]))
-if "dinosaur" not in sys.argv:
-    sys.modules.update(dict.fromkeys(["huggingface_hub", "safetensors", "tqdm"]))
+sys.modules.update(dict.fromkeys(["nanoslots", "tabulate", "google_crc32c", "cv2", "av", "huggingface_hub", "tqdm"]))
 runpy.run_path("train.py", run_name="__main__")
 """
 
 
-@pytest.fixture
-def alone(tmp_path):
-    """Run train.py with these flags, in a folder that has only the five files."""
-    (folder := tmp_path / "alone").mkdir()
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("five")
     for name in "motok", "dinosaur", "data", "metrics", "train":
         shutil.copy(ROOT / f"{name}.py", folder)
+    return folder
 
-    def start(*flags):
-        command = [sys.executable, "-c", WITHOUT_PACKAGES, *FEW, "--out", "run", *map(str, flags)]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
-    return start
+@pytest.fixture
+def alone(folder, monkeypatch):
+    spec = importlib.util.spec_from_file_location("train_alone", folder / "train.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert list(module.MODELS) == ["motok", "dinosaur"]
+    return module
+
+
+@pytest.fixture(params=["alone", "whole"])
+def either(request, alone):
+    return alone if request.param == "alone" else train
+
+
+def clips(root, splits=("train", "val"), **changes):
+    """Two short toy clips for each split, with these changes to their arrays. Returns the keywords that read them."""
+    for seed, (split, name) in enumerate((split, name) for split in splits for name in "ab"):
+        arrays = {stem: x[:4] for stem, x in data.make_clip(seed).items()}
+        data.save_clip(root / split / name, arrays | {stem: change(arrays[stem]) for stem, change in changes.items()})
+    return SMALL | dict(data="npy", data_dir=root)
+
+
+# ---- The same run, alone and in the whole project ----------------------------------------------
 
 
 @pytest.mark.parametrize("model, kind", [("motok", "toy"), ("motok", "npy"), ("dinosaur", "toy")])
-def test_alone_they_end_with_the_weights_and_scores_of_the_whole_project(model, kind, alone, encoder, tmp_path):
-    flags = ["--model", model, "--data", kind]
+def test_they_end_with_the_weights_scores_and_pictures_of_the_whole_project(model, kind, alone, encoder, tmp_path):
+    flags = FEW | dict(model=model, data=kind, train_samples=11)
     if kind == "npy":
         toy.main(["shapes", str(tmp_path / "clips"), "--train", "11", "--val", "2"])
-        flags += ["--data_dir", str(tmp_path / "clips")]
+        flags["data_dir"] = tmp_path / "clips"
     if model == "dinosaur":
-        flags += ["--encoder", encoder, "--flip", "--cache_dir", str(tmp_path / "cache")]
-    done = alone(*flags[:-2] if model == "dinosaur" else flags)
-    assert (done.returncode, done.stderr) == (0, "") and "(blocks " in done.stdout
-    train.main([*FEW, *flags, "--out", str(tmp_path / "whole")])
+        flags |= dict(encoder=encoder, flip=True)
+    ours = alone.fit(**flags, out=tmp_path / "alone")
+    whole = train.fit(**flags, out=tmp_path / "whole")
 
-    run = tmp_path / "alone/run"
-    assert {file.name for file in run.iterdir()} == {"checkpoint.pt", "metrics.json", "masks.png"}
-    assert_close(checkpoint.load(run)["weights"], checkpoint.load(tmp_path / "whole")["weights"], rtol=0, atol=0)
-    assert Image.open(run / "masks.png").size == Image.open(tmp_path / "whole/masks.png").size
+    names = {"checkpoint.pt", "log.csv", "metrics.json", "masks.png", f"copy_of_{model}_from_step_0.py"}
+    assert {file.name for file in (tmp_path / "alone").iterdir()} - {"motion.png"} == names
+    assert_close(weights(tmp_path / "alone"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert [row["loss"] for row in log(tmp_path / "alone")] == [row["loss"] for row in log(tmp_path / "whole")]
+    for name in ["masks.png", "motion.png"] if model == "motok" else []:  # DINOSAUR's cached features are rounded
+        assert np.array_equal(Image.open(tmp_path / "alone" / name), Image.open(tmp_path / "whole" / name))
 
-    # evaluate.py opens that checkpoint, and scores with other code.
-    evaluate.main([str(run), "--device", "cpu", "--json", str(tmp_path / "again.json")])
-    for other in scores(tmp_path / "whole"), json.loads((tmp_path / "again.json").read_text())["discovery"]:
+    evaluate.main([str(tmp_path / "alone"), "--device", "cpu", "--json", str(tmp_path / "again.json")])
+    for other in whole, json.loads((tmp_path / "again.json").read_text())["discovery"]:
         for name in "fg_ari", "mbo":
-            assert scores(run)[name] == pytest.approx(other[name], abs=0.2)
-            assert scores(run)["block_pattern"][name] == other["block_pattern"][name]
+            assert ours[name] == pytest.approx(other[name], abs=0.2)
+            assert ours["block_pattern"][name] == other["block_pattern"][name]
+    train.fit(resume=tmp_path / "alone", steps=4)
+    alone.fit(resume=tmp_path / "whole", steps=4)
+    assert_close(weights(tmp_path / "alone"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_photos_as_users_save_them_train_the_same_weights(alone, encoder, tmp_path, capsys):
+    root = tmp_path / "photos"
+    for seed, name in enumerate(["2.jpg", "10.JPG", "trip/a.jpeg", "masks/2.png", ".hidden.jpg"]):
+        picture(root / name, seed=seed)
+    sideways = Image.Exif()
+    sideways[0x0112] = 6
+    picture(root / "3.jpg").save(root / "3.jpg", exif=sideways)
+    picture(root / "4.png").convert("CMYK").save((root / "4.png").rename(root / "4.jpg"))
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 4), dtype=np.uint8)).save(root / "5.png")
+    Image.fromarray(np.arange(2400, dtype=np.uint16).reshape(40, 60) * 27).save(root / "6.png")
+    (root / "7.jpg").write_text("half a download")
+    flags = SMALL | dict(model="dinosaur", encoder=encoder, data="folder", data_dir=root, batch_size=7)
+    alone.fit(**flags, out=tmp_path / "alone")
+    said = capsys.readouterr().out
+    assert "7 samples to train on" in said and "7.jpg" in said and "no score" in said
+    train.fit(**flags, mask_dir="none", out=tmp_path / "whole")
+    assert_close(weights(tmp_path / "alone"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_score_added_to_metrics_py_and_an_edit_to_its_painter_show(either, monkeypatch, tmp_path):
+    own = metrics.Tally.scores
+    monkeypatch.setattr(metrics.Tally, "scores", lambda self: own(self) | {"mine": [0.12]})
+    monkeypatch.setattr(metrics, "overlay", lambda rgb, *_, **__: 0 * rgb + np.uint8([1, 2, 3]))
+    assert either.fit(**FEW, out=tmp_path)["mine"] == 12 and log(tmp_path)[-1]["mine"] == "12"
+    assert (np.array(Image.open(tmp_path / "masks.png")) == [1, 2, 3]).all(2).mean() > 0.3
+
+
+def test_a_validation_frame_goes_through_the_model_once(either, monkeypatch, tmp_path):
+    seen, encode = [], motok.MoTok.encode
+
+    def counted(model, video):
+        seen.append(0 if model.training else video.shape[0] * video.shape[1])
+        return encode(model, video)
+
+    monkeypatch.setattr(motok.MoTok, "encode", counted)
+    either.fit(**FEW, out=tmp_path)
+    assert sum(seen) == 2 * 12 and max(seen) == 6  # and no more frames at once in a longer clip
+
+
+# ---- The run's folder --------------------------------------------------------------------------
+
+
+def test_into_a_pipe_they_print_the_time_left_and_a_killed_run_resumes(folder, alone, tmp_path):
+    flags = FEW | dict(steps=60, save_every=4, height=16, width=16)
+    command = [sys.executable, "-c", WITHOUT_PACKAGES, *train.as_flags(flags | dict(out=tmp_path / "cut"))]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        line = next(line for line in process.stdout if "left" in line and "loss" in line)
+        with pytest.raises(FileExistsError, match="another run"):
+            alone.fit(**flags, out=tmp_path / "cut", overwrite=True)
+        while not (tmp_path / "cut/log.csv").exists() or len(log(tmp_path / "cut")) < 6:
+            time.sleep(0.01)
+        process.kill()
+    assert re.fullmatch(r"steps: 1 of 60, \d:\d\d:\d\d left, loss \S+\n", line)
+    assert alone.read_checkpoint(tmp_path / "cut")["step"] < 60
+    alone.main(["--resume", str(tmp_path / "cut")])
+    alone.fit(**flags, out=tmp_path / "whole")
+    assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert [row["loss"] for row in log(tmp_path / "cut")] == [row["loss"] for row in log(tmp_path / "whole")]
+    assert not list((tmp_path / "cut").glob(".*"))
+
+
+def test_a_failed_write_leaves_the_older_run_whole(either, monkeypatch, tmp_path):
+    either.fit(**FEW, out=tmp_path)
+    before = contents(tmp_path)
+
+    def full(_):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr(os, "fsync", full)
+    for flags in dict(**FEW, overwrite=True, seed=1), dict(resume=True):
+        with pytest.raises(OSError, match="the disk is full: cannot write .*checkpoint.pt"):
+            either.fit(**flags, out=tmp_path)
+        assert (tmp_path / "checkpoint.pt").read_bytes() == before[tmp_path / "checkpoint.pt"]
+        assert contents(tmp_path).keys() == before.keys()
+
+
+def test_weights_that_are_not_finite_never_replace_good_ones(either, monkeypatch, tmp_path):
+    """The loss of the step that breaks them is still finite."""
+    steps, step = iter(range(1, 9)), either.Muon.step
+
+    def spoil(optimizer):
+        step(optimizer)
+        if next(steps) == 3:
+            optimizer.param_groups[0]["params"][0].data.fill_(torch.inf)
+
+    monkeypatch.setattr(either.Muon, "step", spoil)
+    with pytest.raises(FloatingPointError, match="weights are not finite at step 3"):
+        either.fit(**FEW, out=tmp_path)
+    assert either.read_checkpoint(tmp_path)["step"] == 2
+
+
+def test_overwrite_leaves_nothing_of_the_older_run(either, monkeypatch, tmp_path):
+    train.fit(**FEW, model="motok_plus", out=tmp_path)
+    monkeypatch.setattr(either, "report", lambda *_: sys.exit("killed before its scores"))
+    with pytest.raises(SystemExit):
+        either.fit(**FEW, motion="none", out=tmp_path, overwrite=True)
+    left = {file.name for file in tmp_path.iterdir()} - {"config.json", "labels.png"}
+    assert left == {"checkpoint.pt", "log.csv", "copy_of_motok_from_step_0.py"}
+
+
+@pytest.mark.curves
+def test_a_file_that_another_program_has_open_does_not_stop_the_run(either, monkeypatch, tmp_path, capsys):
+    replace = os.replace
+
+    def as_on_windows(draft, place):
+        if str(place).endswith((".csv", ".png", ".gif")) and os.path.exists(place):
+            raise PermissionError(13, "Permission denied", str(draft), None, str(place))
+        replace(draft, place)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    assert either.fit(**FEW | dict(eval_every=2), out=tmp_path) == scores(tmp_path)
+    assert "log.csv is open in another program" in capsys.readouterr().err
+
+
+def test_a_run_opens_from_another_folder_and_refuses_other_data(either, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    either.fit(**clips(tmp_path / "in") | dict(data_dir="in"), out="run")
+    monkeypatch.chdir(tmp_path / "in")
+    either.fit(resume="../run", steps=4)
+    np.save("train/a/rgb.npy", 255 - np.load("train/a/rgb.npy"))
+    with pytest.raises(ValueError, match="a change in the frames to train on"):
+        either.fit(resume="../run", steps=5)
+
+
+@pytest.mark.parametrize("flag", ["resume", "init_from"])
+def test_a_ramp_that_has_ended_stays_ended_in_a_longer_run(either, flag, monkeypatch, tmp_path):
+    either.fit(**FEW, out=tmp_path / "short")
+    monkeypatch.setattr(motok.MoTok, "loss_weights", lambda self, own=motok.MoTok.loss_weights: sys.exit(own(self)))
+    with pytest.raises(SystemExit) as stop:
+        out = tmp_path / ("short" if flag == "resume" else "long")
+        either.fit(**FEW | {"steps": 900, flag: tmp_path / "short"}, out=out)
+    assert stop.value.code["motion"] == pytest.approx(0.6)
+
+
+def test_init_from_brings_the_network_along_alone_too(alone, tmp_path):
+    flags = FEW | dict(init_from=ROOT / "checkpoints/motok.pt", slots=5)
+    alone.fit(**flags, out=tmp_path / "alone")
+    train.fit(**flags, out=tmp_path / "whole")
+    assert_close(weights(tmp_path / "alone"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    shipped = weights(ROOT / "checkpoints/motok.pt")["first_slots"][:5].float()
+    assert_close(weights(tmp_path / "alone")["first_slots"], shipped, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("file", [motok, dinosaur])
+def test_load_gives_the_papers_model_also_after_a_new_field(file, alone, encoder, student, tmp_path):
+    name = file.__name__
+    alone.fit(**FEW, model=name, out=tmp_path / "run", encoder=encoder if file is dinosaur else None)
+    model = alone.load(tmp_path / "run")
+    assert type(model) is file.Model and not model.training
+    assert_close(weights(tmp_path / "run"), {key: model.state_dict()[key] for key in weights(tmp_path / "run")})
+
+    student(("    clip: float", "    aux_weight: float = 0.5\n    clip: float"), file=f"{name}.py")
+    edited = train.MODELS["mine"]
+    edited.__name__ = name
+    again = alone.load(tmp_path / "run", models={name: edited})
+    video = {"video": torch.rand(1, 1, 3, 32, 32)}
+    assert again.config.aux_weight == 0.5 and torch.equal(again(video)["masks"], model(video)["masks"])
+
+
+@pytest.mark.parametrize("file", ["tests/format1/run.pt", "tests/format2/run.pt", "checkpoints/motok_plus.pt"])
+def test_a_checkpoint_of_another_model_is_never_loaded_as_the_papers(alone, file):
+    with pytest.raises(ValueError, match="open it in the whole project"):
+        alone.load(ROOT / file)
+
+
+def test_a_3d_convolution_trains(either, monkeypatch, tmp_path):
+    backbone, encode = motok.MoTok.make_backbone, motok.MoTok.encode
+
+    def make_backbone(model):
+        model.over_time = torch.nn.Conv3d(3, 3, 1)
+        return backbone(model)
+
+    monkeypatch.setattr(motok.MoTok, "make_backbone", make_backbone)
+    monkeypatch.setattr(motok.MoTok, "encode", lambda m, x: encode(m, m.over_time(x.swapaxes(1, 2)).swapaxes(1, 2)))
+    either.fit(**FEW, out=tmp_path)
+    assert weights(tmp_path)["over_time.weight"].ndim == 5
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory. Tried to"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), MemoryError()],
+)
+def test_running_out_of_memory_names_grad_accum(either, error, monkeypatch, tmp_path):
+    def forward(*_):
+        raise error
+
+    monkeypatch.setattr(motok.MoTok, "forward", forward)
+    assert "--grad_accum" in fails(either.main, train.as_flags(FEW | dict(out=tmp_path / "run")))
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
     "flags, cause",
     [
         ("--data movi_e", "invalid choice"),
-        ("--data npy", "go together"),
+        ("--data npy", "goes together"),
         ("--data npy --data_dir nowhere", "nothing to train on"),
-        ("--data npy --data_dir floats", "save it as uint8"),
-        ("--motion parallax", "needs the whole project"),
+        ("--data folder --data_dir .", "needs the whole project"),
+        ("--motion parallax --train_samples 1 --val_samples 1", "needs the whole project"),
         ("--height 30", "multiples of 4"),
-        ("--data npy --data_dir negative --motion none", "must hold ids"),
-        ("--out floats", "holds a run already"),
+        ("--resume nowhere", "no checkpoint"),
     ],
 )
 def test_alone_bad_input_gets_one_line(flags, cause, alone, tmp_path):
-    (clip := tmp_path / "alone/floats/train/0").mkdir(parents=True)
-    np.save(clip / "rgb.npy", np.zeros((2, 8, 8, 3)))
-    (tmp_path / "alone/floats/masks.png").touch()
-    for split in "train", "val":
-        (clip := tmp_path / f"alone/negative/{split}/0").mkdir(parents=True)
-        np.save(clip / "rgb.npy", np.zeros((2, 8, 8, 3), np.uint8))
-        np.save(clip / "segment.npy", np.full((2, 8, 8), -1))
-    done = alone(*flags.split())
-    assert done.returncode and cause in done.stderr and len(done.stderr.splitlines()) == 1
+    assert cause in fails(alone.main, [*flags.split(), *["--out", str(tmp_path)] * ("resume" not in flags)])
 
 
-def test_the_whole_project_reports_the_scores_and_picture_of_train_py(monkeypatch, run):
-    blank = Image.new("RGB", (7, 7))
-    monkeypatch.setattr(train, "picture", lambda *_: blank)
-    monkeypatch.setattr(train, "score", lambda *_: {"fg_ari": 12.0, "mbo": 34.0, "block_pattern": {}})
-    out = run()
-    assert (scores(out)["fg_ari"], scores(out)["mbo"], Image.open(out / "masks.png").size) == (12, 34, (7, 7))
+# ---- Arrays ------------------------------------------------------------------------------------
 
-
-@pytest.mark.parametrize("name, paper", [("motok", motok.MoTok), ("dinosaur", dinosaur.Dinosaur)])
-def test_a_papers_name_builds_its_class_under_every_preset(name, paper):
-    module = train.MODELS[name]
-    assert module.Model is paper
-    for kind in prepare.DATASETS:
-        assert {type(module.preset(preset, kind)) for preset in ("quick", "gpu", "paper")} == {module.Config}
-
-
-@pytest.mark.parametrize("module", [motok, dinosaur])
-def test_the_paper_preset_has_none_of_our_aids(module):
-    lines = inspect.getsource(module.Config).partition("# Ours")[2].partition("def ")[0].splitlines()[1:]
-    aids = [line.split(":")[0].strip() for line in lines if line.strip()]
-    for kind in prepare.DATASETS:
-        for aid in aids:
-            assert getattr(module.preset("paper", kind), aid) == getattr(module.Config(), aid)
-            assert getattr(module.preset("quick", kind), aid) != getattr(module.Config(), aid)
-    assert aids
-
-
-@pytest.mark.parametrize("kind", ["toy", "shapes", "scenes", "movi_e"])
-@pytest.mark.parametrize("preset", ["quick", "gpu"])
-def test_on_video_motok_trains_its_memory_and_moves_its_tokens(kind, preset):
-    model = motok.MoTok(motok.preset(preset, kind), height=16, width=16)
-    shape = 2, model.config.frames
-    out = model({"video": torch.rand(*shape, 3, 16, 16), "motion": torch.randint(3, (*shape, 16, 16))})
-    (pull,) = torch.autograd.grad(out["losses"]["redraw"], model.vqvae.quantizer.codebook, retain_graph=True)
-    (memory,) = torch.autograd.grad(out["losses"]["motion"], model.conv_gru.candidate.weight)
-    assert pull.any() and memory[:, -model.config.memory :].any()
-
-
-def methods(module):
-    for kind in dict.fromkeys(filter(inspect.isclass, vars(module).values())):
-        if issubclass(kind, torch.nn.Module) and kind.__module__ == module.__name__:
-            for name in vars(kind):
-                if inspect.isfunction(getattr(kind, name)) and not name.startswith("__annotate"):
-                    yield pytest.param(module, kind, name, id=f"{module.__name__}.{kind.__name__}.{name}")
-
-
-def edit_weights(module):
-    for weight in module.parameters():
-        weight.data = edited(weight.data)
-    for layer in module.modules():  # pretrained weights replace the first ones, but not this
-        if isinstance(layer, torch.nn.LayerNorm):
-            layer.eps = 10.0
-
-
-def edited(x):
-    """A little different, whatever it is. What lay in 0..1 still does."""
-    if isinstance(x, torch.nn.Module):
-        x = copy.deepcopy(x)
-        edit_weights(x)
-    elif isinstance(x, float):
-        x = 0.8 * x
-    elif torch.is_tensor(x) and x.is_floating_point():
-        x = 0.8 * x + 0.2 * x.cos()
-    return x
-
-
-OTHER_FLAGS = {  # for the classes that `quick` does not use
-    motok.ViT: dict(backbone="vit"),
-    motok.LinearDecoder: dict(decoder="linear"),
-    motok.TransformerDecoder: dict(decoder="transformer"),
-    dinosaur.DecoderBlock: dict(preset="paper", layers=1),
-    dinosaur.PatchTransformer: dict(preset="paper", layers=1),
+REFUSED = {
+    "masks that are turned": (dict(segment=lambda x: x[:, :, :32]), "does not fit"),
+    "flow that is turned": (dict(forward_flow=lambda x: x[:, :32]), "does not fit"),
+    "frames as floats": (dict(rgb=lambda x: x / 255), "save it as uint8"),
+    "NaN in masks": (dict(segment=lambda x: x * np.nan), "holds the value nan"),
+    "negative ids": (dict(segment=lambda x: x.astype(int) - 1), "holds the value -1"),
+    "another background": (dict(segment=lambda x: x + 1), "background is unclear"),
+    "blurred masks": (dict(segment=lambda x: x * 20 + np.roll(x, 1, 1) * 15), "blended edges"),
+    "inf in depth": (dict(depth=lambda x: x + np.inf), "holds inf"),
+    "NaN in a flow to reconstruct": (dict(forward_flow=lambda x: x * np.nan), "holds inf or NaN"),
+    "flow as 16-bit codes": (dict(forward_flow=lambda x: np.uint16((x + 4.0).astype(float) * 8000)), "codes"),
+    "those codes as floats": (dict(forward_flow=lambda x: (x + 4.0).astype(float) * 8000), "codes"),
 }
-UNEDITED = {}
 
 
-@pytest.mark.parametrize("module, kind, name", [*methods(motok), *methods(dinosaur)])
-def test_an_edit_to_any_method_of_a_paper_shows_in_the_next_run(module, kind, name, encoder, monkeypatch, tmp_path):
-    """Both runs share a cache, so stale features would hide an edit to the ViT."""
-    flags = dict(model=module.__name__, steps=1, warmup=0, batch_size=2, train_samples=2, val_samples=1, device="cpu")
-    flags |= dict(height=32, width=32, dim=16, **OTHER_FLAGS.get(kind, {}))
-    if module is dinosaur:
-        flags |= dict(encoder=encoder, frames=1)
-
-    monkeypatch.setattr(pictures, "masks", lambda *_, **__: None)  # the GIF takes most of so short a run
-
-    def outcome(folder):
-        found = train.fit(**flags, out=tmp_path / folder)
-        saved = checkpoint.load(tmp_path / folder)
-        return found.get("drawing"), saved["encoder"], [x.tolist() for x in saved["weights"].values()]
-
-    if str(flags) not in UNEDITED:
-        UNEDITED[str(flags)] = outcome("before")
-        assert outcome("again") == UNEDITED[str(flags)]
-    method = getattr(kind, name)
-
-    def planted(*arguments, **keywords):
-        result = method(*arguments, **keywords)
-        if result is None:  # such a method sets weights
-            edit_weights(arguments[0])
-        return tree_map(edited, result)
-
-    is_static = isinstance(vars(kind)[name], staticmethod)
-    monkeypatch.setattr(kind, name, staticmethod(planted) if is_static else planted)
-    assert outcome("after") != UNEDITED[str(flags)]
+@pytest.mark.parametrize("changes, cause", REFUSED.values(), ids=REFUSED)
+def test_an_array_without_a_plain_meaning_is_refused(either, changes, cause, tmp_path):
+    space = "flow_depth" if "inf" in cause else "vq"
+    with pytest.raises(ValueError, match=cause):
+        either.fit(**clips(tmp_path / "in", **changes), space=space, out=tmp_path / "run")
 
 
-def facts(config, names):
-    return [getattr(config, name) for name in names.split()]
+def test_any_numbering_of_the_objects_and_any_name_of_the_split_score_alike(either, tmp_path):
+    def outcome(name, change, splits=("train", "val")):
+        found = either.fit(**clips(tmp_path / name, splits, segment=change) | dict(steps=1), out=tmp_path / name / "r")
+        return found["fg_ari"], found["mbo"], found["block_pattern"]["mbo"]
+
+    assert outcome("plain", lambda x: x) == outcome("huge", lambda x: x.astype(int) << 32, ("train", "validation"))
+    assert outcome("bool", lambda x: x > 0) == outcome("white", lambda x: np.uint8(x > 0) * 255, ("train", "test"))
 
 
-def test_paper_presets_are_their_papers_tables():
-    names = "lr warmup schedule half_life optimizer motion_weight contrast_weight decoder space dim memory token_dim"
-    for name, steps in {"movi_e": 76_000, "tri_pd": 58_000, "kitti": 19_000}.items():  # MoTok, Appendix D
-        c = motok_plus.preset("paper", name)
-        assert facts(c, names) == [5e-4, 3000, "exponential", 50_000, "adam", 1, 0.05, "perceiver", "vq", 64, 128, 64]
-        assert c.steps == steps and c.motion in ("flow", "files")
-        assert not any(facts(c, "background context refine forget weight_decay"))
+@pytest.mark.parametrize(
+    "motion, changes, is_still",
+    [
+        ("auto", {}, False),
+        ("auto", dict(forward_flow=lambda x: 0 * x), True),
+        ("gt", dict(moving=lambda x: 0 * x + 255), True),
+        ("gt", dict(moving=lambda x: np.uint8(x > 0) * 255), False),
+    ],
+)
+def test_a_run_says_so_when_nothing_moves(either, motion, changes, is_still, tmp_path, capsys):
+    either.fit(**clips(tmp_path / "in", **changes) | dict(steps=1), motion=motion, out=tmp_path / "run")
+    assert ("nothing moves" in capsys.readouterr().out) == is_still == (log(tmp_path / "run")[0]["loss_motion"] == "0")
 
-    names = "encoder slots dim decoder steps crop flip"
-    table_14 = {
-        "movi_c": ["dino_vitb8", 11, 128, "mlp", 500_000, False, False],
-        "movi_e": ["dino_vitb8", 24, 128, "mlp", 500_000, False, False],
-        "voc": ["dino_vitb16", 6, 256, "transformer", 250_000, True, True],
-        "coco": ["dino_vitb16", 7, 256, "transformer", 500_000, False, True],
-    }
-    for name, row in table_14.items():
-        c = dinosaur_plus.preset("paper", name)
-        assert facts(c, names) == row and facts(c, "masks refine final_norm") == ["decoder", 0, False]
-        shared = facts(c, "lr warmup schedule half_life optimizer batch_size clip iterations layers height")
-        assert shared == [4e-4, 10_000, "exponential", 100_000, "adam", 64, 1, 3, 4, 224]
-    assert dinosaur_plus.preset("paper", "movi_e").hidden == 1024
-    assert [dinosaur_plus.preset("paper", name).heads for name in ("voc", "coco")] == [4, 8]
 
-    c = train.MODELS["slot_attention"].preset("paper", "coco")  # DINOSAUR, Table 15
-    row = facts(c, "lr warmup schedule steps batch_size clip dim iterations height optimizer")
-    assert row == [2e-4, 2500, "cosine", 500_000, 64, 1, 256, 3, 128, "adam"]
+@pytest.mark.parametrize("scene", ["corridor", "room", "street"])
+def test_the_default_teaches_no_walls(either, scene, monkeypatch, tmp_path):
+    flow, box = corridor(scene), np.s_[36:48, 26:38]
+    assert (data.off_plane_objects(flow) > 0).mean() > 0.25
+    flow[box] += [-1, 4]  # an object that crosses the camera's path
+    taught, forward = [], motok.MoTok.forward
+
+    def spied(model, batch, *state):
+        taught.extend(batch.get("motion", []))
+        return forward(model, batch, *state)
+
+    monkeypatch.setattr(motok.MoTok, "forward", spied)
+    flags = clips(tmp_path / "in", forward_flow=lambda _: np.stack([flow] * 4)) | dict(steps=1, height=64, width=64)
+    either.fit(**flags, flip=False, out=tmp_path / "run")
+    moving = (torch.cat(taught) > 0).float().mean(0)
+    assert moving.sum() - moving[box].sum() < 0.02 * 64 * 64
+    assert moving[box].mean() > 0.8 or either is not train  # only the whole project still finds the object

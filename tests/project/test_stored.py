@@ -22,9 +22,9 @@ def test_a_run_of_format_1_goes_on_as_it_did_there(tmp_path):
 
 def test_a_run_with_a_setting_that_is_gone_says_so_and_goes_on(tmp_path, capsys):
     saved = checkpoint.load(ROOT / "tests/format2/run.pt")
-    checkpoint.save(tmp_path / "checkpoint.pt", saved | {"settings": saved["settings"] | {"jitter": 0.25}})
+    train.write_checkpoint(tmp_path / "checkpoint.pt", saved | {"settings": saved["settings"] | {"jitter": 0.25}})
     train.fit(resume=tmp_path, steps=3)
-    assert "--jitter no longer exists" in capsys.readouterr().err and checkpoint.load(tmp_path)["step"] == 3
+    assert "--jitter does not exist here" in capsys.readouterr().err and checkpoint.load(tmp_path)["step"] == 3
 
 
 def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it(tmp_path):
@@ -38,8 +38,19 @@ def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it
     some = saved["weights"]["slot_attention.gru.weight_hh"][0, :4].tolist()
     assert some == pytest.approx([-0.121787, 0.343741, -0.075664, -0.295078], abs=2e-5)
     assert (saved["settings"]["model"], saved["format"]) == ("motok_plus", 3)
+    for steps in 5, 6:
+        train.fit(model="motok", data="shapes", out=tmp_path, resume=True, steps=steps)
+    assert checkpoint.load(tmp_path)["step"] == 6
+
+
+def test_a_new_run_of_motok_plus_does_not_go_on_under_the_papers_name(run):
     with pytest.raises(ValueError, match="started with --model motok_plus"):
-        train.fit(model="motok", out=tmp_path, resume=True)
+        train.fit(model="motok", resume=run("--model", "motok_plus"))
+
+
+def test_no_stored_file_holds_a_path_of_the_machine_that_made_it():
+    for file in [*ROOT.glob("tests/format*/*.pt"), *ROOT.glob("checkpoints/*.pt")]:
+        assert not [x for x in checkpoint.load(file)["settings"].values() if str(x).startswith("/")], file
 
 
 @pytest.mark.parametrize(
@@ -50,7 +61,7 @@ def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
 
 
 def test_common_fate_from_before_pasting_keeps_its_network():
-    settings = checkpoint.upgraded({"model": "common_fate", "wholes": True, "slots": 6}, version=1)
+    settings = models.upgraded({"model": "common_fate", "wholes": True, "slots": 6}, version=1)
     config = cli.fill(models.module_of(settings).Config, settings)
     assert (config.regroup, config.paste, config.early_block, config.slots) == (False, 0, 0, 6)
 

@@ -1,7 +1,9 @@
 """Downloads that are cut, partial or refused."""
 
 import shutil
+import ssl
 import zipfile
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -32,3 +34,16 @@ def test_part_of_a_zip(server, tmp_path):
 
 def test_a_refused_download_names_the_ways_out(run, server):
     assert "--data_dir or a mirror with --data_url" in fails(run, "--data", "movi_e", "--data_url", server.url)
+
+
+def test_a_certificate_that_is_not_trusted_gets_its_cure_at_once(monkeypatch, tmp_path):
+    tries = []
+
+    def refuse(*_, **__):
+        tries.append(1)
+        raise URLError(ssl.SSLCertVerificationError(1, "certificate verify failed"))  # as urllib wraps it
+
+    monkeypatch.setattr(download, "urlopen", refuse)
+    with pytest.raises(ConnectionError, match="does not trust the certificate.*Install Certificates.command"):
+        download.fetch("https://127.0.0.1:9/f", tmp_path / "f")
+    assert len(tries) == 1

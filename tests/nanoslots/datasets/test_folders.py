@@ -8,6 +8,7 @@ import train
 from data import InputError
 from nanoslots import checkpoint, prepare, toy
 from nanoslots.datasets import folders
+from nanoslots.datasets.source import DataRequest
 from nanoslots.media import frames
 from tests.helpers.commands import LESSON, fails, report, scores
 from tests.helpers.pictures import DISC, TWO, Y, loaded, picture, write_clip
@@ -162,3 +163,12 @@ def test_one_mask_beside_its_photo_is_not_trained_on(tmp_path):
     picture(tmp_path / "data" / "cat0_mask.png")
     with pytest.raises(InputError, match="mixes photos"):
         names(tmp_path, ["cat{}.jpg"])
+
+
+@pytest.mark.parametrize("layout", ["{split}/{kind}/0", "{kind}/{split}/0", "{split}/0/{kind}"])
+def test_mask_dir_finds_masks_beside_frames_of_any_name(layout, tmp_path):
+    for split in "train", "validation":
+        write_clip(*(tmp_path / "in" / layout.format(split=split, kind=kind) for kind in ("rgb", "seg")))
+    source = prepare.Source("folder", str(tmp_path / "in"), cache_dir=str(tmp_path / "cache"), mask_dir="seg")
+    (taught,), (scored,) = (prepare.load(source, DataRequest(split, None, [], (32, 32))) for split in ("train", "val"))
+    assert scored.read("truth").any() and taught.read("video").mean() > 0.2

@@ -24,7 +24,7 @@ def test_labels_follow_a_photos_exif_rotation(tmp_path, turn):
         with pytest.raises(ValueError, match="either way up"):
             ground_truth.upright(TWO, photo, "mask")
         return
-    shown = np.round(data.read(data.Clip({"video": photo}), "video")[0, 0].numpy() * 255)
+    shown = np.round(data.Clip({"video": photo}).read("video")[0, 0].numpy() * 255)
     assert np.array_equal(ground_truth.upright(TWO, photo, "mask"), shown)
     assert np.array_equal(ground_truth.upright(shown, photo, "mask"), shown)
     y, x = np.nonzero(shown == 2)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
-from nanoslots import checkpoint, datasets, toy
+from nanoslots import checkpoint, datasets
 from tests.helpers.commands import fails, report, weights
-from tests.helpers.pictures import COLOURS, TWO, Y, loaded
+from tests.helpers.pictures import COLOURS, TWO, Y, loaded, write_clips
 from tests.helpers.project import SHIPPED
 
 
@@ -46,7 +46,7 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy_labels, r
 
 
 def test_two_kinds_of_motion_mask_do_not_share_a_cache(tmp_path):
-    (folder,) = toy.write("toy", "train", tmp_path, 1)
+    (folder,) = write_clips("toy", "train", tmp_path, 1)
     files = [datasets.npy.clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
     assert files[0]["motion"] != files[1]["motion"]
 

@@ -153,5 +153,5 @@ def test_a_slow_object_is_found_in_arrays_as_in_a_folder(tmp_path, size, speed, 
 
 def test_an_object_too_slow_for_block_matching_is_still_found():
     video, truth = sliding_square(256, 1, 0)
-    found = data.read(read(video[None], "train", ["motion"], "plane")[0], "motion").numpy() > 0
+    found = read(video[None], "train", ["motion"], "plane")[0].read("motion").numpy() > 0
     assert (found & truth).sum() > 0.5 * (found | truth).sum()

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 from pytest import approx
 
-import data
 from nanoslots import cache
 from tests.helpers.commands import fails, scores
 from tests.helpers.pictures import id_map, loaded, picture
@@ -64,13 +63,15 @@ def test_tri_pd_protocol(tri_pd, tmp_path):
 
 
 def test_kitti_instances_official_and_relabelled(kitti, tmp_path):
-    official = data.read(loaded("kitti", "val", kitti, tmp_path, None, (32, 96), [], "none")[0], "truth")[0]
+    official = loaded("kitti", "val", kitti, tmp_path, None, (32, 96), [], "none")[0].read("truth")[0]
     assert official.shape == (92, 312) and official[[0, 40, 40], [0, 50, 130]].tolist() == [0, 2, 1]
     picture(tmp_path / "ref/rgb/0.png", 92, 312)
     id_map(tmp_path / "ref/instance/0.png", official.byte().numpy() * 50)
-    assert data.read(loaded("kitti", "val", tmp_path / "ref", tmp_path, None, (32, 96), [], "none")[0], "truth")[
-        0
-    ].equal(official)
+    assert (
+        loaded("kitti", "val", tmp_path / "ref", tmp_path, None, (32, 96), [], "none")[0]
+        .read("truth")[0]
+        .equal(official)
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+import data
 import predict
-from nanoslots import cache, toy, visualize
+from nanoslots import toy, visualize
 from nanoslots.media import frames, results
 from tests.helpers.commands import contents, fails, segment
 from tests.helpers.pictures import TWO, id_map, picture
@@ -52,17 +53,17 @@ def test_of_two_runs_that_find_a_name_free_only_one_gets_it(tmp_path, monkeypatc
     monkeypatch.setattr(results.Folder, "are_free", lambda *_: True)  # as if both had looked at the same instant
     (tmp_path / "x_overlay.jpg").write_text("theirs")
     out = results.Folder(tmp_path, [], overwrite=False)
-    with cache.drafts(tmp_path) as hidden:
+    with data.drafts_for(tmp_path / "x") as hidden:
         drafts = {"masks": hidden / "x.png", "overlay": hidden / "x_overlay.jpg"}
-        for draft in drafts.values():
-            draft.write_text("ours")
+        results.save_ids(TWO, drafts["masks"])
+        drafts["overlay"].write_text("ours")
         assert out.publish(drafts, "x") == "x_2"
     found = {path.name: text for path, text in contents(tmp_path).items()}
-    assert found == {"x_overlay.jpg": b"theirs", "x_2.png": b"ours", "x_2_overlay.jpg": b"ours"}
+    assert found.pop("x_2.png") and found == {"x_overlay.jpg": b"theirs", "x_2_overlay.jpg": b"ours"}
 
 
 def test_the_drafts_of_a_killed_run_go_and_those_of_a_living_one_stay(tmp_path):
-    with cache.drafts(tmp_path) as living:
+    with data.drafts_for(tmp_path / "x") as living:
         (dead := tmp_path / f".draft-{'0' * 32}/files").mkdir(parents=True)
         results.Folder(tmp_path, [], False)
         assert living.exists() and not dead.parent.exists()
@@ -84,7 +85,9 @@ def test_a_failed_write_is_named_and_the_old_result_stays(tmp_path, victim):
 def test_sigterm_leaves_no_draft(tmp_path, monkeypatch):
     write_video(tmp_path / "c.mp4", RGB[:2])
     real = results.save_ids
-    monkeypatch.setattr(results, "save_ids", lambda *x: real(*x) or signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        results, "save_ids", lambda *x, **named: real(*x, **named) or signal.raise_signal(signal.SIGTERM)
+    )
     with pytest.raises(SystemExit, match="143"):
         segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
     assert not list((tmp_path / "out").iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -170,7 +173,7 @@ def test_overwrite_replaces_our_id_map_and_not_a_photo_of_that_name(tmp_path):
 
 def test_an_id_map_of_16_bits_is_known_as_ours(tmp_path):
     results.save_ids(np.array([[0, 300]]), tmp_path / "ids.png")
-    assert results.is_ours(tmp_path)
+    assert results.is_id_map(tmp_path / "ids.png")
 
 
 def test_an_empty_folder_is_no_result_so_the_files_beside_it_stay(tmp_path):
@@ -207,3 +210,18 @@ def test_overwrite_spares_a_users_table_beside_our_id_map(tmp_path):
     (tmp_path / "out" / "x_tracks.csv").write_text("my,own\n")
     overwriting(tmp_path / "x.jpg", tmp_path / "out")
     assert (tmp_path / "out" / "x_tracks.csv").read_text() == "my,own\n"
+
+
+@pytest.mark.parametrize("ending", [*results.OF_PHOTO.values(), "_cutouts/id1_mine.png"])
+def test_overwrite_replaces_only_what_we_wrote(tmp_path, ending):
+    """The user saves a file under a name that a result could have, or corrects one of our results."""
+    picture(tmp_path / "x.jpg")
+    overwriting(tmp_path / "x.jpg", tmp_path / "out")
+    (mine := tmp_path / f"out/x{ending}").parent.mkdir(exist_ok=True)
+    if ending.endswith(".png"):
+        results.save_ids(TWO, mine)
+    else:
+        mine.write_text("frame,time,id,my notes")
+    before = contents(tmp_path / "out")
+    overwriting(tmp_path / "x.jpg", tmp_path / "out")
+    assert before.items() < contents(tmp_path / "out").items()

@@ -12,6 +12,7 @@ import metrics
 from nanoslots import checkpoint, prepare, scoring, toy
 from nanoslots.scoring import discovery
 from tests.helpers.commands import report, scores
+from tests.helpers.models import plain_motok
 from tests.helpers.pictures import DISC, TWO, loaded
 from tests.helpers.project import SHIPPED
 
@@ -95,3 +96,24 @@ def test_k_means_keeps_its_best_restart():
 
     errors = [error(restarts) for restarts in (1, 3, 10)]
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0]
+
+
+@pytest.mark.parametrize("scorer", ["five files", "package"])
+def test_memory_does_not_grow_with_the_length_of_a_clip(scorer, tmp_path):
+    model = plain_motok().eval()
+
+    def peak(frames):
+        segment = np.zeros((frames, 200, 300, 1), np.uint8)
+        segment[:, 50:100, 50:100] = 1
+        data.save_clip(tmp_path / f"{frames}/val/a", {"rgb": segment.repeat(3, 3), "segment": segment})
+        source = prepare.Source("npy", str(tmp_path / str(frames)), cache_dir=str(tmp_path / "cache"))
+        tracemalloc.start()  # it sees NumPy's arrays
+        if scorer == "package":
+            discovery.report(model, prepare.clips(source, "val", model), source, compare=False)
+        else:
+            metrics.evaluate(model, data.npy_clips(data.npy_folders(source.root, "val"), ["truth"], None, tmp_path))
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(90) < peak(12) + 0.5 * 78 * 200 * 300  # less than half a byte for each added pixel

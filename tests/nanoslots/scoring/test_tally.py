@@ -7,7 +7,7 @@ from scipy.optimize import linear_sum_assignment
 
 import metrics
 from nanoslots.scoring import tally
-from nanoslots.scoring.tally import Tally
+from nanoslots.scoring.tally import FullTally
 from tests.helpers.pictures import X, Y
 
 
@@ -32,7 +32,7 @@ def test_j_and_f_equal_the_davis_toolkit(seed, expected):
             truth[t][(np.hypot(y - cy, x - cx - 3 * t) < radius) & ((i, t) != (2, 0))] = i
             pred[t][(np.hypot(1.1 * (y - cy), x - cx - 2 * t) < radius) & (t >= i - 1)] = 5 - i
     truth[:, 50:54] = 255
-    tally = Tally(background=True, outlines=True)
+    tally = FullTally(background=True, outlines=True)
     for ids, known in zip(pred, truth, strict=True):
         tally.add(ids, {"truth": known})
     found = tally.scores()
@@ -49,7 +49,7 @@ def test_an_outline_may_be_off_by_a_share_of_the_diagonal(shift, f):
 
 
 def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():
-    tally, square = Tally(background=True, outlines=True), (X < 9) & (Y < 9)
+    tally, square = FullTally(background=True, outlines=True), (X < 9) & (Y < 9)
     for truth, pred in [(0, 0), (0, 0), (1, 0), (1, 5)]:
         tally.add(pred * square, {"truth": truth * square})
     assert tally.scores()["j"] == [3 / 4]
@@ -67,7 +67,7 @@ def test_a_slot_that_comes_late_was_right_only_while_its_object_was_absent():
     ],
 )
 def test_switches_and_the_count_on_worked_cases(preds, switches, count_error):
-    tally = Tally(background=True, outlines=False)
+    tally = FullTally(background=True, outlines=False)
     for pred in preds:
         tally.add(np.array([pred]), {"truth": np.array([[0, 1, 1, 2, 2]])})
     assert (tally.scores()["id_switches"], tally.scores()["count_error"]) == ([switches], [count_error])
@@ -83,7 +83,7 @@ def test_switches_and_the_count_on_worked_cases(preds, switches, count_error):
     ],
 )
 def test_no_switches_come_with_the_share_of_objects_that_were_found(preds, share):
-    tally = Tally(background=True, outlines=False)
+    tally = FullTally(background=True, outlines=False)
     for pred, truth in zip(preds, [[0, 1, 1, 2, 2], [0, 1, 1, 0, 0]], strict=True):
         tally.add(np.array([pred]), {"truth": np.array([truth])})
     assert (tally.scores()["id_switches"], tally.scores()["objects_found"]) == ([0], [approx(share)])
@@ -121,7 +121,7 @@ def test_j_and_f_of_what_each_frame_holds_equal_those_of_all_pairs(background):
         truth = random_ids(rng, [1, 2, 4, 255])
         truth[0, -1, -1] = 1
         pred = random_ids(rng, rng.choice(8, rng.integers(6)))
-        sparse = Tally(background, outlines=True)
+        sparse = FullTally(background, outlines=True)
         for ids, known in zip(pred, truth, strict=True):
             sparse.add(ids, {"truth": known})
         found = sparse.scores()
@@ -134,7 +134,7 @@ def test_ten_times_the_frames_with_ever_new_ids_compare_ten_times_the_masks(monk
     work, square = [], np.pad(np.ones((2, 2), int), 2)
     for length in (6, 60):
         pairs.clear()
-        counted = Tally(background=True, outlines=True)
+        counted = FullTally(background=True, outlines=True)
         for t in range(length):
             counted.add(square * (1 + t), {"truth": square * (1 + t // 2)})
         work.append((sum(pairs), len(counted.outlines.changes)))

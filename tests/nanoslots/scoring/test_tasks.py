@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 
-import data
 from nanoslots import prepare
 from nanoslots.datasets import coco_voc
 from nanoslots.prediction import inference
@@ -42,7 +41,7 @@ def test_perfect_discovery_and_localization_score_100(request, coco, tmp_path, m
         if len(boxes) == 1
     ]
     by_path = {clip.files["video"]: clip for clip in clips}
-    answer(monkeypatch, lambda clip, crop: data.read(by_path[clip.files["video"]], "truth")[0])
+    answer(monkeypatch, lambda clip, crop: by_path[clip.files["video"]].read("truth")[0])
     report = tasks.localization(ORACLE, single, source("coco", root, tmp_path))
     assert (report["corloc"], report["detection_rate"]) == (100, 100)
 

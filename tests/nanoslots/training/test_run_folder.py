@@ -18,11 +18,10 @@ from torch.testing import assert_close
 import motok
 import train
 from nanoslots import checkpoint, records, toy
-from nanoslots.training import resuming, run_folder
 from tests.helpers.commands import FEW, LESSON, TINY, contents, fails, log, scores, weights
 from tests.helpers.models import vit_weights
 from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette, squares
-from tests.helpers.pictures import picture
+from tests.helpers.pictures import picture, write_clips
 from tests.helpers.project import ROOT
 
 
@@ -33,7 +32,7 @@ def test_overwrite_and_the_claim_on_a_folder(tmp_path):
     with pytest.raises(ValueError, match="needs --data_dir"):
         train.fit(**LESSON, data="npy", overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 2 and scores(tmp_path)
-    with run_folder.claim(tmp_path), pytest.raises(FileExistsError, match="another run"):
+    with train.claim(tmp_path, must_be_free=False), pytest.raises(FileExistsError, match="another run"):
         train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     train.fit(**LESSON, steps=1, overwrite=True, out=tmp_path)
     assert checkpoint.load(tmp_path)["step"] == 1 and (tmp_path / "notes.txt").exists()
@@ -57,7 +56,7 @@ def test_a_resumed_run_must_be_the_same_run(tmp_path, encoder):
         checkpoint.load_model(out, encoder=str(other))
     checkpoint.load_model(out, encoder=str(shutil.copy(encoder, other)))
     (tmp_path / "in/1.png").unlink()
-    with pytest.raises(ValueError, match="number of frames to train on, from 3 to 2"):
+    with pytest.raises(ValueError, match="number of frames to train on"):
         train.fit(resume=out, steps=3)
     assert (out / "checkpoint.pt").read_bytes() == before
 
@@ -160,7 +159,7 @@ def test_saved_moments_take_their_weights_layout():
             layer.zero_grad()
             adam = torch.optim.Adam(layer.to(memory_format=now).parameters(), 0.1, fused=True)
             if saved:
-                resuming.restore_optimizer(adam, saved)
+                train.restore_optimizer(adam, saved)
             layer(x).square().sum().backward()
             adam.step()
             saved = adam.state_dict()
@@ -216,7 +215,7 @@ def test_resume_takes_the_folder_or_its_checkpoint_and_no_copy(tmp_path):
 
 
 def test_resuming_refuses_motion_masks_from_another_flow(tmp_path, run):
-    folders = toy.write("toy", "train", tmp_path / "clips", 2)
+    folders = write_clips("toy", "train", tmp_path / "clips", 2)
     out = run("--data", "npy", "--data_dir", tmp_path / "clips")
     for folder in folders:
         np.save(folder / "forward_flow", 0 * np.load(folder / "forward_flow.npy"))

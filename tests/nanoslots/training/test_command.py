@@ -13,8 +13,7 @@ import train
 from data import InputError
 from nanoslots import checkpoint, cli, prepare, records
 from nanoslots.datasets.source import subset
-from nanoslots.training.flags import read
-from tests.helpers.commands import fails, scores
+from tests.helpers.commands import fails, scores, settings_of
 from tests.helpers.pictures import picture
 
 SHORT_LESSON = dict(model="slot_attention", steps=2, batch_size=2, train_samples=2, val_samples=1, device="cpu")
@@ -51,11 +50,8 @@ def test_seeds_train_apart_go_on_and_are_averaged(tmp_path, capsys):
 @pytest.mark.parametrize(
     "flags, model", [("--centroids", "motok"), ("--no-guide", "motok"), ("--model dinosaur --top_k=3", "dinosaur")]
 )
-def test_a_plus_flag_under_a_papers_name_gets_a_line_that_names_its_model(flags, model, capsys):
-    with pytest.raises(SystemExit):
-        train.main(flags.split())
-    (line,) = capsys.readouterr().err.splitlines()
-    assert f"--model {model}_plus" in line
+def test_a_plus_flag_under_a_papers_name_gets_a_line_that_names_its_model(flags, model):
+    assert f"--model {model}_plus" in fails(train.main, flags.split())
 
 
 @pytest.mark.parametrize("model", train.MODELS)
@@ -65,7 +61,7 @@ def test_every_preset_of_every_data_set_passes_its_own_flags(model):
         for preset in ("quick", "gpu"):
             config = train.MODELS[model].preset(preset, name)
             argv = train.as_flags(asdict(config) | dict(model=model, data=name, preset=preset))
-            ((settings, _),) = read(train, train.MODELS, argv, exits=False)
+            settings = settings_of(*argv)
             steps.append(settings["steps"])
         assert steps[1] > 5 * steps[0]
     assert sum(prepare.DATASETS["movi_e"].gpu) * (8e6 + 7.9e6 + 6 * 2 * 0.2e6) < 30e9  # shards, arrays, features
@@ -98,17 +94,17 @@ def test_seeds_that_are_no_list_of_seeds_get_one_line(seeds, tmp_path):
 def test_a_setting_may_be_negative_only_where_that_has_a_meaning(student):
     student(("    clip: float", "    offset: float = 0.0  # of mine\n    shift: int = -1  # too\n    clip: float"))
     for model, name in ("common_fate", "photo_bias"), ("mine", "offset"), ("mine", "shift"):
-        ((settings, _),) = read(train, train.MODELS, ["--model", model, f"--{name}", "-2"], exits=False)
+        settings = settings_of(*["--model", model, f"--{name}", "-2"])
         assert settings[name] == -2
 
 
 @pytest.mark.parametrize("model", train.MODELS)
 def test_no_other_setting_of_ours_may_be_negative(model):
-    settings = asdict(train.Run(eval_every=1, val_samples=1)) | asdict(train.MODELS[model].preset("quick", "toy"))
+    settings = asdict(train.Flags(eval_every=1, val_samples=1)) | asdict(train.MODELS[model].preset("quick", "toy"))
     for name in settings.keys() - {"photo_bias"}:
         if type(settings[name]) in (int, float):
             with pytest.raises(ValueError, match=f"--{name}"):
-                ((found, _),) = read(train, train.MODELS, [f"--model={model}", f"--{name}=-1"], exits=False)
+                found = settings_of(*[f"--model={model}", f"--{name}=-1"])
                 cli.fill(train.MODELS[model].Config, found)
 
 
