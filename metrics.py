@@ -369,7 +369,7 @@ def overlay(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.nd
 
 def pixels(x: Tensor) -> np.ndarray:
     """A frame (3, H, W) in 0..1 as a picture."""
-    return (x.float().cpu().clamp(0, 1) * 255).byte().permute(1, 2, 0).numpy()
+    return (x.float().cpu().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).numpy()
 
 
 def titled(panels: dict[str, np.ndarray]) -> np.ndarray:

@@ -485,11 +485,15 @@ def load(run: str | Path, device: Any = "cpu", models: dict[str, Any] = MODELS, 
 
 
 def make_model(settings: Settings, models: dict[str, Any] = MODELS, **changes: Any) -> Any:
-    """The model with random weights. If you add a field to Config, an older run gets its default."""
+    """The model with random weights."""
     file = model_file(settings, models)
+    return file.Model(dataclasses.replace(config_of(file, settings), **changes))
+
+
+def config_of(file: Any, settings: Settings) -> Any:
+    """If you add a field to a model's Config, an older run gets that field's default."""
     names = [field.name for field in dataclasses.fields(file.Config) if field.name in settings]
-    config = file.Config(**{name: settings[name] for name in names} | changes)
-    return file.Model(config)
+    return file.Config(**{name: settings[name] for name in names})
 
 
 def model_file(settings: Settings, models: dict[str, Any]) -> Any:
@@ -550,9 +554,9 @@ def adapted(name: str, saved: Checkpoint, shape: torch.Size, config: Any) -> Ten
     if name == "first_slots" and weight.shape != shape:  # keep the learned slots, and add random ones
         more = torch.randn(shape[0], weight.shape[1], generator=torch.Generator().manual_seed(0))
         return torch.cat([weight, more])[: shape[0]]
-    if name == "clips_seen":  # MoTok's ramp is a share of the run. In a longer run it must not fall back
-        clips_then = saved["settings"]["steps"] * saved["settings"]["batch_size"]
-        return weight * config.steps * config.batch_size // clips_then
+    if name == "clips_seen":  # MoTok's ramp is a share of the run. In a longer run, it must not fall back
+        then, now = ((c.get("ramp") or 1) * c["steps"] * c["batch_size"] for c in (saved["settings"], vars(config)))
+        return weight.clamp(min=math.ceil(min(weight.item() / then, 1) * now - 1e-6))
     return weight[..., None, None] if weight.shape + (1, 1) == shape else weight  # a Linear as a 1x1 convolution
 
 
@@ -669,7 +673,7 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
     """The run's settings, and with --resume its checkpoint. A flag overrides both the preset and an earlier run."""
     parser = Parser(__doc__, add_help=False, usage="%(prog)s [flags]")
     add = parser.add_argument_group("what to train", argument_default=argparse.SUPPRESS).add_argument
-    add("--model", choices=list(models), help="[motok]")
+    add("--model", choices=list(models), help="the model to train [motok]")
     add("--data", choices=DATASETS, help="toy is built in; npy and folder are your files, in --data_dir [toy]")
     presets = "quick takes minutes on a CPU, gpu takes an hour on a GPU, and paper has the paper's settings [quick]"
     add("--preset", choices=["quick", "gpu", "paper"], help=presets)
@@ -687,7 +691,7 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
     resumed = read_checkpoint(out) if "resume" in given else {}
     chosen |= resumed.get("settings", {})
     file = model_file(chosen, models) if resumed else models[chosen["model"]]
-    config = file.Config() if resumed else file.preset(chosen["preset"], chosen["data"])
+    config = config_of(file, chosen) if resumed else file.preset(chosen["preset"], chosen["data"])
 
     # The defaults.
     parser.add_settings("the model and its training", config)
@@ -711,8 +715,8 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
         check_resume(out, resumed, settings, given)
         settings |= resumed["settings"] | {"overwrite": False}
     elif parent and family(parent) == family(settings):
-        defaults = dataclasses.asdict(file.Config())
-        settings |= {name: parent.get(name, defaults[name]) for name in defaults if name not in RECIPE}
+        network = [field for field in dataclasses.fields(config) if field.name not in RECIPE]
+        settings |= {field.name: parent.get(field.name, field.default) for field in network}
     return settings | given | {"out": str(out)}, resumed
 
 

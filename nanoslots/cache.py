@@ -4,6 +4,7 @@ Clips, motion masks and features all come from code that a student may edit. No 
 complete. So before a run uses a cached folder, it makes a few of its own samples again, and compares.
 """
 
+import glob
 import hashlib
 import os
 import shutil
@@ -34,29 +35,45 @@ def checked(
     is_same: Callable[[int, Path], bool],
     source: Any = None,
     made_by: str = "",
+    earlier: Path | None = None,
 ) -> list[Path]:
     """A path for each of these names. The files that exist there are up to date, and the caller makes the others.
 
     `is_same(n, path)` makes sample n again, and compares it with the file. If it differs, and the settings that
     are summed up in `made_by` do not explain that, the code was edited: the whole folder is removed.
     So is a folder that was made from another cached folder, its `source`, when that has gone.
+    `earlier` is where earlier releases kept such files. They are moved here, and checked like any others.
     """
     may_remove, chosen = is_only_user(cache_dir), None
-    for note in sorted(cache_dir.glob(f"{kind}/*/about.txt"), key=lambda note: note.parent.name):
-        folder, (then_by, then_from) = note.parent, note.read_text("utf-8").split("\n", 1)
-        there = set(os.listdir(folder))
-        shared = [n for n, name in enumerate(names) if name in there]
-        is_outdated = Path(then_from).is_relative_to(cache_dir) and not Path(then_from).exists()
-        if shared and not chosen and all(is_same(n, folder / names[n]) for n in a_few(shared)):
-            chosen = folder
-        elif may_remove and (is_outdated or (shared and then_by == made_by)):
-            note.unlink()  # first, so that no run takes what is left
+    if earlier and (found := [earlier / name for name in names if (earlier / name).exists()]):
+        folder = new_folder(cache_dir / kind, made_by, source)
+        for file in found:
+            file.rename(folder / file.name)
+    folders = [note.parent for note in sorted(cache_dir.glob(f"{kind}/*/about.txt"))]
+    contents = {folder: set(glob.glob("*", root_dir=folder)) for folder in folders}
+    for folder in sorted(folders, key=lambda folder: -len(contents[folder].intersection(names))):  # the fullest first
+        then_by, _, then_from = (folder / "about.txt").read_text("utf-8").partition("\n")
+        shared = [n for n, name in enumerate(names) if name in contents[folder]]
+        if shared and all(is_same(n, folder / names[n]) for n in a_few(shared)):
+            chosen = chosen or folder
+            is_needed = folder == chosen or not contents[folder] <= contents[chosen]  # two runs may have begun at once
+        else:
+            has_lost_source = Path(then_from).is_relative_to(cache_dir) and not Path(then_from).exists()
+            is_needed = not (has_lost_source or (shared and then_by == made_by))
+        if may_remove and not is_needed:
+            (folder / "about.txt").unlink()  # first, so that no run takes what is left
             shutil.rmtree(folder, ignore_errors=True)
-    if names and not chosen:
-        chosen = cache_dir / kind / f"{time.time_ns()}_{uuid4().hex[:4]}"
-        with data.atomic(chosen / "about.txt") as draft:
-            draft.write_text(f"{made_by}\n{source if isinstance(source, Path) else ''}", "utf-8")
-    return [Path(chosen or "", name) for name in names]
+    if not names:
+        return []
+    chosen = chosen or new_folder(cache_dir / kind, made_by, source)
+    return [chosen / name for name in names]
+
+
+def new_folder(parent: Path, made_by: str, source: Any) -> Path:
+    folder = parent / uuid4().hex[:12]
+    with data.atomic(folder / "about.txt") as draft:
+        draft.write_text(f"{made_by}\n{source if isinstance(source, Path) else ''}", "utf-8")
+    return folder
 
 
 def a_few(numbers: list[int]) -> Iterator[int]:
@@ -87,20 +104,25 @@ def is_held(lock: Path) -> bool:
         return True
 
 
-def checked_stacks(cache_dir: Path, kind: str, jobs: list[Job]) -> list[Path]:
+def checked_stacks(cache_dir: Path, kind: str, jobs: list[Job], earlier: Path | None = None) -> list[Path]:
     """`checked` for .npy files of frames. The first 12 frames of a file are compared."""
 
     def is_same(n: int, path: Path) -> bool:
-        return all(map(np.array_equal, islice(jobs[n][1](), 12), data.as_array(path)))
+        return np.array_equal(list(islice(jobs[n][1](), 12)), data.as_array(path)[:12], equal_nan=True)
 
     names = [f"{key(*inputs)}.npy" for inputs, _ in jobs]
-    return checked(cache_dir, kind, names, is_same, source=jobs and jobs[0][0][0])
+    return checked(cache_dir, kind, names, is_same, source=jobs and jobs[0][0][0], earlier=earlier)
 
 
 def filled(path: Path, job: Job) -> Path:
     if not path.exists():
         data.save_frames(path, job[1]())
     return path
+
+
+def stacked(folder: Path, inputs: list[Any], maps: Iterable[np.ndarray]) -> Path:
+    """A .npy file of labels, which no check is made of. Pass a generator: it runs only if the file is not there."""
+    return filled(folder / f"{key(*inputs)}.npy", (inputs, lambda: maps))
 
 
 # ---- Names, drafts and disk space --------------------------------------------------------------

@@ -59,7 +59,7 @@ def test_a_score_of_the_training_samples_says_so(tmp_path, run, capsys):
     records.main([str(folder), "--out", str(tmp_path / "p.png")])
     lines = [line for line in capsys.readouterr().out.splitlines() if "training samples" in line]
     assert all(any(line.startswith(start) for line in lines) for start in ("discovery", "1 "))
-    assert sum(line.startswith("FG-ARI") for line in lines) == 2  # after each of the two steps
+    assert sum("FG-ARI" in line for line in lines) == 2  # after each of the two steps
 
 
 def test_what_a_run_noted_of_its_samples_is_repeated_only_for_those(tmp_path, run, npy_labels):

@@ -17,6 +17,7 @@ from pytest import approx
 import data
 import predict
 import slot_attention
+import train
 from additions import motok_plus
 from data import InputError
 from nanoslots import checkpoint, toy
@@ -78,7 +79,7 @@ def test_inputs_are_never_overwritten(tmp_path):
 def test_a_missing_extra_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     (tmp_path / "x.mp4").touch()
-    assert 'pip install ".[video]"' in fails(segment, tmp_path / "x.mp4", "--out", tmp_path)
+    assert 'pip install -e ".[video]"' in fails(segment, tmp_path / "x.mp4", "--out", tmp_path)
 
 
 def test_an_mp4_goes_through_training_and_prediction(tmp_path, run):
@@ -208,7 +209,7 @@ def found(tmp_path, capsys):
     saved["weights"] |= motok_plus.Background(48).state_dict(prefix="background.") | {
         "background.score.bias": torch.ones(1)
     }
-    checkpoint.save(tmp_path / "model.pt", saved)
+    train.write_checkpoint(tmp_path / "model.pt", saved)
     write_video(tmp_path / "c.mp4", toy.make_shapes(10**6)["rgb"])  # 10 frames a second
 
     def call(*flags, run=tmp_path / "model.pt"):

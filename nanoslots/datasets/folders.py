@@ -52,11 +52,11 @@ def clip_reader(
     """A function that gives one of these videos, or folders of frames, as a clip. Each is converted only once."""
     stored = {}
     for name in ["video", *{"flow", "motion"}.intersection(names)]:
-        method = kind if name == "motion" else name
+        method = kind if name == "motion" and kind != "flow" else name
         jobs: list[cache.Job] = []
-        for path in paths:
-            jobs.append(([*sources(path), size, method], partial(converted, path, name, size, kind)))
-        places = cache.checked_stacks(cache_dir, f"footage_{name}", jobs)
+        for path in paths:  # earlier releases had 1 and 3 in these files' keys
+            jobs.append(([method, size, 1, 3, *sources(path)], partial(converted, path, name, size, kind)))
+        places = cache.checked_stacks(cache_dir, f"footage_{name}", jobs, earlier=cache_dir / "footage")
         stored[name] = dict(zip(paths, zip(places, jobs, strict=True), strict=True))
 
     def read(path: Path) -> Clip:
@@ -156,12 +156,12 @@ def add_truth(path: Path, clip: Clip, source: Source) -> None:
             raise InputError(f"{folder} has a folder for each object; merge them into one mask for each frame")
         return
     clip.stored_ids = partial(ground_truth.stored_ids, files, photos)
-    key: list[object] = [source.rule, *files, *photos]
+    key: list[object] = [ground_truth.VERSION, source.rule, *files, *photos]
     maps = ground_truth.mask_files(files, photos, source.rule)
     if clip.is_photo:
         clip.files["truth"] = ground_truth.photo_labels(source.cache, key, maps)
     else:
-        clip.files["truth"] = ground_truth.stacked_labels(source.cache, key, maps)
+        clip.files["truth"] = cache.stacked(source.cache / "labels", key, maps)
 
 
 def check_stray_masks(path: Path, source: Source) -> None:

@@ -61,11 +61,6 @@ def photo_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarra
     return path
 
 
-def stacked_labels(cache_dir: Path, inputs: list[object], maps: Iterator[np.ndarray]) -> Path:
-    """The same for a clip's id maps, as a .npy file."""
-    return cache.filled(cache_dir / "labels" / f"{cache.key(VERSION, *inputs)}.npy", (inputs, lambda: maps))
-
-
 def class_labels(mask: Path, photo: Path, cache_dir: Path) -> Path:
     """Unlike an object, a class keeps its number, which means the same in every photo."""
 
@@ -101,5 +96,5 @@ def array_ids(file: Any, name: object, rule: Rule, cache_dir: Any) -> Any:
         yield from read_masks.ids(lambda: map(Mask, array.reshape(array.shape[:3])), name, replace(rule, ignore=ignore))
 
     if isinstance(file, Path):
-        return stacked_labels(cache_dir, [rule, file], maps())
+        return cache.stacked(cache_dir / "labels", [VERSION, rule, file], maps())
     return np.stack(list(maps()))

@@ -401,6 +401,7 @@ def cached(kind: str, split: str, count: int | None, cache_dir: Path) -> list[Pa
         arrays = KINDS[kind][0](int(folder.name))
         return files.keys() == arrays.keys() and all(np.array_equal(files[name], arrays[name]) for name in files)
 
-    folders = cache.checked(cache_dir, kind, list(map(str, seeds(kind, split, count))), is_same)
+    names = list(map(str, seeds(kind, split, count)))
+    folders = cache.checked(cache_dir, kind, names, is_same, earlier=cache_dir / f"{kind}1" / split)
     draw(kind, folders)
     return folders

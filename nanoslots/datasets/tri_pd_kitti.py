@@ -129,13 +129,13 @@ def tri_pd(source: Source, wanted: DataRequest) -> list[Clip]:
         for name in names:
             paths = [scene / kinds[name] / camera / (f.stem + (".npz" if name == "depth" else ".png")) for f in rgb]
             check_there(paths, f"get it from {WHERE['tri_pd']}")
-            jobs[name].append(([*paths, size], partial(converted, name, paths, rgb)))
+            jobs[name].append(([name, size, 1, *paths], partial(converted, name, paths, rgb)))
 
     if "motion" in names and wanted.motion in npy.FROM_FLOW.keys() - {"flow"}:
         warn(f"a street has no ruling plane, so --motion {wanted.motion} runs the method of --motion flow")
     clips = [Clip({}, range(len(rgb))) for rgb in taken]
     for name in names:
-        places = cache.checked_stacks(cache_dir, name, jobs[name])
+        places = cache.checked_stacks(cache_dir, name, jobs[name], earlier=cache_dir / "driving")
         for clip, place, job in zip(progress(clips, f"converting {name}"), places, jobs[name], strict=True):
             clip.files[name] = cache.filled(place, job)
     return clips
@@ -163,7 +163,7 @@ def kitti(source: Source, wanted: DataRequest) -> list[Clip]:
             clips.append(replace(read(image), name=image.stem))
             mask = image.parent.with_name("instance") / image.name
             truth = kitti_truth(mask, official=image.parent.name == "image_2", photo=image)
-            clips[-1].files["truth"] = ground_truth.stacked_labels(cache_dir, [mask], truth)
+            clips[-1].files["truth"] = cache.stacked(cache_dir / "driving", [mask], truth)
         return clips
 
     cameras = "*_sync/image_0[23]/data"  # the official layout has a folder for each date above these
@@ -177,5 +177,5 @@ def kitti(source: Source, wanted: DataRequest) -> list[Clip]:
             paths = [video.with_name("raft_seg") / frame.name for frame in folders.sources(video)]
             check_there(paths, f"use --motion flow, or get it from {WHERE['tri_pd'].split()[0]}")
             masks = renumber(imaging.resized(ids, size) for ids in objects(paths))
-            clips[-1].files["motion"] = ground_truth.stacked_labels(cache_dir, [size, *paths], masks)
+            clips[-1].files["motion"] = cache.stacked(cache_dir / "driving", [size, *paths], masks)
     return clips

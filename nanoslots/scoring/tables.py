@@ -71,7 +71,7 @@ def recipe(run: models.Saved) -> dict[str, Any]:
     with suppress(InputError):  # its model's file may be gone
         config = models.module_of(run["settings"]).Config
         defaults |= {field.name: field.default for field in fields(config)} | after_training.offered(config)
-    more = {"step": last_scores(run)["step"], "code": run["code"]}
+    more = {"step": last_scores(run)["step"], "code": run.get("code")}
     return run["settings"] | defaults | run["settings"] | more  # in the run's order
 
 

@@ -34,7 +34,8 @@ class More:
 def add_flags(parser: Any, chosen: Settings, config: Any) -> Settings:
     """Add the package's flags to the parser of train.py, and return their defaults."""
     seeds = "train once for each seed, into the folders OUT/seedN"
-    parser.add_argument("--seeds", nargs="+", metavar="N", default=argparse.SUPPRESS, help=seeds)
+    group = parser.add_argument_group("several seeds", argument_default=argparse.SUPPRESS)
+    group.add_argument("--seeds", nargs="+", metavar="N", help=seeds)
     parser.add_settings("more settings for the run", More())
     known = "data", "data_dir", "train_samples", "val_samples"  # train.py has these
     parser.add_settings("more settings for the data", Source(), [name for name in vars(Source()) if name not in known])
@@ -88,7 +89,7 @@ class Command:
         folders = {out / f"seed{seed}": seed for seed in seeds}
         for old in sorted(file.parent for file in out.glob("seed*/checkpoint.pt")):
             if old not in folders and "--overwrite" in rest:
-                raise InputError(f"the old run {old} would be averaged with the new runs; delete it, or change --out")
+                raise InputError(f"the old run {old} would stay among the new ones; delete it, or change --out")
 
         begun = [folder for folder in folders if asked.resume is not None and (folder / "checkpoint.pt").exists()]
         runs = []

@@ -213,7 +213,7 @@ def test_a_rivals_earlier_weights_find_their_places_and_keep_their_order(module,
     if module is steve:  # this layer was a Linear
         weights["encoder.project.0.weight"] = weights["encoder.project.0.weight"].flatten(1)
     settings = asdict(model.config) | {"model": module.__name__.split(".")[-1], "module": module.__name__}
-    checkpoint.save(tmp_path / "earlier.pt", {"settings": settings, "weights": weights})
+    train.write_checkpoint(tmp_path / "earlier.pt", {"settings": settings, "weights": weights})
     assert_close(checkpoint.load_model(tmp_path / "earlier.pt")[0].state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

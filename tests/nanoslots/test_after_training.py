@@ -35,10 +35,10 @@ def test_extra_iterations_leave_the_model_as_it_trains(encoder):
     model, calls = small_dinosaur_plus(encoder, iterations=2, extra_iterations=5), []
     model.slot_attention.gru.register_forward_hook(lambda *_: calls.append(1))
     batch = {"features": torch.randn(1, 1, 4, 4, 64)}
-    after_training.forward(model.eval(), batch)
+    after_training.run_photo(model.eval(), {"features": batch["features"][0]})
     assert len(calls) == 7
     with pytest.raises(RuntimeError):
-        after_training.forward(model, {"features": torch.randn(1, 1, 4, 4, 3)})
+        after_training.run_photo(model, {"features": torch.randn(1, 4, 4, 3)})
     model.train()(batch)
     assert len(calls) == 7 + 2
 

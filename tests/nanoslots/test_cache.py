@@ -9,20 +9,21 @@ import pytest
 
 import data
 import train
+from nanoslots import cache
 from tests.helpers.commands import LESSON, contents, fails, segment
 from tests.helpers.pictures import picture
 from tests.helpers.project import ROOT
 
 
 def test_two_runs_may_finish_one_folder_at_the_same_instant(tmp_path, monkeypatch):
-    folder, replace = tmp_path / "clip", Path.replace
+    folder, replace = tmp_path / "clip", os.replace
 
     def overtaken(draft, path):
         folder.mkdir()
         (folder / "rgb").write_text("theirs")
         return replace(draft, path)
 
-    monkeypatch.setattr(Path, "replace", overtaken)
+    monkeypatch.setattr(os, "replace", overtaken)
     with data.atomic(folder) as draft:
         draft.mkdir()
         (draft / "rgb").write_text("ours")
@@ -38,7 +39,7 @@ def test_a_file_that_cannot_take_its_place_is_an_error(tmp_path):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(FileExistsError), data.atomic(tmp_path / "x", overwrite=False) as draft:
+    with pytest.raises(FileExistsError), cache.new_file(tmp_path / "x") as draft:
         draft.write_text("ours")
         (tmp_path / "x").write_text("mine")
     assert contents(tmp_path) == {tmp_path / "x": b"mine"}
@@ -63,7 +64,7 @@ def test_a_full_disk_is_named(tmp_path):
 
 DIES_WHILE_WRITING = """
 import os, pathlib, sys
-from nanoslots import cache
+import data
 with data.atomic(pathlib.Path(sys.argv[1])) as one, data.atomic(pathlib.Path(sys.argv[2])) as other:
     one.write_text("half")
     other.mkdir()

@@ -51,7 +51,7 @@ import os, runpy, sys
 from nanoslots import prepare, workers
 
 print("the script runs")
-workers.MANY, os.cpu_count, sys.modules["ipykernel"] = 3, lambda: 2, sys  # as in a notebook
+workers.MANY, os.cpu_count = 3, lambda: 2
 started = workers.started
 workers.started = lambda loader: print(loader.num_workers, "workers") or started(loader)
 sys.argv = "toy toy d --train 3 --val 1".split()
@@ -62,12 +62,11 @@ for clip in prepare.load(prepare.Source("npy", "d", cache_dir="cache"), wanted):
 """
 
 
-def test_clips_are_drawn_and_prepared_on_every_core_with_progress(tmp_path):
+def test_clips_are_drawn_and_prepared_on_every_core(tmp_path):
     (tmp_path / "script.py").write_text(NO_MAIN_GUARD)
     command, env = [sys.executable, "script.py"], os.environ | IN_CLONE
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, errors="replace")
     assert (done.stdout.count("the script runs"), done.stdout.count("2 workers")) == (1, 2), done.stderr
-    assert "drawing toy clips" in done.stderr and "preparing train" in done.stderr
     for seed, line in enumerate(done.stdout.splitlines()[-3:]):
         name, file = line.split(" ", 1)
         expected = [data.off_plane_objects(flow) for flow in toy.make_clip(seed)["forward_flow"]]

@@ -22,26 +22,24 @@ def saved(seed, mbo, step=9, **settings):
 def test_tables_keep_text_as_text_and_unfinished_runs_apart():
     runs = [saved(0, 1.0, data_dir="=a_b|5%"), saved(1, 3.0, data_dir="=a_b|5%"), saved(0, 7.0, data_dir="c")]
     runs = dict(zip("xyz", runs, strict=True))
-    assert records.table(runs, "csv").splitlines()[1:] == ['\'=a_b|5%,2,2.00,1.41,test,"x, y"', "c,1,7.00,,test,z"]
-    assert " ".join(records.table(runs, "markdown").splitlines()[2].split()).startswith(
+    assert tables.table(runs, "csv").splitlines()[1:] == ['\'=a_b|5%,2,2.00,1.41,test,"x, y"', "c,1,7.00,,test,z"]
+    assert " ".join(tables.table(runs, "markdown").splitlines()[2].split()).startswith(
         r"| =a_b\|5% | 2 | 2.00 &plusmn; 1.41 |"
     )
-    assert r"=a\_b\textbar{}5\% & 2 & 2.00 $\pm$ 1.41 & test & x, y \\" in " ".join(
-        records.table(runs, "latex").split()
-    )
-    lines = records.table({"x": saved(0, 1.0), "y": saved(1, 3.0, step=4)}).splitlines()
+    assert r"=a\_b\textbar{}5\% & 2 & 2.00 $\pm$ 1.41 & test & x, y \\" in " ".join(tables.table(runs, "latex").split())
+    lines = tables.table({"x": saved(0, 1.0), "y": saved(1, 3.0, step=4)}).splitlines()
     assert [line.split()[:3] for line in lines] == [["step", "seeds", "mbo"], ["9", "1", "1.00"], ["4", "1", "3.00"]]
 
 
 def test_latex_prints_each_sign_as_typed():
     typed = r"\textless{}a\textgreater{}\{\}\textbackslash{}\textasciitilde{}\textasciicircum{}-{}-{}-{[}"
-    assert records.quoted("<a>{}\\~^---[", "latex") == typed
+    assert tables.quoted("<a>{}\\~^---[", "latex") == typed
 
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_run_with_a_setting_that_the_others_lack_is_a_row_of_its_own(seed):
     runs = {"old": saved(0, 1.0), "new": saved(seed, 3.0, aux_weight=0.1), "other": saved(0, 5.0, model="n", own=1)}
-    rows = list(csv.DictReader(io.StringIO(records.table(runs, "csv"))))
+    rows = list(csv.DictReader(io.StringIO(tables.table(runs, "csv"))))
     assert [(row["aux_weight"], row["seeds"], row["runs"]) for row in rows[:2]] == [
         ("", "1", "old"),
         ("0.1", "1", "new"),
@@ -58,7 +56,12 @@ def test_compare_and_tensorboard(tmp_path, capsys):
     head, first, second = (line.split() for line in capsys.readouterr().out.splitlines())
     assert head[:4] == ["lr", "seeds", "fg_ari", "mbo"] and (tmp_path / "plot.png").exists()
     for row, lr, x in zip([first, second], ["0.1", "0.2"], found, strict=True):
-        assert row[:3] == [lr, "1", f"{x['fg_ari']:.2f}"] and row[-2:] == ["validation", str(tmp_path / f"_${lr}^$")]
+        assert row[:3] == [lr, "1", f"{x['fg_ari']:.2f}"] and row[-4:] == [
+            "validation,",
+            "each",
+            "frame",
+            str(tmp_path / f"_${lr}^$"),
+        ]
     events = EventAccumulator(str(tmp_path / "_$0.1^$/tensorboard")).Reload()
     assert [event.value for event in events.Scalars("mbo")] == approx([found[0]["mbo"]])
 
@@ -85,7 +88,7 @@ def test_one_recipe_in_an_old_format_and_in_todays_is_one_row(tmp_path):
     new = checkpoint.load(tmp_path)
     assert new["settings"].keys() - old["settings"].keys()
     old["log"] = new["log"]  # as if it had trained as far
-    assert len(records.groups({"old": old, "new": new}, average=True)[1]) == 1
+    assert len(tables.groups({"old": old, "new": new}, average=True)[1]) == 1
 
 
 class Paler(Palette):
@@ -113,7 +116,7 @@ def test_seeds_on_other_tensors_are_not_averaged_in(tmp_path):
 def test_the_runs_of_every_model_make_a_table(model):
     module = train.MODELS[model].__name__
     runs = {str(seed): saved(seed, 1.0 + seed, model=model, module=module) for seed in (0, 1)}
-    assert records.table(runs, "csv").splitlines()[1].startswith("2,1.50,")
+    assert tables.table(runs, "csv").splitlines()[1].startswith("2,1.50,")
 
 
 EDITS = {

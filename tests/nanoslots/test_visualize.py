@@ -8,7 +8,7 @@ from pytest import approx
 
 from nanoslots import checkpoint, prepare, visualize
 from nanoslots.media import frames
-from nanoslots.prediction import writer
+from nanoslots.prediction import inference, writer
 from nanoslots.training import pictures
 from tests.helpers.project import ROOT
 from tests.helpers.videos import RGB
@@ -39,6 +39,6 @@ def test_each_panel_comes_from_the_part_that_it_names(monkeypatch):
     model, _ = checkpoint.load_model(ROOT / "tests/format1/toy.pt")
     monkeypatch.setattr(model, "draw", lambda slots, masks: torch.ones(1, 3, 64, 64))
     (clip,) = prepare.clips(prepare.Source(val_samples=1), "val", model)
-    panels = pictures.panels(model, clip)[0]
+    panels = pictures.panels(model, clip, 0, next(inference.run_clip(model, clip)))
     assert [title for title, picture in panels.items() if (picture == 255).all()] == ["what the slots draw"]
     assert "those tokens, decoded" in panels

@@ -81,7 +81,9 @@ def test_the_docs_load_the_shipped_motok_with_its_file_or_the_five_alone(files, 
     (tmp_path / "checkpoints").mkdir()
     shutil.copy(ROOT / "checkpoints/motok.pt", tmp_path / "checkpoints")
     check = "\nimport sys, motok\nassert type(model) is motok.MoTok and 'nanoslots' not in sys.modules"
-    subprocess.run([sys.executable, "-E", "-c", (code if "train" in files else LOADING) + check], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-E", "-c", (code if "train" in files else LOADING) + check], cwd=tmp_path, check=True
+    )
 
 
 def test_every_table_shows_the_recorded_figures():

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
@@ -37,6 +38,7 @@ def imports(module):
     return names & MODULES.keys()
 
 
+@cache
 def reached(module):
     return {name for other in imports(module) for name in {other} | reached(other)}
 
@@ -47,16 +49,17 @@ def test_there_is_no_circle():
 
 
 LAYERS = [  # a part of the package imports only from its own line and from those above it
-    "cache cli errors signals workers interface wheel",
+    "cache cli workers interface wheel",
     "media",
-    "motion toy visualize",
+    "motion visualize",
     "datasets",
     "prepare",
-    "after_training own_model models checkpoint",
+    "after_training own_model models",
     "prediction",
     "scoring",
-    "lab records",
+    "lab",
     "training",
+    "checkpoint records toy",  # these are commands, and call train.py as evaluate.py does
 ]
 
 
@@ -67,13 +70,14 @@ def test_imports_between_the_packages_folders_run_one_way():
         (module, other) for module in inside for other in imports(module) if inside.get(other, 0) > inside[module]
     ]
     assert not upwards
-    assert not any(imports(module) & {"train", "evaluate", "predict"} for module in inside)
+    assert not any(imports(module) & {"evaluate", "predict"} for module in inside)
+    assert {inside[module] for module in inside if "train" in imports(module)} == {len(LAYERS) - 1}
 
 
 def test_the_top_has_eight_scripts_and_data_knows_no_model():
     alone = ["motok", "dinosaur", "slot_attention", "data", "metrics"]
     assert {file.stem for file in ROOT.glob("*.py")} == {*alone, "train", "evaluate", "predict"}
-    assert not any(map(imports, alone))
+    assert not any(imports(name) for name in alone if name != "metrics") and imports("metrics") == {"data"}  # for hints
     assert not reached("nanoslots.prepare") & {"nanoslots.checkpoint", "motok", "dinosaur"}
 
 

@@ -72,10 +72,9 @@ def test_a_linked_clip_keeps_its_masks(tmp_path):
 def test_a_new_reader_does_not_trust_the_old_ones_cache(tmp_path, monkeypatch):
     path = encode(tmp_path / "x.mp4", [0, 4, 8])
     with monkeypatch.context() as old:
-        old.setattr(frames, "VERSION", 0)
         old.setattr(frames, "read", lambda *_: [np.zeros((8, 8, 3), np.uint8)])
-        assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 1
-    assert len(folders.convert(path, [], (8, 8), tmp_path).frames) == 3
+        assert len(folders.clip_reader([path], [], (8, 8), tmp_path)(path).frames) == 1
+    assert len(folders.clip_reader([path], [], (8, 8), tmp_path)(path).frames) == 3
 
 
 def names(tmp_path, patterns, split="train"):

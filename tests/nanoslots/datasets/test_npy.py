@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
-from nanoslots import checkpoint, datasets
+from nanoslots import checkpoint
 from tests.helpers.commands import fails, report, weights
-from tests.helpers.pictures import COLOURS, TWO, Y, loaded, write_clips
+from tests.helpers.pictures import COLOURS, TWO, Y, loaded
 from tests.helpers.project import SHIPPED
 
 
@@ -46,9 +46,8 @@ def test_motion_masks_of_0_and_255_teach_and_none_at_all_are_noted(npy_labels, r
 
 
 def test_two_kinds_of_motion_mask_do_not_share_a_cache(tmp_path):
-    (folder,) = write_clips("toy", "train", tmp_path, 1)
-    files = [datasets.npy.clip(folder, ["motion"], kind, tmp_path).files for kind in ("flow", "parallax")]
-    assert files[0]["motion"] != files[1]["motion"]
+    (a,), (b,) = (loaded("toy", "train", None, tmp_path, 1, names=["motion"], motion=x) for x in ("flow", "parallax"))
+    assert a.files["motion"] != b.files["motion"] and a.files["motion"].exists()
 
 
 @pytest.mark.parametrize("source", ["flow", "none"])
@@ -105,7 +104,7 @@ def test_one_hot_masks_are_sent_to_the_argmax(tmp_path):
 def test_a_missing_file_is_named_and_missing_flow_is_estimated(npy_clips, tmp_path):
     for name in ("moving", "forward_flow"):
         (npy_clips / f"train/video-1/{name}.npy").unlink()
-    with pytest.raises(FileNotFoundError, match="moving.npy is missing; --motion gt needs it"):
+    with pytest.raises(FileNotFoundError, match="moving.npy is missing, and this run takes its motion"):
         loaded("npy", "train", npy_clips, tmp_path, names=["motion"], motion="gt")
     _, clip = loaded("npy", "train", npy_clips, tmp_path, names=["motion", "flow"], motion="flow")
     assert clip.read("flow").shape == (4, 2, 48, 64) and clip.read("motion").any()

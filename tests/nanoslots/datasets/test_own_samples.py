@@ -123,7 +123,7 @@ def test_a_run_on_an_augmented_dataset_resumes_exactly_but_not_on_another_length
     train.fit(model=Palette, steps=2, out=tmp_path / "b", **flags)
     train.fit(model=Palette, steps=4, out=tmp_path / "b", resume=True, **flags)
     assert_close(weights(tmp_path / "b"), weights(tmp_path / "a"), rtol=0, atol=0)
-    with pytest.raises(InputError, match="from 8 to 3"):
+    with pytest.raises(InputError, match="the number of samples to train on"):
         train.fit(model=Palette, steps=5, out=tmp_path / "b", resume=True, **flags | dict(data=Shifted(CLIPS[:3])))
 
 

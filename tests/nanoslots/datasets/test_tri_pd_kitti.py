@@ -112,13 +112,19 @@ def test_real_kitti_frames(samples, run):
     assert Image.open(out / "masks.gif").n_frames == 8 and "no score" in scores(out)["note"]
 
 
-def test_converted_frames_keep_their_names_in_the_cache(tri_pd, kitti, tmp_path):
-    """To convert them again takes hours, and hundreds of gigabytes."""
-    (clip,) = loaded("tri_pd", "train", tri_pd, tmp_path, None, (48, 96), ["motion"], "gt")
-    for name, kind in {"video": "rgb", "motion": "moving_masks"}.items():
-        key = cache.key(name, (48, 96), 1, *sorted((tri_pd / f"train/scene_000001/{kind}/camera_01").iterdir()))
-        assert clip.files[name] == tmp_path / f"tri_pd_train_48x96/driving/{key}.npy"
-    (clip,) = loaded("kitti", "train", kitti, tmp_path, None, (32, 96), ["motion"], "plane")
-    for name in ("video", "motion"):
-        key = cache.key(name, (32, 96), 1, 3, *sorted(kitti.glob("*/*/*/data/*.png")))
-        assert clip.files[name] == tmp_path / f"kitti_train_32x96/footage/{key}.npy"
+@pytest.mark.parametrize("kind", ["tri_pd", "kitti"])
+def test_frames_that_an_earlier_release_converted_are_taken_over(kind, tri_pd, kitti, tmp_path):
+    """To convert them again takes hours, and hundreds of gigabytes. These are that release's names."""
+    root, motion = {"tri_pd": (tri_pd, "gt"), "kitti": (kitti, "plane")}[kind]
+    (clip,) = loaded(kind, "train", root, tmp_path / "first", None, (48, 96), ["motion"], motion)
+    old = {}
+    for name, folder in {"video": "rgb", "motion": "moving_masks"}.items():
+        key = cache.key(name, (48, 96), 1, *sorted((tri_pd / f"train/scene_000001/{folder}/camera_01").iterdir()))
+        place = f"tri_pd_train_48x96/driving/{key}.npy"
+        if kind == "kitti":
+            key = cache.key(name, (48, 96), 1, 3, *sorted(kitti.glob("*/*/*/data/*.png")))
+            place = f"kitti_train_48x96/footage/{key}.npy"
+        (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+        old[name] = clip.files[name].rename(tmp_path / place).stat().st_mtime_ns
+    (clip,) = loaded(kind, "train", root, tmp_path, None, (48, 96), ["motion"], motion)
+    assert {name: file.stat().st_mtime_ns for name, file in clip.files.items()} == old

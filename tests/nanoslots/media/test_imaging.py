@@ -52,7 +52,7 @@ def test_a_tiff_with_no_clear_white_is_refused(tmp_path, values):
 
 def test_12_bits_in_16_are_not_read_as_black(tmp_path):
     Image.fromarray(np.full((4, 4), 4000, np.uint16)).save(tmp_path / "x.tif")
-    with pytest.raises(ValueError, match="x.tif.*16 bits, but no value above 4000"):
+    with pytest.raises(ValueError, match="x.tif.*to 4000, so white is unclear"):
         imaging.read_photo(tmp_path / "x.tif")
 
 

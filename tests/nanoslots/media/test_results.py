@@ -45,7 +45,7 @@ def test_overwrite_replaces_all_of_a_result_but_no_input_and_not_its_own(tmp_pat
     before = contents(out)
     segment(tmp_path / "b/x.jpg", tmp_path / "a/x.jpg", out / "y.png", "--out", out, "--overwrite")
     after = contents(out)
-    assert after[out / "x_2.png"] == before[out / "x.png"] != after[out / "x.png"]
+    assert after[out / "x_2_overlay.jpg"] == before[out / "x_overlay.jpg"] != after[out / "x_overlay.jpg"]
     assert after[out / "y.png"] == before[out / "y.png"] and out / "x_slots.npz" not in after
 
 

@@ -1,5 +1,7 @@
 """The cache of a frozen encoder's features."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ import train
 from nanoslots import cache, checkpoint
 from nanoslots.prediction import features
 from tests.helpers.commands import scores
-from tests.helpers.models import small_dinosaur, vit_weights
+from tests.helpers.models import small_dinosaur, small_dinosaur_plus, vit_weights
 from tests.helpers.pictures import picture
 
 
@@ -23,8 +25,8 @@ def test_only_a_supervised_vit_is_cut_short_and_its_cache_knows(tmp_path, superv
     picture(tmp_path / "a.png", 64, 64)
     found = []
     for block in (0, 2):
-        model, clip = small_dinosaur(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
-        features.attach(model, [clip], ["features"], (64, 64), tmp_path)
+        model, clip = small_dinosaur_plus(str(file), supervised_block=block), data.Clip({"video": tmp_path / "a.png"})
+        features.attach(model, [clip], (64, 64), tmp_path)
         found.append(clip.read("features").float())
     second = F.layer_norm(model.frozen(clip.read("video"), depth=2), [64])
     assert_close(found[1], second if supervised else found[0], atol=5e-3, rtol=0)
@@ -38,7 +40,8 @@ def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
             picture(tmp_path / "a.png", seed=1)
         size, clips = changes.pop("size", (64, 64)), [data.Clip({"video": tmp_path / "a.png"})]
         model = small_dinosaur(**{"encoder": encoder} | changes)
-        features.attach(model, clips, ["features", "features_mirrored"], size, tmp_path)
+        places = partial(features.places, model, size, tmp_path)
+        data.store_features(model, clips, ["features", "features_mirrored"], size, places)
         cached, live = (data.Batches(clips, [name], size, 6, flip=True)[0][name] for name in ("features", "video"))
         assert len(live.unique(dim=0)) == 2  # mirrored and not
         assert_close(cached.float(), model.encode(live), atol=1e-3, rtol=1e-3)
@@ -47,9 +50,7 @@ def test_cached_features_equal_live_ones_and_never_go_stale(encoder, tmp_path):
 def test_features_are_live_when_the_disk_is_full(encoder, run, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(cache, "free_space", lambda _: 0)
     out = run("--model", "dinosaur", "--encoder", encoder, "--cache_dir", tmp_path)
-    assert "computed live" in capsys.readouterr().out and [file.name for file in tmp_path.glob("features/*/*")] == [
-        "probe.npy"
-    ]
+    assert "computed live" in capsys.readouterr().out and not list(tmp_path.glob("features/*/*.npy"))
     assert "k_means" in scores(out) and not any("frozen" in name for name in checkpoint.load(out)["weights"])
 
 
@@ -92,8 +93,14 @@ def test_features_with_noise_or_learned_weights_are_not_cached(encoder):
 @pytest.mark.parametrize("edit", ["one weight", "a hook", "the pixels' mean", "the reading"])
 def test_an_edit_outside_encode_gets_a_cache_of_its_own(tmp_path, encoder, monkeypatch, edit):
     model = small_dinosaur(encoder).eval()
-    plain = features.folder_for(model, (32, 32), tmp_path)
-    assert features.folder_for(model, (32, 32), tmp_path) == plain
+    picture(tmp_path / "a.png")
+
+    def file():
+        features.attach(model, clips := [data.Clip({"video": tmp_path / "a.png"})], (32, 32), tmp_path)
+        return clips[0].files["features"]
+
+    plain = file()
+    assert file() == plain
     if edit == "one weight":
         model.frozen.patchify.weight.data[0, 0, 0, 0] += 0.1
     elif edit == "a hook":
@@ -101,5 +108,5 @@ def test_an_edit_outside_encode_gets_a_cache_of_its_own(tmp_path, encoder, monke
     elif edit == "the pixels' mean":
         model.frozen.mean += 0.01
     else:
-        monkeypatch.setattr(data, "encoded", lambda model, views, size: iter([]))
-    assert features.folder_for(model, (32, 32), tmp_path) != plain
+        monkeypatch.setattr(data, "unpack", lambda name, x: x / 256)
+    assert file() != plain

@@ -27,9 +27,9 @@ def test_cached_live_and_streamed_agree_and_the_vit_skips_frames(encoder, tmp_pa
         streamed = np.stack([maps["masks"] for _, maps in objects.track(model, RGB[:8])])
     assert sum(calls) == 3 and len(np.unique(streamed)) > 1
     for _ in range(2):
-        ids = torch.stack([metrics.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
-        assert (ids.numpy() == streamed).mean() > 0.98
-        features.attach(model, [clip], ["features"], inference.clip_size(model, clip), tmp_path)
+        ids = np.stack([metrics.to_ids(out["masks"], (64, 64)) for out in inference.run_clip(model, clip)])
+        assert (ids == streamed).mean() > 0.98
+        features.attach(model, [clip], inference.clip_size(model, clip), tmp_path)
         assert "features" in clip.files
 
 
@@ -48,7 +48,7 @@ def test_refine_moves_an_outline_onto_the_edge():
     truth = torch.from_numpy((y > 19) & (y < 45) & (abs(x - 30) < y - 15) & (abs(x - 30) < 19)).long()
     coarse = F.avg_pool2d(F.one_hot(truth).movedim(2, 0).float(), 8)
     refined = surfaces.refine(coarse, 0.8 * truth.expand(3, -1, -1))
-    errors = [(metrics.to_ids(masks, (64, 64)) != truth).sum() for masks in (coarse, refined)]
+    errors = [(metrics.to_ids(masks, (64, 64)) != truth.numpy()).sum() for masks in (coarse, refined)]
     assert errors[0] > 30 and errors[1] == 0
     assert_close(refined.sum(0), torch.ones(64, 64))
 
@@ -87,7 +87,7 @@ def test_slots_keep_their_numbers_from_frame_to_frame():
 def test_to_ids_in_strips_equals_one_resize():
     masks = torch.rand(4, 5, 7, dtype=torch.float64)
     whole = torch.nn.functional.interpolate(masks[None], (30, 1100), mode="bilinear")[0].argmax(0)
-    assert torch.equal(metrics.to_ids(masks, (30, 1100)), whole)
+    assert np.array_equal(metrics.to_ids(masks, (30, 1100)), whole)
 
 
 def test_soft_masks_are_resized_before_the_argmax():

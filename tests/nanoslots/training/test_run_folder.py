@@ -17,7 +17,8 @@ from torch.testing import assert_close
 
 import motok
 import train
-from nanoslots import checkpoint, records, toy
+from nanoslots import checkpoint, toy
+from nanoslots.scoring import tables
 from tests.helpers.commands import FEW, LESSON, TINY, contents, fails, log, scores, weights
 from tests.helpers.models import vit_weights
 from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette, squares
@@ -84,7 +85,7 @@ def test_a_stopped_run_says_how_to_go_on_and_when_it_was_scored(tmp_path, run, m
     with pytest.raises(SystemExit) as stop:
         run("--model", "motok_plus", "--steps", 9, "--eval_every", 2, name="my run")
     assert shlex.split(stop.value.code.partition("with ")[2]) == ["--resume", str(tmp_path / "my run")]
-    assert records.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
+    assert tables.last_scores(checkpoint.load(tmp_path / "my run"))["step"] == 2
 
 
 def test_resume_refuses_other_data_of_the_same_length(tmp_path, run):
