@@ -214,7 +214,7 @@ class Batches(torch.utils.data.Dataset):
     """
 
     clips: Any  # a list of Clip, or any object that has a length and returns a Clip for each index
-    names: list[str]  # the entries to read; nothing else is read, so labels cannot leak into training
+    names: list[str]  # the entries to read; nothing else is read, so labels cannot reach training by accident
     size: Size
     batch_size: int
     frames: int = 1
@@ -278,7 +278,7 @@ def make_batches(model: Any, clips: Any, batch_size: int, seed: int, places: Cal
     # compute the features once. The batches then hold features instead of pixels, unless the model needs both.
     if is_fixed and not crop and has_fixed_features(model):
         store_features(model, clips, ["features", "features_mirrored"] if c.flip else ["features"], size, places)
-        if "features" in clips[0].files:  # they are missing if the disk had no room for them
+        if "features" in clips[0].files:  # the package's `places` gives no paths if its disk is too full
             names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
 
     return Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
@@ -316,13 +316,12 @@ def encoded(model: Any, views: list[tuple[Clip, str]], size: Size) -> Iterator[n
 def store_features(model: Any, clips: list[Clip], names: list[str], size: Size, places: Callable) -> None:
     """Compute each clip's features, and add their files to the clip. `places` returns a path for each view."""
     views = [(clip, name) for clip in clips for name in names]
-    paths = dict(enumerate(places(views)))
-    missing = {path: views[n] for n, path in paths.items() if not path.exists()}
+    stored = list(zip(places(views), views, strict=False))
+    missing = {path: view for path, view in stored if not path.exists()}
     rows = encoded(model, list(missing.values()), size)
     for path, (clip, _) in progress(missing.items(), "computing features"):
         save_frames(path, islice(rows, len(clip.frames)))
-    for n, path in paths.items():
-        clip, name = views[n]
+    for path, (clip, name) in stored:
         clip.files = clip.files | {name: path}  # a new dict, as photos from the same clip share the old one
 
 
@@ -354,7 +353,7 @@ def spread_over(clips: Any) -> list[Clip]:
 
 
 def thumbnails(clips: list[Clip]) -> Tensor:
-    """Unlike a checksum, a tiny picture stays nearly the same if another computer rounds differently."""
+    """Each clip's first frame at 2x2 pixels. Unlike a checksum, it survives another computer's rounding."""
     return torch.cat([clip.read("video", (2, 2), clip.frames[:1], None) for clip in clips]).half()
 
 
@@ -368,6 +367,7 @@ def are_close(a: Any, b: Any) -> bool:
 FILES = {"video": "rgb", "flow": "forward_flow", "depth": "depth", "truth": "segment", "classes": "classes"}
 # For each value of --motion, the file that the motion masks are made from. "gt" and "all" use true labels.
 MOTION_FILES = {"auto": "forward_flow", "plane": "forward_flow", "files": "estimated", "gt": "moving", "all": "segment"}
+LABELS = r"(depth|disparity|flow|mask|label|seg|segment|segmentation|semantic|instance|annotation)s?|albedo|normals|gt"
 MASK_FOLDERS = r"annotations?(_\w+)?|masks?|labels?|segmentation(s|class|object)?|gt|ground_?truth"
 
 
@@ -377,7 +377,8 @@ def prepare(model: Any, settings: dict[str, Any], batch_size: int, scratch: Path
     train_count, val_count = settings["train_samples"], settings["val_samples"]
     if kind not in ("toy", "npy", "folder") or (kind == "folder" and model.temporal):
         raise InputError(f"--model {settings['model']} on --data {kind} needs the whole project")
-    if (kind == "toy") == bool(settings["data_dir"]):
+    needs_folder = kind != "toy"
+    if needs_folder != bool(settings["data_dir"]):
         raise InputError("--data_dir goes together with --data npy or --data folder")
     root = Path(settings["data_dir"] or scratch)
 
@@ -408,7 +409,7 @@ def listing(folder: Path) -> list[Path]:
     """A folder's entries, with 2.png before 10.png, and without what operating systems leave there."""
     litter = ".", "__MACOSX", "@eaDir", "$RECYCLE", "System Vol"
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith(litter))
-    # 0.25 comes before 0.5. But no one who writes 1.5 writes 1.10, so that one is a counter after a dot.
+    # 0.25 comes before 0.5. But if a name has a number like 1.10, the digits after a dot are a counter.
     fractions = [digits for path in entries for digits in re.findall(r"\d\.(\d+)", path.stem)]
     is_decimal = fractions and not any(digits[1:].endswith("0") for digits in fractions)
     pattern, number = (r"(\d+\.?\d*|\.\d+)", float) if is_decimal else (r"(\d+)", int)
@@ -421,14 +422,16 @@ def listing(folder: Path) -> list[Path]:
 
 
 def photos_under(folder: Path) -> Iterator[Path]:
-    """The JPEG and PNG files in a folder and its subfolders, but for masks and the pictures of a run."""
+    """The JPEG and PNG files in a folder and its subfolders, except labels and the pictures of a run."""
     entries = listing(folder)
     for path in filter(Path.is_file, entries):
-        is_mask = re.search(rf".[_.-]({MASK_FOLDERS}|seg|depth)$", path.stem.casefold())
-        if path.suffix.lower() in (".jpg", ".jpeg", ".png") and not is_mask:
-            yield path
+        words = [folder.name.casefold(), *re.findall("[a-z]+", path.stem.casefold())]
+        if path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+            warn(f"files that end in {path.suffix} are left out, as they are not JPEG or PNG photos")
+        elif path.suffix.lower() == ".png" and any(re.fullmatch(LABELS, word) for word in words):
+            warn(f"some PNG files in {folder} are left out, as their names suggest masks or other labels")
         else:
-            warn(f"files such as *{is_mask[0][1:] if is_mask else ''}{path.suffix} are left out, as they are no photos")
+            yield path
     for path in filter(Path.is_dir, entries):
         if not re.fullmatch(MASK_FOLDERS, path.name.casefold()) and not (path / "checkpoint.pt").exists():
             yield from photos_under(path)
@@ -499,13 +502,14 @@ def npy_clip(folder: Path, stems: dict[str, str], optional: Iterable[str]) -> Cl
 def check_array(name: str, stem: str, file: Any, video: Any, place: object) -> None:
     """Check one entry of a clip now, so that it cannot stop or mislead training later. `place` is for messages."""
     try:
-        array = as_array(file)
-    except (ValueError, EOFError):
+        array = as_array(file).view()
+    except (ValueError, EOFError, AttributeError):
         raise InputError(f"{place} is damaged, or is not a NumPy array") from None
     if array.dtype.kind not in "buif":
         raise InputError(f"{place} holds {array.dtype.name} values, which are not numbers")
     frames, channels = as_array(video), {"rgb": 3, "forward_flow": 2}.get(stem, 1)
-    if array.ndim < 3 or not array.size or (array.shape[3:] or (1,)) != (channels,) or len(array) != len(frames):
+    has_channels = (array.shape[3:] or (1,)) == (channels,)
+    if array.ndim < 3 or not array.size or not has_channels or len(array) != len(frames):
         cure = "; if these are one-hot masks, take the argmax" if channels == 1 else ""
         raise InputError(f"{place} has shape {array.shape}, not (frames of rgb.npy, height, width, {channels}){cure}")
     check_proportions(array.shape[1:], frames.shape[1:], place, "its frames")
@@ -516,9 +520,10 @@ def check_array(name: str, stem: str, file: Any, video: Any, place: object) -> N
         raise InputError(f"{place} holds inf or NaN; give those pixels (such as the sky) a finite value")
     if name == "depth" and array.min() < 0:
         raise InputError(f"{place} holds {array.min():.3g}; a depth cannot be negative")
-    if stem == "forward_flow":  # MOVi and KITTI store codes from 0 to 65535. True flow has both signs, or is small
-        low, high = array[::4].min(), array[::4].max()
-        if low >= 0 and np.inf > high > (0 if array.dtype.kind == "u" else 2 * max(array.shape[1:3])):
+    if stem == "forward_flow":  # MOVi and KITTI store codes of 16 bits, which are far larger than any true flow
+        low, high, side = float(array[::4].min()), float(array[::4].max()), max(array.shape[1:3])
+        are_whole_codes = array.dtype.kind in "ui" and max(high, -low) > side / 2
+        if are_whole_codes or (low >= 0 and 2 * side < high < np.inf):
             raise InputError(f"{place} seems to hold codes, from {low:g} to {high:g}; convert this flow to pixels")
 
 
@@ -570,13 +575,14 @@ def renumbered(path: Path, has_void: bool, is_scored: bool) -> Iterator[np.ndarr
     check_ids(values, path)
     if is_scored and len(values) > 1:
         rim = np.concatenate([border(ids) for ids in array])
-        if np.mean(rim == 0) < 0.1 and np.unique(rim, return_counts=True)[1].max() > rim.size / 2:
+        commonest = np.unique(rim, return_counts=True)[1].max() / rim.size
+        if commonest > 0.5 and np.mean(rim == 0) < 0.1:  # what fills most of the frames' border should be 0
             raise InputError(f"{path} has one id all around, so its background is unclear; give the background id 0")
         thin, edge = np.sum([blended(ids, skipped=has_void & (ids == 255)) for ids in array], axis=0)
-        if thin > 0.08 * edge:
+        if thin > 0.08 * edge:  # interpolation has invented ids along the outlines
             raise InputError(f"{path} seems to have blended edges; resize masks with nearest-neighbour interpolation")
     numbers = np.cumsum(values != 0, dtype=np.int32)
-    numbers += numbers >= 255
+    numbers += numbers >= 255  # skip 255, which means void
     if has_void:
         numbers[values == 255] = 255
     return (numbers[np.searchsorted(values, ids)] for ids in array)
@@ -832,7 +838,7 @@ def progress(items: Any, title: str, total: int | None = None, first: int = 0, n
         if seconds >= next_line and done < total:
             left = timedelta(seconds=round(seconds / (done - first) * (total - done)))
             print(f"{title}: {done} of {total}, {left} left{note(item) if note else ''}", flush=True)
-            next_line = max(seconds + 10, seconds * 1.03)
+            next_line = seconds + 10
 
 
 @lru_cache(maxsize=256)  # the same warning is given only once

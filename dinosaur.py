@@ -464,7 +464,7 @@ class ViT(nn.Module):
 
 def find_weights(name: str) -> Path:
     """The file that `name` stands for, downloaded if need be."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     path = Path(name).expanduser()
     if path.is_dir():  # as save_pretrained writes it, or the hub's cache, which notes missing files as empty ones
@@ -479,7 +479,10 @@ def find_weights(name: str) -> Path:
         return path
     if path.suffix in ENDINGS or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):  # nor is it a name on the hub
         raise OSError("there is no such file or folder")
-    return Path(hf_hub_download(ENCODERS.get(name, name), "model.safetensors"))
+    on_hub = ENCODERS.get(name, name), "model.safetensors"
+    if not try_to_load_from_cache(*on_hub):
+        get_hf_file_metadata(hf_hub_url(*on_hub))  # with no network this fails at once, where a download would retry
+    return Path(hf_hub_download(*on_hub))
 
 
 def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
@@ -497,7 +500,7 @@ def read_weights(name: str) -> tuple[Path, dict[str, Tensor]]:
             found = found.get(wrapper, found)
     except Exception as error:  # the hub and both formats each have their own kinds
         cause = str(error).strip().partition("\n")[0]
-        if type(error).__name__ in ("LocalEntryNotFoundError", "ConnectError", "SSLError"):
+        if re.search("Connect|Proxy|SSL|Offline|LocalEntry", type(error).__name__):
             url = f"https://huggingface.co/{ENCODERS.get(name, name)}/resolve/main/model.safetensors"
             cause = f"no trusted connection to the hub; go online once, or save {url} and give that file as --encoder"
         raise OSError(f"cannot load the encoder {name}: {cause}") from None

@@ -226,6 +226,7 @@ def evaluate(model: Any, clips: list["Clip"]) -> tuple[dict[str, Any], np.ndarra
     rows: list[np.ndarray] = []
 
     def compare(clip: "Clip") -> Iterator[tuple[dict[str, Ids], Ids]]:
+        """Yield each frame's id maps and truth. We also draw the first clips here, so the model runs only once."""
         samples = ({"video": clip.read("video", (c.height, c.width), [t])} for t in clip.frames)
         for t, out in zip(clip.frames, run_model(model, samples), strict=True):
             if len(rows) < 4 and t == clip.frames[len(clip.frames) // 2]:
@@ -266,7 +267,7 @@ def to_ids(masks: Tensor, size: tuple[int, ...]) -> np.ndarray:
     for strip in wide.split(512, dim=3):  # all masks at the size of a phone's photo would take gigabytes
         strip = strip.contiguous(memory_format=torch.channels_last)  # for speed
         enlarged = F.interpolate(strip, (size[0], strip.shape[3]), mode="bilinear")[0]
-        strips.append(enlarged.max(dim=0).indices.byte())
+        strips.append(enlarged.max(dim=0).indices.to(torch.uint8 if len(masks) <= 256 else torch.int32))
     return torch.cat(strips, dim=1).cpu().numpy()
 
 

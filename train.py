@@ -21,8 +21,8 @@ from __future__ import annotations
 
 import os
 
-# PyTorch's threads wait for each other after every operation. If they sleep while they wait, a busy computer is
-# much faster. PyTorch reads this setting only once, when it is imported.
+# PyTorch's threads wait for each other after every operation. We tell them to sleep while they wait, because training
+# is then much faster beside other programs. PyTorch reads this setting only once, when it is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import argparse
@@ -36,9 +36,9 @@ import re
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
 from itertools import count
 from pathlib import Path
 from statistics import fmean
@@ -71,7 +71,11 @@ DATASETS: Any = ["toy", "npy", "folder"]
 
 
 def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str, Any] = MODELS) -> Scores:
-    """Train with these settings, and return the final scores. `resumed` is the checkpoint to go on from, or {}."""
+    """Train with these settings, and return the final scores. `resumed` is the checkpoint to go on from, or {}.
+
+    `hooks` lets the whole project add to a run. With the five files alone, `hooks.prepare` is `data.prepare`,
+    `hooks.evaluate` is `metrics.evaluate`, and there is one process. See the class Hooks, at the end.
+    """
     out, seed, steps = Path(settings["out"]), settings["seed"], settings["steps"]
     eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
     save_every = settings["save_every"] or min(1000, math.ceil(steps / 10))
@@ -88,38 +92,43 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
     torch.manual_seed(seed)
     model = make_model(settings, models).train()
     if resumed:
+        check_encoder(model, resumed)
         restore(model, resumed)
     elif settings["init_from"]:
         restore(model, read_checkpoint(settings["init_from"]), settings["partial"])
 
     must_be_free = not (resumed or settings["overwrite"])
     with claim(out, must_be_free) as scratch, at_full_speed(model, device, dtype):
-        # The optimisers, the step and the log. `run` keeps them, and writes the files.
-        run = Run(settings, model, device, dtype)
+        # The optimisers. `run` keeps them together with the step and the log, and saves all of that.
+        run = Run(settings, model, make_optimizers(model), device, dtype)
 
-        # The data. With the five files alone, each `hooks.x` is the small function in the class Hooks, at the end.
+        # The data.
         batches, val_clips = hooks.prepare(model, settings, batch_size, scratch)
         run.facts |= hooks.summary(batches)
         if resumed:
             run.resume(resumed)
-        wrapped, loader = hooks.spread(run, batches)
-        run.row_time = time.perf_counter()
+        learner, loader = hooks.model_and_loader(run, batches)
 
-        # The steps. `descend` makes one step each time round the loop.
+        # The steps. Each time round the loop, `descend` has made one step.
         schedule = [lr_factor(step, model.config) for step in range(run.step, steps)]
-        descent = descend(
-            wrapped, loader, run.optimizers, schedule, model.config.clip, micro_batches, dtype, run.scaler
-        )
+        clip = model.config.clip
+        descent = descend(learner, loader, run.optimizers, schedule, clip, micro_batches, dtype, run.scaler)
         seed_noise(seed, run.step, hooks)
+        run.clock = time.perf_counter()  # for the speed in the log
         for outs in data.progress(descent, "steps", steps, first=run.step, note=loss_of):
             run.count_step(outs)
-            if run.step == run.first_step + 1:  # not earlier, so that a run that cannot start harms no older run
-                run.open_folder(batches)
             is_scored = run.step % eval_every == 0 or run.step == steps
             is_saved = run.step % save_every == 0 or is_scored
-            if run.step % log_every == 0 or is_saved:
+            is_logged = run.step % log_every == 0 or is_saved or run.step == 1
+            if is_logged:
                 run.add_row()
+            if run.step == 1:  # we touch an older run only when the first step has worked
+                run.replace_older_run()
+            if run.step == run.first_step + 1:
+                run.write_code_and_motion(batches)
             hooks.after_step(run, outs)
+            if is_logged:
+                run.write_log()
             if is_saved:
                 run.save()  # before scoring, which may run out of memory
             if is_scored and run.step < steps:
@@ -143,7 +152,8 @@ def seed_noise(seed: int, step: int, hooks: Any) -> None:
 
     A run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
     """
-    torch.manual_seed((seed * 10**7 + step) * hooks.processes + hooks.rank)
+    number = (seed * 10**7 + step) * hooks.processes + hooks.rank
+    torch.manual_seed(number % 2**64)
 
 
 def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
@@ -154,12 +164,14 @@ def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
     run.model.train(not is_last)
     run.write("masks.png", picture)
 
+    # The scores go into the log's last row. The checkpoint also keeps what was scored, for tables of several runs.
     blocks, protocol = scores.get("block_pattern", {}), scores.get("protocol", {})
     run.log[-1] |= {name: x for name, x in scores.items() if isinstance(x, float)}
     run.log[-1] |= {f"blocks_{name}": blocks[name] for name in ("fg_ari", "mbo") if name in blocks}
     run.facts |= {name: protocol[name] for name in ("split", "sample") if name in protocol}
     hooks.after_scores(run, scores)
     run.write_log()
+
     if "mbo" in scores:
         fg_ari = f"FG-ARI {scores['fg_ari']:.1f} (blocks {blocks['fg_ari']:.1f})"
         mbo = f"mBO {scores['mbo']:.1f} (blocks {blocks['mbo']:.1f})"
@@ -203,7 +215,7 @@ def descend(
             waits = number < micro_batches and hasattr(model, "no_sync")
             with model.no_sync() if waits else nullcontext():
                 # The forward pass. The model finds its slots, and says how badly they explain the
-                # batch. That loss uses no labels: the target is the input itself, or its motion.
+                # batch. That loss needs no labels: the target is the input itself, or its motion.
                 with torch.autocast(device, dtype, enabled=dtype != torch.float32):
                     out = model(batch)
 
@@ -329,11 +341,12 @@ def make_optimizers(model: Any) -> list[torch.optim.Optimizer]:
 # ---- The log and the run's folder --------------------------------------------------------------
 
 
+# What a run writes beside its checkpoint.
+FILES = ["log.csv", "metrics.json", "masks.png", "motion.png", "copy_of_*_from_step_*.py"]
+
+
 def files_of_run(out: Path) -> list[Path]:
-    """The files with the names that a run writes beside its checkpoint. The second line is for the whole project."""
-    names = ["log.csv", "metrics.json", "masks.png", "motion.png", "copy_of_*_from_step_*.py"]
-    names += ["config.json", "curves.png", "masks.gif", "labels.png", "forming.gif", "tensorboard/events.out.*"]
-    return [file for name in names for file in out.glob(name)]
+    return [file for name in FILES for file in out.glob(name)]
 
 
 @contextmanager
@@ -361,44 +374,42 @@ def claim(out: Path, must_be_free: bool) -> Iterator[Path]:
 
 
 class Run:
-    """How far a run has come, and the files that keep it."""
+    """A run's state (its optimisers, step and log), and the methods that write its files."""
 
-    def __init__(self, settings: Settings, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.settings, self.model, self.device, self.out = settings, model, device, Path(settings["out"])
-        self.optimizers = make_optimizers(model)
+    def __init__(self, settings: Settings, model: Any, optimizers: list, device: torch.device, dtype: Any) -> None:
+        self.settings, self.model, self.optimizers, self.device = settings, model, optimizers, device
+        self.out = Path(settings["out"])
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self.step = self.first_step = 0
         self.log: list[dict[str, float]] = []  # the rows of log.csv
-        self.losses: list[dict[str, Any]] = []  # those of each step since the last row
-        self.facts: dict[str, Any] = {}  # what else the checkpoint keeps
-        self.code = source_files(model)
-        self.row_time = 0.0  # when the last row was written
+        self.losses: list[dict[str, Any]] = []  # the losses of each batch since the last row
+        self.clock = 0.0  # the time at which we wrote the last row
+        self.facts: dict[str, Any] = {"encoder": encoder_checksum(model)}  # what else the checkpoint keeps
+        self.were_finite = {name for name, x in model.state_dict().items() if x.isfinite().all()}  # nearly always all
+        file = Path(inspect.getfile(type(model)))
+        self.code = {file.stem: file.read_bytes()}  # we read it now, as you may edit the file during the run
 
     def count_step(self, outs: list[dict[str, Any]]) -> None:
-        """The losses stay on the device for now. To read them at every step would make us wait for a GPU."""
+        """Keep this step's losses. They stay on the device, as reading them now would make us wait for a GPU."""
         self.step += 1
         for out in outs:
             terms = {"loss": out["loss"]} | {f"loss_{name}": x for name, x in out["losses"].items()}
             self.losses.append({"step": self.step} | {name: x.detach() for name, x in terms.items()})
 
-    def check_losses(self) -> None:
+    def add_row(self) -> None:
+        """Log the mean of each loss since the last row. Stop the run if a loss is NaN or infinite."""
         for terms in self.losses:
             if not math.isfinite(terms["loss"]):
-                *_, name = (name.removeprefix("loss_") for name, x in terms.items() if not math.isfinite(x))
+                bad = [name.removeprefix("loss_") for name, x in terms.items() if not math.isfinite(x)]
                 cure = "try a lower --lr" if terms["step"] > 1 else "check the data and the code of that term"
-                raise FloatingPointError(f"the loss is not finite at step {terms['step']}, in the term {name}; {cure}")
-
-    def add_row(self) -> None:
-        """Log the mean of each loss over the steps since the last row."""
-        self.check_losses()
+                raise FloatingPointError(f"the loss is not finite at step {terms['step']} (term {bad[-1]}); {cure}")
         names = dict.fromkeys(name for terms in self.losses for name in terms)
         row = {name: fmean(float(terms[name]) for terms in self.losses if name in terms) for name in names}
         samples = (self.step - self.losses[0]["step"] + 1) * self.settings["batch_size"]
-        speed = samples / (time.perf_counter() - self.row_time)
+        speed = samples / (time.perf_counter() - self.clock)
         lr = self.optimizers[0].param_groups[0]["lr"]
         self.log.append(row | {"step": self.step, "lr": lr, "samples_per_second": speed})
         self.losses = []
-        self.write_log()
 
     def write_log(self) -> None:
         text = io.StringIO()
@@ -407,7 +418,7 @@ class Run:
         for row in self.log:
             writer.writerow({name: f"{x:.6g}" if isinstance(x, float) else x for name, x in row.items()})
         self.write("log.csv", text.getvalue().encode())
-        self.row_time = time.perf_counter()
+        self.clock = time.perf_counter()
 
     def write(self, name: str, content: Any) -> None:
         """Write bytes or a picture into the run's folder."""
@@ -417,17 +428,19 @@ class Run:
             else:
                 Image.fromarray(content).save(draft)
 
-    def open_folder(self, batches: data.Batches) -> None:
-        """After the first step: replace any older run, keep a copy of the model's code, and draw the motion masks."""
-        if self.step == 1:
-            older_files = []
-            with suppress(InputError, FileNotFoundError):  # without a checkpoint of ours, the files are the user's
-                read_checkpoint(self.out)
-                older_files = files_of_run(self.out)
-            self.save()
-            for file in older_files:
-                with suppress(PermissionError):
-                    file.unlink()
+    def replace_older_run(self) -> None:
+        """Save our first checkpoint, and then delete the files of any older run in this folder."""
+        has_older_run = any(self.out.glob("copy_of_*_from_step_*.py"))
+        with suppress(InputError, FileNotFoundError):  # a run of an earlier release has no copy of its code
+            has_older_run = bool(read_checkpoint(self.out))
+        older_files = files_of_run(self.out) if has_older_run else []  # else files with these names are the user's
+        self.save()
+        for file in older_files:
+            with suppress(PermissionError):
+                file.unlink()
+
+    def write_code_and_motion(self, batches: data.Batches) -> None:
+        """Keep a copy of the model's code, so that you can see later which edits it had. And write motion.png."""
         copies = [file.read_bytes() for file in self.out.glob("copy_of_*.py")]
         for stem, text in self.code.items():
             if text not in copies:
@@ -437,25 +450,25 @@ class Run:
             self.write("motion.png", metrics.motion_picture(samples, metrics.panel_size(self.model)))
 
     def save(self) -> None:
-        """The samples and the random numbers depend only on the seed and the step, so we need not save their state."""
-        self.check_losses()
-        if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
-            raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
+        """Write checkpoint.pt. The seed and the step decide all random numbers, so no random state is saved."""
         weights = dict(self.model.state_dict())
-        if hasattr(self.model, "frozen_encoder") and hasattr(self.model, "frozen"):
-            if not any(x.requires_grad for x in self.model.frozen.parameters()):  # it can be downloaded again
-                weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
-        states = [optimizer.state_dict() for optimizer in self.optimizers] + [self.scaler.state_dict()]
+        if self.facts["encoder"] and hasattr(self.model, "frozen"):  # it is large, and can be downloaded again
+            weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
+        if not all(weights[name].isfinite().all() for name in weights.keys() & self.were_finite):
+            raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        states.append(self.scaler.state_dict())  # the scaler's state is the last in that list
         content = {"settings": self.settings, "step": self.step, "weights": weights, "optimizers": states}
-        write_checkpoint(self.out / "checkpoint.pt", content | {"log": self.log} | self.facts)
+        write_checkpoint(self.out / "checkpoint.pt", self.facts | content | {"log": self.log})
 
     def resume(self, saved: Checkpoint) -> None:
+        """Check that the data has not changed. Then take over the checkpoint's step, log and optimisers."""
         for name, what in data.FACTS.items():
             if name in saved and name in self.facts and not data.are_close(saved[name], self.facts[name]):
                 cure = "restore it, or start a new run with --init_from"
                 raise InputError(f"{self.out} cannot be resumed: there is a change in {what}; {cure}")
         self.step = self.first_step = saved["step"]
-        self.log = saved["log"]
+        self.log, self.facts = saved["log"], saved | self.facts
         *states, scaler_state = saved["optimizers"]
         if scaler_state:  # a scaler that was off has no state
             self.scaler.load_state_dict(scaler_state)
@@ -464,7 +477,7 @@ class Run:
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Devices lay weights out differently in memory, and fused Adam needs its averages in the weight's layout."""
+    """Load an optimiser's state. Its averages must have the weights' memory layout, which depends on the device."""
     optimizer.load_state_dict(saved)
     for weight, state in optimizer.state.items():
         for name in state.keys() - {"step"}:
@@ -480,6 +493,7 @@ def load(run: str | Path, device: Any = "cpu", models: dict[str, Any] = MODELS, 
     """The trained model of a run's folder or of a checkpoint file. `changes` overrides its Config, as in slots=5."""
     saved = read_checkpoint(run)
     model = make_model(saved["settings"], models, **changes)
+    check_encoder(model, saved)
     restore(model, saved)
     return model.to(device).eval()
 
@@ -491,7 +505,7 @@ def make_model(settings: Settings, models: dict[str, Any] = MODELS, **changes: A
 
 
 def config_of(file: Any, settings: Settings) -> Any:
-    """If you add a field to a model's Config, an older run gets that field's default."""
+    """The model's Config with these settings. If you have added a field, an older run gets its default."""
     names = [field.name for field in dataclasses.fields(file.Config) if field.name in settings]
     return file.Config(**{name: settings[name] for name in names})
 
@@ -529,20 +543,16 @@ def read_checkpoint(run: str | Path) -> Checkpoint:
 
 def restore(model: Any, saved: Checkpoint, partial: bool = False) -> None:
     """Load the weights, also into a model with other sizes. With `partial`, load those that fit, and list the rest."""
-    own, fitting, misfits = model.state_dict(), {}, {}
-    for name in sorted(own.keys() | saved["weights"].keys()):
-        if name in own and name in saved["weights"]:
-            fitting[name] = adapted(name, saved, own[name].shape, model.config)
-            if fitting[name].shape != own[name].shape:
-                misfits[name] = "of another shape"
-                del fitting[name]
-        elif not name.startswith(("frozen.", "clips_seen")):  # these need not be in both
-            misfits[name] = "new" if name in own else "not in this model"
-    if not fitting or (misfits and not partial):
+    own = model.state_dict()
+    weights = {name: adapted(name, saved, own[name].shape, model.config) for name in saved["weights"] if name in own}
+    fitting = {name: weight for name, weight in weights.items() if weight.shape == own[name].shape}
+    others = (own.keys() | saved["weights"].keys()) - fitting.keys()
+    misfits = sorted(name for name in others if not name.startswith(("frozen.", "clips_seen")))  # those may be absent
+    if misfits and not (partial and fitting):
         cure = f"use --model {saved['settings']['model']} with the same widths, or --init_from with --partial"
-        raise InputError(f"the checkpoint does not fit this model at the weight {min(misfits)}; {cure}")
-    for name, why in misfits.items():
-        print(f"not loaded: {name}: {why}")
+        raise InputError(f"the checkpoint does not fit this model at the weight {misfits[0]}; {cure}")
+    if misfits:
+        print("not loaded:", *misfits)
     model.load_state_dict(fitting, strict=False)
 
 
@@ -555,23 +565,29 @@ def adapted(name: str, saved: Checkpoint, shape: torch.Size, config: Any) -> Ten
         more = torch.randn(shape[0], weight.shape[1], generator=torch.Generator().manual_seed(0))
         return torch.cat([weight, more])[: shape[0]]
     if name == "clips_seen":  # MoTok's ramp is a share of the run. In a longer run, it must not fall back
-        then, now = ((c.get("ramp") or 1) * c["steps"] * c["batch_size"] for c in (saved["settings"], vars(config)))
-        return weight.clamp(min=math.ceil(min(weight.item() / then, 1) * now - 1e-6))
+        share = min(weight.item() / clips_in_ramp(saved["settings"]), 1)
+        return weight.clamp(min=math.ceil(share * clips_in_ramp(vars(config)) - 1e-6))
     return weight[..., None, None] if weight.shape + (1, 1) == shape else weight  # a Linear as a 1x1 convolution
 
 
-def source_files(model: Any) -> dict[str, bytes]:
-    """The content of the files that define the model's classes, by the files' names."""
-    classes = {kind for part in model.modules() for kind in type(part).__mro__}
-    not_models = "torch.", "builtins", "__main__", "nanoslots.own_model"
-    files = {kind.__module__: source_of(kind) for kind in classes if not kind.__module__.startswith(not_models)}
-    return {module.rpartition(".")[2]: text for module, text in files.items() if text}
+def clips_in_ramp(settings: Settings) -> float:
+    return (settings.get("ramp") or 1) * settings["steps"] * settings["batch_size"]
 
 
-@cache  # you may edit a file while Python still runs its old code, so we read it only once
-def source_of(kind: type) -> bytes | None:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return Path(file).read_bytes() if file else None
+def encoder_checksum(model: Any) -> int:
+    """A checkpoint leaves out a frozen encoder, and keeps this number in its place. It is 0 if there is none."""
+    if not hasattr(model, "frozen_encoder"):
+        return 0
+    checksum = 0
+    for weight in model.frozen_encoder().parameters():
+        if not weight.requires_grad:
+            checksum = zlib.crc32(weight.half().cpu().numpy().tobytes(), checksum)
+    return checksum
+
+
+def check_encoder(model: Any, saved: Checkpoint) -> None:
+    if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
+        raise InputError("--encoder has other weights than those this model was trained with; give the original ones")
 
 
 # ---- The hardware ------------------------------------------------------------------------------
@@ -608,11 +624,9 @@ def at_full_speed(model: Any, device: torch.device, dtype: torch.dtype) -> Itera
     """Move the model to the device, and set PyTorch up for fast steps. PyTorch's settings are restored at the end."""
     # Convolutions are fastest when a pixel's channels are next to each other in memory (channels_last).
     # But on Apple GPUs, that layout gives BatchNorm wrong gradients (pytorch/pytorch#175189).
-    model.to(device)
-    if device.type != "mps" and getattr(model, "takes_any_layout", True):
-        for weight in model.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.to(memory_format=torch.channels_last)
+    has_3d_convolutions = any(x.ndim == 5 for x in model.state_dict().values())  # they have no such layout
+    keeps_layout = device.type == "mps" or has_3d_convolutions
+    model.to(device, memory_format=torch.preserve_format if keeps_layout else torch.channels_last)
     with ExitStack() as undo:
         if device.type == "cuda":  # TF32 is faster than float32, but has only 10 bits of precision
             cudnn, tf32 = torch.backends.cudnn, dtype != torch.float32
@@ -669,8 +683,7 @@ train_samples val_samples eval_every save_every grad_accum""".split()
 AMOUNTS = "commitment dice ramp slow_lr weight_decay decay locality dropout hide tuning start end".split()
 
 
-def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> tuple[Settings, Checkpoint]:
-    """The run's settings, and with --resume its checkpoint. A flag overrides both the preset and an earlier run."""
+def make_parser(models: dict[str, Any]) -> Parser:
     parser = Parser(__doc__, add_help=False, usage="%(prog)s [flags]")
     add = parser.add_argument_group("what to train", argument_default=argparse.SUPPRESS).add_argument
     add("--model", choices=list(models), help="the model to train [motok]")
@@ -679,44 +692,53 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
     add("--preset", choices=["quick", "gpu", "paper"], help=presets)
     add("--resume", nargs="?", const="", metavar="RUN", help="continue the run in RUN, or by default the run in --out")
     parser.add_settings("the run", Flags())
+    return parser
 
+
+def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> tuple[Settings, Checkpoint]:
+    """The run's settings, and with --resume its checkpoint. We read the command line twice."""
     # The first reading finds the model, the data and the preset, since they decide which other flags there are.
-    given = vars(parser.parse_known_args(argv)[0])
-    parent = read_checkpoint(given["init_from"])["settings"] if "init_from" in given else {}
-    model = parent["model"] if parent.get("model") in models else "motok"
-    chosen = {"model": model, "data": "toy", "preset": "quick"} | given
-    out = Path(given.get("resume") or given.get("out") or f"runs/{chosen['model']}_{chosen['data']}").expanduser()
+    parser = make_parser(models)
+    first = vars(parser.parse_known_args(argv)[0])
+    init_settings = read_checkpoint(first["init_from"])["settings"] if "init_from" in first else {}
+    model = init_settings["model"] if init_settings.get("model") in models else "motok"
+    chosen = {"model": model, "data": "toy", "preset": "quick"} | first
+    out = Path(first.get("resume") or first.get("out") or f"runs/{chosen['model']}_{chosen['data']}").expanduser()
     if out.name == "checkpoint.pt":
         out = out.parent
-    resumed = read_checkpoint(out) if "resume" in given else {}
-    chosen |= resumed.get("settings", {})
-    file = model_file(chosen, models) if resumed else models[chosen["model"]]
-    config = config_of(file, chosen) if resumed else file.preset(chosen["preset"], chosen["data"])
 
-    # The defaults.
-    parser.add_settings("the model and its training", config)
-    parser.add_argument("-h", "--help", action="help", help="show this")
-    settings = {name: chosen[name] for name in ("model", "data", "preset")} | vars(Flags()) | dataclasses.asdict(config)
+    # The defaults come from the checkpoint if we resume a run, and else from the preset.
+    resumed: Checkpoint = {}
+    if "resume" in first:
+        resumed = read_checkpoint(out)
+        chosen = resumed["settings"]
+        file = model_file(chosen, models)
+        config = config_of(file, chosen)
+    else:
+        file = models[chosen["model"]]
+        config = file.preset(chosen["preset"], chosen["data"])
+    settings = {name: chosen[name] for name in ("model", "data", "preset")}
     settings["module"] = file.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
-    settings |= add_flags(parser, chosen, config)
+    settings |= vars(Flags()) | dataclasses.asdict(config)
+    if init_settings and not resumed and family(init_settings) == family(settings):  # those weights need their network
+        network = [field for field in dataclasses.fields(config) if field.name not in RECIPE]
+        settings |= {field.name: init_settings.get(field.name, field.default) for field in network}
 
     # The second reading knows all flags. Paths become absolute, so that the run opens from any folder.
+    parser.add_settings("the model and its training", config)
+    parser.add_argument("-h", "--help", action="help", help="show this")
+    settings |= add_flags(parser, chosen, config)
     given = vars(parser.parse_args(argv))
     given.pop("resume", None)
     for name in given.keys() & {"data_dir", "init_from", "encoder"}:
         path = Path(given[name]).expanduser()
         if path.exists() or name == "data_dir":
             given[name] = str(path.absolute())
-    if given.get("partial") and not (parent or resumed):
-        raise InputError("--partial needs --init_from")
-
-    # An earlier run brings its settings along: all of them to resume it, and its network's to start from its weights.
     if resumed:
         check_resume(out, resumed, settings, given)
         settings |= resumed["settings"] | {"overwrite": False}
-    elif parent and family(parent) == family(settings):
-        network = [field for field in dataclasses.fields(config) if field.name not in RECIPE]
-        settings |= {field.name: parent.get(field.name, field.default) for field in network}
+    elif given.get("partial") and not init_settings:
+        raise InputError("--partial needs --init_from")
     return settings | given | {"out": str(out)}, resumed
 
 
@@ -830,6 +852,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def start(argv: list[str], keywords: Settings) -> Scores:
+    """In the whole project, the last lines of this file put another `start` here. It also ends in `train`."""
     settings, resumed = read_flags(argv + as_flags(keywords), MODELS, add_flags=lambda *_: {})
     return train(settings, resumed, Hooks())
 
@@ -844,9 +867,10 @@ def plain_errors() -> Iterator[None]:
     except KeyboardInterrupt as stop:
         sys.exit(str(stop) or 130)
     except Exception as error:
-        if sys.flags.dev_mode or not one_line(error):
+        message = one_line(error)
+        if sys.flags.dev_mode or not message:
             raise
-        sys.exit(f"error: {one_line(error)}")
+        sys.exit(f"error: {message}")
 
 
 def one_line(error: Exception) -> str | None:
@@ -865,7 +889,7 @@ def one_line(error: Exception) -> str | None:
 
 
 class Hooks:
-    """What `train` asks of others. The package passes its own hooks, which call the same functions and add to them."""
+    """The parts of a run that the package adds to. It passes its own hooks to `train`, with the same names."""
 
     rank, processes = 0, 1  # on several GPUs, there is one process for each
     prepare = staticmethod(data.prepare)  # the package has more data sets, and a cache
@@ -873,10 +897,14 @@ class Hooks:
     evaluate = staticmethod(metrics.evaluate)  # the package has more scores
     after_step = after_scores = staticmethod(lambda *_: None)  # the package draws more pictures
 
-    def spread(self, run: Run, batches: data.Batches) -> Any:
+    def model_and_loader(self, run: Run, batches: data.Batches) -> tuple[Any, Iterator[dict[str, Tensor]]]:
         """The model to train, and its batches from this step on. The package spreads both over several GPUs."""
-        numbers = count(run.step * run.settings["grad_accum"])
-        return run.model, ({name: x.to(run.device) for name, x in batches[i].items()} for i in numbers)
+
+        def loader() -> Iterator[dict[str, Tensor]]:
+            for number in count(run.step * run.settings["grad_accum"]):
+                yield {name: x.to(run.device) for name, x in batches[number].items()}
+
+        return run.model, loader()
 
 
 # After installation, this file is inside the package. In a git clone, it is next to the package.
@@ -885,6 +913,7 @@ if __package__ == "nanoslots" or Path(__file__).with_name("nanoslots").joinpath(
 
     MODELS |= command.MODELS
     DATASETS = command.DATASETS
+    FILES += command.FILES
     MAY_CHANGE |= command.MAY_CHANGE
     read_checkpoint = command.with_old_formats(read_checkpoint)
     start = command.Command(MODELS, as_flags, read_flags, read_checkpoint, train)  # with --seeds and other hooks

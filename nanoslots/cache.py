@@ -7,11 +7,12 @@ complete. So before a run uses a cached folder, it makes a few of its own sample
 import glob
 import hashlib
 import os
+import random
 import shutil
-import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -20,9 +21,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 import data
+from nanoslots import ROOT
 
 Job = tuple[list[Any], Callable[[], Iterable[np.ndarray]]]  # a file's inputs, and a function that yields its frames
-CHECK_SECONDS = 0.5  # at least two samples are made again, and then more until this time is over
+# After any edit to the project, many samples are made again. Otherwise a few do, for code that is replaced in memory.
+FEW, MANY = 2, 20
+SOURCES = [*ROOT.glob("*.py"), *ROOT.glob("*/*.py"), *Path(__file__).parent.glob("*/*.py")]
+STAMP = f".checked_{zlib.crc32(b''.join(file.read_bytes() for file in sorted(SOURCES))):08x}"
 OUR_LOCKS: dict[Path, Any] = {}  # for each cache that this process uses
 
 # ---- Stale files -------------------------------------------------------------------------------
@@ -49,12 +54,15 @@ def checked(
         folder = new_folder(cache_dir / kind, made_by, source)
         for file in found:
             file.rename(folder / file.name)
+        (folder / STAMP).unlink()
     folders = [note.parent for note in sorted(cache_dir.glob(f"{kind}/*/about.txt"))]
     contents = {folder: set(glob.glob("*", root_dir=folder)) for folder in folders}
     for folder in sorted(folders, key=lambda folder: -len(contents[folder].intersection(names))):  # the fullest first
         then_by, _, then_from = (folder / "about.txt").read_text("utf-8").partition("\n")
         shared = [n for n, name in enumerate(names) if name in contents[folder]]
-        if shared and all(is_same(n, folder / names[n]) for n in a_few(shared)):
+        some = random.Random().sample(shared, min(len(shared), FEW if (folder / STAMP).exists() else MANY))
+        if shared and all(is_same(n, folder / names[n]) for n in some):
+            (folder / STAMP).touch()
             chosen = chosen or folder
             is_needed = folder == chosen or not contents[folder] <= contents[chosen]  # two runs may have begun at once
         else:
@@ -73,15 +81,8 @@ def new_folder(parent: Path, made_by: str, source: Any) -> Path:
     folder = parent / uuid4().hex[:12]
     with data.atomic(folder / "about.txt") as draft:
         draft.write_text(f"{made_by}\n{source if isinstance(source, Path) else ''}", "utf-8")
+    (folder / STAMP).touch()
     return folder
-
-
-def a_few(numbers: list[int]) -> Iterator[int]:
-    end = time.monotonic() + CHECK_SECONDS
-    for count, n in enumerate(np.random.default_rng(0).permutation(numbers)):
-        if count >= 2 and time.monotonic() > end:
-            return
-        yield n
 
 
 def is_only_user(cache_dir: Path) -> bool:
@@ -105,10 +106,12 @@ def is_held(lock: Path) -> bool:
 
 
 def checked_stacks(cache_dir: Path, kind: str, jobs: list[Job], earlier: Path | None = None) -> list[Path]:
-    """`checked` for .npy files of frames. The first 12 frames of a file are compared."""
+    """`checked` for .npy files of frames. Of a file, the first 12 frames that are not empty are compared."""
 
     def is_same(n: int, path: Path) -> bool:
-        return np.array_equal(list(islice(jobs[n][1](), 12)), data.as_array(path)[:12], equal_nan=True)
+        pairs = zip_longest(jobs[n][1](), data.as_array(path))
+        not_empty = (pair for pair in pairs if any(x is None or x.any() for x in pair))
+        return all(np.array_equal(*map(np.nan_to_num, pair)) for pair in islice(not_empty, 12))
 
     names = [f"{key(*inputs)}.npy" for inputs, _ in jobs]
     return checked(cache_dir, kind, names, is_same, source=jobs and jobs[0][0][0], earlier=earlier)

@@ -25,7 +25,6 @@ def load_model(run: str | Path, device: Any = "cpu", **changes: Any) -> tuple[An
         raise InputError(f"--{name} does not apply to {settings['model']}")
     models.check(settings, module)
     model = train.load(run, device, {settings["model"]: module}, **of_config)
-    models.check_encoder(model, saved)
     after_training.give(model, settings)
     return model, settings
 

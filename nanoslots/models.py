@@ -2,9 +2,9 @@
 
 import re
 import sys
-import zlib
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from baselines import dinosaur_ablation, dinosaur_resnet, savi, slate, steve
 from data import InputError
 from nanoslots import ROOT, TOP_LEVEL, own_model
 from nanoslots.cli import Settings
-from nanoslots.interface import Model, Pretrained, Recipe
+from nanoslots.interface import Recipe
 
 OURS = motok_plus, dinosaur_plus, slot_attention, common_fate
 RIVALS = savi, steve, slate, dinosaur_resnet, dinosaur_ablation
@@ -70,24 +70,6 @@ def upgraded(settings: Settings, version: int) -> Settings:
     return settings
 
 
-def encoder_checksum(model: Model) -> int:
-    """It stands in a checkpoint for the frozen encoder. It is the same for a copy in half precision."""
-    checksum = 0
-    if isinstance(model, Pretrained):
-        for p in model.frozen_encoder().parameters():
-            if not p.requires_grad:  # an encoder that learns is in the checkpoint itself
-                checksum = zlib.crc32(p.half().cpu().numpy().tobytes(), checksum)
-    return checksum
-
-
-def check_encoder(model: Model, saved: Saved) -> None:
-    if "encoder" in saved and saved["encoder"] != encoder_checksum(model):
-        raise InputError(
-            f"this model was trained with {saved['settings']['encoder']}, but --encoder now has other weights; "
-            "give the original weights"
-        )
-
-
 def with_old_formats(read: Callable) -> Any:
     """train.read_checkpoint, made to find the shipped checkpoints from any folder, and to upgrade what it reads."""
 
@@ -100,3 +82,17 @@ def with_old_formats(read: Callable) -> Any:
         return saved
 
     return read_checkpoint
+
+
+def source_files(model: Any) -> dict[str, bytes]:
+    """The files of all of a model's classes, by their names. train.py alone keeps only the model's own file."""
+    classes = {kind for part in model.modules() for kind in type(part).__mro__}
+    not_models = "torch.", "builtins", "__main__", "nanoslots.own_model"
+    files = {kind.__module__: source_of(kind) for kind in classes if not kind.__module__.startswith(not_models)}
+    return {module.rpartition(".")[2]: text for module, text in files.items() if text}
+
+
+@cache  # you may edit a file while Python still runs its old code, so we read it only once
+def source_of(kind: type) -> bytes | None:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return Path(file).read_bytes() if file else None

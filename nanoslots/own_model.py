@@ -91,8 +91,6 @@ def config_for(module: nn.Module, shape: tuple[int, ...] | None, keywords: Setti
 class Adapter(nn.Module):
     """It gives the module what interface.Model asks for, and checks what comes back."""
 
-    takes_any_layout = False  # with another layout of its weights, a `view` in the user's code could fail
-
     def __init__(self, module: Any, config: Config) -> None:
         super().__init__()
         if not list(module.parameters()):
@@ -116,6 +114,10 @@ class Adapter(nn.Module):
         if isinstance(getattr(module, "config", None), PAPERS):  # only then do these names mean what they do here
             for name in vars(module.config).keys() & {"background", "masks", "zoom", "extra_iterations", "smooth"}:
                 setattr(config, name, getattr(module.config, name))
+
+    def to(self, device: Any, memory_format: Any = None) -> "Adapter":  # type: ignore[override]
+        """With another layout of its weights, a `view` in the user's code could fail."""
+        return super().to(device)
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         """A checkpoint keeps the user's module whole, under its own names."""

@@ -264,5 +264,5 @@ def test_without_a_network_the_encoders_error_names_the_cure(tmp_path):
     """The hub's own client runs, against an address on this machine where nothing listens."""
     env = os.environ | {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     command = [sys.executable, ROOT / "train.py", "--model", "dinosaur", "--out", tmp_path / "run"]
-    last_line = subprocess.run(command, env=env, capture_output=True, text=True).stderr.splitlines()[-1]
-    assert "no trusted connection" in last_line and "give that file as --encoder" in last_line
+    (line,) = subprocess.run(command, env=env, capture_output=True, text=True).stderr.splitlines()
+    assert "no trusted connection" in line and "give that file as --encoder" in line

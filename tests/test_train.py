@@ -325,7 +325,7 @@ def test_tf32_follows_the_precision_and_is_restored(before, dtype, tf32, request
     torch.set_float32_matmul_precision(before)
     cudnn = torch.backends.cudnn
     model = SimpleNamespace(
-        to=lambda _: None, parameters=list, config=motok.Config(), temporal=True
+        to=lambda *_, **__: None, state_dict=dict, config=motok.Config(), temporal=True
     )  # it needs no card
     with pytest.raises(KeyboardInterrupt), train.at_full_speed(model, torch.device("cuda"), dtype):
         during = torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.enabled

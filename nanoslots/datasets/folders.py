@@ -20,7 +20,6 @@ from nanoslots.media import frames, imaging
 
 MAX_FRAMES = 20_000  # in one clip to train on: 11 minutes of video
 SPLITS = {"train": "train|training", "val": "val|valid|validation|eval", "test": "test|testing"}
-LABELS = r"(depth|disparity|flow|mask|label|seg|segment|segmentation|semantic|instance|annotation)s?|albedo|normals|gt"
 CAMERA_FILES = ".jpg", ".jpeg", ".jfif", ".heic", ".heif"
 
 # ---- Frames ------------------------------------------------------------------------------------
@@ -207,7 +206,7 @@ def check_no_labels(paths: list[Path]) -> None:
         # A label is named like depth_1.png or depth/1.png; or beside a photo x, like x.png or x_flat.png.
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", file.stem)
         words += [re.sub(r"[_ -]?(maps?|images?)$", "", folder) for folder in file.relative_to(top).parts[:-1]]
-        has_word = any(re.fullmatch(LABELS, word.casefold()) for word in words)
+        has_word = any(re.fullmatch(data.LABELS, word.casefold()) for word in words)
         shorter = [file.stem[: cut.start()] for cut in re.finditer(r"[_.-][a-zA-Z]", file.stem)]
         owner = next((stem for stem in shorter if file.parent / stem in stems), file.stem)
         has_twin = stems[file.with_suffix("")] > 1 and file.suffix.lower() in (".png", ".bmp")

@@ -19,8 +19,8 @@ WHERE = {  # the data sets that must be fetched by hand
 CONTENTS = {
     "movi": ["{data}/128x128/1.0.0"],
     "coco": ["images/*201[47]", "train201[47]", "val2017", "*2017.zip", "zips/*2017.zip", "annotations/instances_*"],
-    "voc": ["JPEGImages", "VOC2012", "VOCdevkit", "VOCtrainval_11-May-2012.tar*"],
-    "davis": ["JPEGImages", "DAVIS", "DAVIS-2017", "DAVIS-2017-{unsupervised}trainval-480p.zip*"],
+    "voc": ["JPEGImages", "ImageSets/Segmentation", "VOC2012", "VOCdevkit", "VOCtrainval_11-May-2012.tar*"],
+    "davis": ["JPEGImages", "ImageSets/201[67]", "DAVIS", "DAVIS-2017", "DAVIS-2017-{unsupervised}trainval-480p.zip*"],
     "npy": ["train/*/rgb.npy", "val*/*/rgb.npy", "test/*/rgb.npy"],
 }
 # Other forms of a data set. We cannot read these, but the user should know that before a download starts.
@@ -115,15 +115,19 @@ class Source:
                 return given
             for above in whole.parents[:3]:
                 if any(x.is_relative_to(whole) or whole.is_relative_to(x) for x in above.glob(pattern)):
+                    if kind == "npy":  # the user may mean only this split, or only this clip
+                        raise InputError(f"{given} is a part of {above}; give a folder that holds train/ or val/")
                     return above
         for below in [*sorted(given.glob("*/")), *sorted(given.glob("*/*/"))]:
-            if any(any(below.glob(pattern)) for pattern in patterns):
+            if any(
+                any(below.glob(pattern)) for pattern in patterns if pattern != "JPEGImages"
+            ):  # many data sets have that
                 warn(f"{given} does not hold {self.data} itself, so we take it from {below}")
                 return below
         for depth in range(5):
             for file in given.glob("*/" * depth + UNUSABLE[kind].format(**blanks)):
-                cure = "move it there if it is that data, or give another --data_dir"
-                raise InputError(f"found {file}, but --data {self.data} reads {given / patterns[0]}; {cure}")
+                cure = "give a --data_dir DIR with that layout" + ("" if kind == "npy" else ", or an empty one")
+                raise InputError(f"found {file}, but --data {self.data} reads DIR/{patterns[0]}; {cure}")
         return given
 
     @property

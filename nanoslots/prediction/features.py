@@ -17,13 +17,16 @@ def places(model: Any, size: Size, cache_dir: Path, views: list[tuple[Clip, str]
     device = interface.device_of(model).type
     tolerance = 2e-4 if device == "cpu" else 3e-3  # the files have 16 bits, and a GPU rounds more coarsely
 
-    def first_frame(n: int) -> np.ndarray:
+    def middle_frame(n: int) -> np.ndarray:
         clip, name = views[n]
-        (features,) = data.encoded(model, [(replace(clip, frames=clip.frames[:1]), name)], size)
+        (features,) = data.encoded(
+            model, [(replace(clip, frames=clip.frames[len(clip.frames) // 2 :][:1]), name)], size
+        )
         return np.nan_to_num(features.astype(float))
 
     def is_same(n: int, path: Path) -> bool:
-        now, then = first_frame(n), np.nan_to_num(data.as_array(path)[0].astype(float))
+        stored = data.as_array(path)
+        now, then = middle_frame(n), np.nan_to_num(stored[len(stored) // 2].astype(float))
         return now.shape == then.shape and bool(np.linalg.norm(now - then) <= tolerance * np.linalg.norm(now))
 
     # Another encoder or another block also gives other features. Those are no edit, and both are kept.
@@ -35,7 +38,7 @@ def places(model: Any, size: Size, cache_dir: Path, views: list[tuple[Clip, str]
     paths = cache.checked(cache_dir, "features", names, is_same, views[0][0].files["video"], made_by)
 
     missing = sum(len(clip.frames) for (clip, _), path in zip(views, paths, strict=True) if not path.exists())
-    needed = missing and missing * first_frame(0).size * 2
+    needed = missing and missing * middle_frame(0).size * 2
     if needed > 0.9 * cache.free_space(cache_dir):
         print(f"features are computed live, because their {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return []

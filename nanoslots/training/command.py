@@ -18,6 +18,7 @@ from nanoslots.scoring import tables
 from nanoslots.training.hooks import Hooks
 
 DATASETS = prepare.DATASETS
+FILES = ["config.json", "curves.png", "masks.gif", "labels.png", "forming.gif", "tensorboard/events.out.tfevents.*"]
 # On --resume these may be given anew too.
 MAY_CHANGE = models.INCIDENTAL | {"val_dir", "photos", "mask_dir", "mask_background", "mask_ignore", "mask_exact"}
 Run = tuple[Settings, models.Saved]  # with the checkpoint to resume, or {}

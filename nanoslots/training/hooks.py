@@ -65,9 +65,9 @@ class Hooks(ExitStack):
 
     def prepare(self, model: Model, settings: Settings, batch_size: int, _: Path) -> tuple[data.Batches, list[Clip]]:
         """The first time, this downloads the data, converts it, and finds its motion masks and features."""
-        self.model, cache_dir = model, self.source.cache
+        cache_dir = self.source.cache
+        self.code = models.source_files(model)
         after_training.give(model, settings)
-        models.check_encoder(model, self.resumed)
         if settings["preset"] == "paper" and not self.resumed:
             print(prepare.cost(self.source, settings["steps"]), flush=True)
         self.enter_context(processes.joined(interface.device_of(model)))
@@ -99,11 +99,11 @@ class Hooks(ExitStack):
             for name in "val_looks", "val_masks":  # the masks are read anew on purpose
                 self.resumed.pop(name, None)
         facts = data.summary(batches) | resuming.facts_of(batches.clips, self.scored, self.settings)
-        return facts | self.facts | {"encoder": models.encoder_checksum(self.model), "split": self.val_source.part}
+        return facts | self.facts | {"split": self.val_source.part}
 
-    def spread(self, run: Run, batches: data.Batches) -> tuple[Any, Any]:
+    def model_and_loader(self, run: Run, batches: data.Batches) -> tuple[Any, Any]:
         """The model on several GPUs, and its batches from worker processes. From here on, Ctrl-C waits for the step."""
-        self.run = run
+        self.run, run.code = run, self.code
         if run.settings["film"] and self.resumed and not (run.facts["filmed"] or self.resumed["settings"].get("film")):
             if (run.out / "forming.gif").exists():
                 raise FileExistsError(f"{run.out} has a forming.gif of its own; move it away, or leave out --film")
@@ -152,6 +152,7 @@ class Hooks(ExitStack):
         if run.losses:
             run.add_row()
         run.save()
+        run.write_log()
         if self.rank > 0:
             sys.exit()
         folder = subprocess.list2cmdline([run.out]) if os.name == "nt" else shlex.quote(str(run.out))

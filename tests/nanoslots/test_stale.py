@@ -104,11 +104,26 @@ def test_files_that_another_run_may_be_reading_stay_until_it_has_ended(monkeypat
     assert loaded("toy", "train", None, tmp_path, 1)[0].files == new.files and not old.files["video"].exists()
 
 
-def test_one_stale_file_among_fresh_ones_is_enough(tmp_path):
-    jobs = [([n], lambda n=n: [np.full((2, 2), n)]) for n in range(9)]
+def test_after_an_edit_to_a_file_many_samples_are_checked_and_one_stale_one_is_enough(monkeypatch, tmp_path):
+    made = []
+    jobs = [([n], lambda n=n: made.append(n) or [np.full((2, 2), n)]) for n in range(20)]
     paths = list(map(cache.filled, cache.checked_stacks(tmp_path, "kind", jobs), jobs))
+    for stamp, count in (cache.STAMP, 2), (".checked_a_comment", 20), (".checked_a_comment", 2):
+        monkeypatch.setattr(cache, "STAMP", stamp)
+        made.clear()
+        assert cache.checked_stacks(tmp_path, "kind", jobs) == paths and len(made) == count
+    monkeypatch.setattr(cache, "STAMP", ".checked_an_edit")
     jobs[4] = [4], lambda: [np.zeros((2, 2))]
     assert not any(path.exists() for path in cache.checked_stacks(tmp_path, "kind", jobs) + paths)
+
+
+def test_an_edit_is_found_in_a_clip_that_starts_still(tmp_path):
+    masks = np.zeros((40, 2, 2), np.uint8)
+    masks[30:] = 1
+    job = ["clip"], lambda: masks
+    cache.filled(*cache.checked_stacks(tmp_path, "kind", [job]), job)
+    masks[30:] = 0
+    assert not cache.checked_stacks(tmp_path, "kind", [job])[0].exists()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import data
@@ -26,6 +27,7 @@ import motok
 import train
 from nanoslots import toy
 from tests.helpers.commands import contents, fails, log, scores, weights
+from tests.helpers.models import vit_weights
 from tests.helpers.pictures import corridor, picture
 from tests.helpers.project import ROOT
 
@@ -161,6 +163,13 @@ def test_into_a_pipe_they_print_the_time_left_and_a_killed_run_resumes(folder, a
     assert not list((tmp_path / "cut").glob(".*"))
 
 
+def test_a_run_that_was_killed_after_its_first_step_can_be_scored_there(either, monkeypatch, tmp_path):
+    with monkeypatch.context() as killed, pytest.raises(SystemExit):
+        killed.setattr(either.Run, "write_code_and_motion", lambda *_: sys.exit())
+        either.fit(**FEW | dict(steps=900), out=tmp_path)
+    assert either.fit(resume=tmp_path, steps=1)["mbo"] == float(log(tmp_path)[0]["mbo"])
+
+
 def test_a_failed_write_leaves_the_older_run_whole(either, monkeypatch, tmp_path):
     either.fit(**FEW, out=tmp_path)
     before = contents(tmp_path)
@@ -176,23 +185,28 @@ def test_a_failed_write_leaves_the_older_run_whole(either, monkeypatch, tmp_path
         assert contents(tmp_path).keys() == before.keys()
 
 
-def test_weights_that_are_not_finite_never_replace_good_ones(either, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["project.weight", "resnet.0.1.running_var"])
+def test_weights_that_are_not_finite_never_replace_good_ones(either, name, monkeypatch, tmp_path):
     """The loss of the step that breaks them is still finite."""
-    steps, step = iter(range(1, 9)), either.Muon.step
+    count_step = either.Run.count_step
 
-    def spoil(optimizer):
-        step(optimizer)
-        if next(steps) == 3:
-            optimizer.param_groups[0]["params"][0].data.fill_(torch.inf)
+    def spoil(run, outs):
+        count_step(run, outs)
+        if run.step == 3:
+            run.model.state_dict()[name].fill_(torch.inf)
 
-    monkeypatch.setattr(either.Muon, "step", spoil)
+    monkeypatch.setattr(either.Run, "count_step", spoil)
     with pytest.raises(FloatingPointError, match="weights are not finite at step 3"):
         either.fit(**FEW, out=tmp_path)
     assert either.read_checkpoint(tmp_path)["step"] == 2
 
 
-def test_overwrite_leaves_nothing_of_the_older_run(either, monkeypatch, tmp_path):
-    train.fit(**FEW, model="motok_plus", out=tmp_path)
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_overwrite_leaves_nothing_of_the_older_run(either, is_damaged, monkeypatch, tmp_path):
+    either.fit(**FEW, out=tmp_path)
+    (tmp_path / "copy_of_mine_from_step_2.py").touch()
+    if is_damaged:
+        (tmp_path / "checkpoint.pt").write_text("cut off")
     monkeypatch.setattr(either, "report", lambda *_: sys.exit("killed before its scores"))
     with pytest.raises(SystemExit):
         either.fit(**FEW, motion="none", out=tmp_path, overwrite=True)
@@ -265,6 +279,21 @@ def test_a_checkpoint_of_another_model_is_never_loaded_as_the_papers(alone, file
         alone.load(ROOT / file)
 
 
+def test_another_encoder_is_never_taken_for_the_runs_own(alone, encoder, tmp_path):
+    alone.fit(**FEW, model="dinosaur", encoder=encoder, out=tmp_path)
+    save_file(vit_weights(depth=1), other := tmp_path / "other.safetensors")
+    with pytest.raises(ValueError, match="other weights"):
+        alone.fit(resume=tmp_path, encoder=other)
+    with pytest.raises(ValueError, match="other weights"):
+        alone.load(tmp_path, encoder=str(other))
+
+
+def test_labels_beside_photos_are_not_trained_on(tmp_path):
+    for name in "rgb/1.jpg seg/1.png rgba_2.png segmentation_2.png 3.jpg 3_Depth.png mask_party.jpg".split():
+        picture(tmp_path / name)
+    assert [file.name for file in data.photos_under(tmp_path)] == ["3.jpg", "mask_party.jpg", "rgba_2.png", "1.jpg"]
+
+
 def test_a_3d_convolution_trains(either, monkeypatch, tmp_path):
     backbone, encode = motok.MoTok.make_backbone, motok.MoTok.encode
 
@@ -320,6 +349,7 @@ REFUSED = {
     "inf in depth": (dict(depth=lambda x: x + np.inf), "holds inf"),
     "NaN in a flow to reconstruct": (dict(forward_flow=lambda x: x * np.nan), "holds inf or NaN"),
     "flow as 16-bit codes": (dict(forward_flow=lambda x: np.uint16((x + 4.0).astype(float) * 8000)), "codes"),
+    "those codes with a sign": (dict(forward_flow=lambda x: np.int16(x.astype(float) * 8000)), "codes"),
     "those codes as floats": (dict(forward_flow=lambda x: (x + 4.0).astype(float) * 8000), "codes"),
 }
 
@@ -344,6 +374,7 @@ def test_any_numbering_of_the_objects_and_any_name_of_the_split_score_alike(eith
     "motion, changes, is_still",
     [
         ("auto", {}, False),
+        ("auto", dict(forward_flow=lambda x: np.uint8(abs(x) * 2)), False),
         ("auto", dict(forward_flow=lambda x: 0 * x), True),
         ("gt", dict(moving=lambda x: 0 * x + 255), True),
         ("gt", dict(moving=lambda x: np.uint8(x > 0) * 255), False),

@@ -56,9 +56,14 @@ def test_davis_is_found_from_above_and_from_inside(place, davis_root, tmp_path):
     assert count("davis", (davis_root / place).resolve(), tmp_path) == [1, 1]
 
 
-@pytest.mark.parametrize("place", ["..", "train"])
-def test_arrays_are_found_from_above_and_from_inside(place, npy_clips, tmp_path):
-    assert count("npy", (npy_clips / place).resolve(), tmp_path) == [2, 1]
+def test_arrays_are_found_from_above_but_one_split_is_never_taken_for_another(npy_clips, tmp_path):
+    assert count("npy", tmp_path, tmp_path) == [2, 1]
+    with pytest.raises(ValueError, match="train is a part of"):
+        count("npy", npy_clips / "train", tmp_path)
+
+
+def test_voc_is_not_taken_for_davis_in_a_shared_folder(voc):
+    assert Source("davis", str(voc)).root == voc
 
 
 @pytest.mark.parametrize("name, file", [("davis", "DAVIS-data.zip"), ("voc", "VOCtrainval_06-Nov-2007.tar")])

@@ -44,7 +44,7 @@ def test_loss_terms_that_come_and_go_are_logged_by_name(tmp_path):
         model=module, data=CLIPS, out=tmp_path, **BRIEF | dict(steps=102, save_every=50, eval_every=102)
     )  # a row for every two steps
     rows = [(row["loss_odd"], row["loss_even"], row["loss_late"]) for row in log(tmp_path)]
-    assert rows[0] == ("3", "5", "") and set(rows[1:]) == {("3", "5", "7")}
+    assert rows[:2] == [("3", "", ""), ("", "5", "")] and set(rows[2:]) == {("3", "5", "7")}
 
 
 @pytest.mark.parametrize("seen", [0, 1, 4])
