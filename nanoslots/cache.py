@@ -62,7 +62,8 @@ def checked(
         shared = [n for n, name in enumerate(names) if name in contents[folder]]
         some = random.Random().sample(shared, min(len(shared), FEW if (folder / STAMP).exists() else MANY))
         if shared and all(is_same(n, folder / names[n]) for n in some):
-            (folder / STAMP).touch()
+            if len(some) >= min(MANY, len(contents[folder]) - 1):  # a run on two samples cannot vouch for all
+                (folder / STAMP).touch()
             chosen = chosen or folder
             is_needed = folder == chosen or not contents[folder] <= contents[chosen]  # two runs may have begun at once
         else:
@@ -111,7 +112,7 @@ def checked_stacks(cache_dir: Path, kind: str, jobs: list[Job], earlier: Path | 
     def is_same(n: int, path: Path) -> bool:
         pairs = zip_longest(jobs[n][1](), data.as_array(path))
         not_empty = (pair for pair in pairs if any(x is None or x.any() for x in pair))
-        return all(np.array_equal(*map(np.nan_to_num, pair)) for pair in islice(not_empty, 12))
+        return all(np.array_equal(np.nan_to_num(now), np.nan_to_num(then)) for now, then in islice(not_empty, 12))
 
     names = [f"{key(*inputs)}.npy" for inputs, _ in jobs]
     return checked(cache_dir, kind, names, is_same, source=jobs and jobs[0][0][0], earlier=earlier)
