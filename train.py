@@ -16,6 +16,7 @@ The flags below and their [defaults] depend on --model, --data and --preset, so 
 
 # The file starts with `train`, which shows a whole run, and `descend`, which makes the steps.
 # The later sections have the details: optimisers, checkpoints, hardware and flags. Read them when you need them.
+# In the whole project, the last lines of the file let the package `nanoslots` add to it.
 
 from __future__ import annotations
 
@@ -70,11 +71,11 @@ DATASETS: Any = ["toy", "npy", "folder"]
 # ---- A whole run -------------------------------------------------------------------------------
 
 
-def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str, Any] = MODELS) -> Scores:
+def train(settings: Settings, resumed: Checkpoint, hooks: Hooks, models: dict[str, Any] = MODELS) -> Scores:
     """Train with these settings, and return the final scores. `resumed` is the checkpoint to go on from, or {}.
 
-    `hooks` lets the whole project add to a run. With the five files alone, `hooks.prepare` is `data.prepare`,
-    `hooks.evaluate` is `metrics.evaluate`, and there is one process. See the class Hooks, at the end.
+    `hooks` holds the functions that load the data and score the model. With the five files alone, those are
+    `data.prepare` and `metrics.evaluate`. In the whole project, the package passes versions that do more.
     """
     out, seed, steps = Path(settings["out"]), settings["seed"], settings["steps"]
     eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
@@ -104,7 +105,7 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
 
         # The data.
         batches, val_clips = hooks.prepare(model, settings, batch_size, scratch)
-        run.facts |= hooks.summary(batches)
+        run.facts |= hooks.summary(batches)  # such as thumbnails, so that --resume notices a change of the data
         if resumed:
             run.resume(resumed)
         learner, loader = hooks.model_and_loader(run, batches)
@@ -122,9 +123,9 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
             is_logged = run.step % log_every == 0 or is_saved or run.step == 1
             if is_logged:
                 run.add_row()
-            if run.step == 1:  # we touch an older run only when the first step has worked
-                run.replace_older_run()
-            if run.step == run.first_step + 1:
+            if run.step == 1:  # the first step has worked, so it is now safe to replace an older run
+                run.save_first_checkpoint()
+            if run.step == run.first_step + 1:  # also after --resume, as you may have edited the model
                 run.write_code_and_motion(batches)
             hooks.after_step(run, outs)
             if is_logged:
@@ -133,7 +134,7 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Any, models: dict[str,
                 run.save()  # before scoring, which may run out of memory
             if is_scored and run.step < steps:
                 report(run, val_clips, hooks)
-            seed_noise(seed, run.step, hooks)
+            seed_noise(seed, run.step, hooks)  # for the next step
 
         # The final scores.
         scores = report(run, val_clips, hooks)
@@ -147,16 +148,16 @@ def loss_of(outs: list[dict[str, Any]]) -> str:
     return f", loss {outs[-1]['loss'].item():.4g}"
 
 
-def seed_noise(seed: int, step: int, hooks: Any) -> None:
+def seed_noise(seed: int, step: int, hooks: Hooks) -> None:
     """Make random numbers, such as DINOSAUR's first slots, depend only on the seed, the step and the process.
 
-    A run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
+    On a CPU, a run that is stopped and resumed then ends with exactly the same weights as an uninterrupted run.
     """
     number = (seed * 10**7 + step) * hooks.processes + hooks.rank
     torch.manual_seed(number % 2**64)
 
 
-def report(run: Run, clips: list[data.Clip], hooks: Any) -> Scores:
+def report(run: Run, clips: list[data.Clip], hooks: Hooks) -> Scores:
     """Score the model, write masks.png, and log and print the scores."""
     is_last = run.step == run.settings["steps"]
     run.model.eval()
@@ -385,7 +386,8 @@ class Run:
         self.losses: list[dict[str, Any]] = []  # the losses of each batch since the last row
         self.clock = 0.0  # the time at which we wrote the last row
         self.facts: dict[str, Any] = {"encoder": encoder_checksum(model)}  # what else the checkpoint keeps
-        self.were_finite = {name for name, x in model.state_dict().items() if x.isfinite().all()}  # nearly always all
+        # A model may hold -inf on purpose, as in a mask for attention. `save` checks only the other tensors.
+        self.finite_at_start = {name for name, x in model.state_dict().items() if x.isfinite().all()}
         file = Path(inspect.getfile(type(model)))
         self.code = {file.stem: file.read_bytes()}  # we read it now, as you may edit the file during the run
 
@@ -428,10 +430,10 @@ class Run:
             else:
                 Image.fromarray(content).save(draft)
 
-    def replace_older_run(self) -> None:
-        """Save our first checkpoint, and then delete the files of any older run in this folder."""
+    def save_first_checkpoint(self) -> None:
+        """Save, and then delete the files of any older run in this folder."""
         has_older_run = any(self.out.glob("copy_of_*_from_step_*.py"))
-        with suppress(InputError, FileNotFoundError):  # a run of an earlier release has no copy of its code
+        with suppress(InputError, FileNotFoundError):  # earlier releases kept no copy of the code
             has_older_run = bool(read_checkpoint(self.out))
         older_files = files_of_run(self.out) if has_older_run else []  # else files with these names are the user's
         self.save()
@@ -454,7 +456,7 @@ class Run:
         weights = dict(self.model.state_dict())
         if self.facts["encoder"] and hasattr(self.model, "frozen"):  # it is large, and can be downloaded again
             weights = {name: x for name, x in weights.items() if not name.startswith("frozen.")}
-        if not all(weights[name].isfinite().all() for name in weights.keys() & self.were_finite):
+        if not all(weights[name].isfinite().all() for name in weights.keys() & self.finite_at_start):
             raise FloatingPointError(f"the weights are not finite at step {self.step}; try a lower --lr")
         states = [optimizer.state_dict() for optimizer in self.optimizers]
         states.append(self.scaler.state_dict())  # the scaler's state is the last in that list
@@ -468,7 +470,8 @@ class Run:
                 cure = "restore it, or start a new run with --init_from"
                 raise InputError(f"{self.out} cannot be resumed: there is a change in {what}; {cure}")
         self.step = self.first_step = saved["step"]
-        self.log, self.facts = saved["log"], saved | self.facts
+        self.log = saved["log"]
+        self.facts = saved | self.facts  # keep the checkpoint's other entries; `save` replaces the weights
         *states, scaler_state = saved["optimizers"]
         if scaler_state:  # a scaler that was off has no state
             self.scaler.load_state_dict(scaler_state)
@@ -564,7 +567,9 @@ def adapted(name: str, saved: Checkpoint, shape: torch.Size, config: Any) -> Ten
     if name == "first_slots" and weight.shape != shape:  # keep the learned slots, and add random ones
         more = torch.randn(shape[0], weight.shape[1], generator=torch.Generator().manual_seed(0))
         return torch.cat([weight, more])[: shape[0]]
-    if name == "clips_seen":  # MoTok's ramp is a share of the run. In a longer run, it must not fall back
+    if name == "clips_seen":
+        # The weight of MoTok's motion loss rises with this count, over a share of the run. A longer run would
+        # lower that weight again, so we raise the count.
         share = min(weight.item() / clips_in_ramp(saved["settings"]), 1)
         return weight.clamp(min=math.ceil(share * clips_in_ramp(vars(config)) - 1e-6))
     return weight[..., None, None] if weight.shape + (1, 1) == shape else weight  # a Linear as a 1x1 convolution
@@ -673,7 +678,7 @@ class Flags:
 
 # On --resume you may give these anew. Any other change would make it a different run.
 MAY_CHANGE = set("steps data_dir val_samples encoder out eval_every save_every device precision grad_accum".split())
-# --init_from brings along the settings of the network, but not these.
+# These settings say how to train, and not which layers there are.
 RECIPE = "slots height width frames flip motion steps batch_size optimizer lr warmup schedule half_life clip".split()
 # These settings must be above 0.
 SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
@@ -703,7 +708,8 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
     init_settings = read_checkpoint(first["init_from"])["settings"] if "init_from" in first else {}
     model = init_settings["model"] if init_settings.get("model") in models else "motok"
     chosen = {"model": model, "data": "toy", "preset": "quick"} | first
-    out = Path(first.get("resume") or first.get("out") or f"runs/{chosen['model']}_{chosen['data']}").expanduser()
+    default_out = f"runs/{chosen['model']}_{chosen['data']}"
+    out = Path(first.get("resume") or first.get("out") or default_out).expanduser()
     if out.name == "checkpoint.pt":
         out = out.parent
 
@@ -720,7 +726,8 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
     settings = {name: chosen[name] for name in ("model", "data", "preset")}
     settings["module"] = file.__name__.removeprefix("nanoslots.")  # so that a checkpoint can find the model's file
     settings |= vars(Flags()) | dataclasses.asdict(config)
-    if init_settings and not resumed and family(init_settings) == family(settings):  # those weights need their network
+    # --init_from needs the same layers. So we copy that run's settings, except those in RECIPE.
+    if not resumed and family(init_settings) == family(settings):
         network = [field for field in dataclasses.fields(config) if field.name not in RECIPE]
         settings |= {field.name: init_settings.get(field.name, field.default) for field in network}
 
