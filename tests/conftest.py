@@ -22,6 +22,7 @@ from baselines import dinosaur_resnet
 from nanoslots import toy, visualize
 from nanoslots.datasets import download
 from nanoslots.lab import experiments, explain
+from nanoslots.training import pictures
 from tests.helpers.commands import TINY
 from tests.helpers.models import vit_weights
 from tests.helpers.movi_shards import TREE, record
@@ -61,9 +62,10 @@ def no_accelerator(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_curves(request, monkeypatch):
-    """Plotting takes longer than a test's training, so only the tests marked `curves` do it."""
+    """curves.png and masks.gif take longer than a test's training, so only the tests marked `curves` draw them."""
     if not request.node.get_closest_marker("curves"):
         monkeypatch.setattr(visualize, "curves", lambda log, out: None)
+        monkeypatch.setattr(pictures, "Album", lambda model, with_gif, album=pictures.Album: album(model, False))
 
 
 @pytest.fixture
@@ -87,7 +89,7 @@ def run(tmp_path):
 
     def start(*flags, name="run"):
         few = [] if "--data_dir" in flags or "--data_url" in flags else ["--train_samples", "6", "--val_samples", "2"]
-        train.main([*TINY, *few, "--out", str(tmp_path / name), *map(str, flags)])
+        train.main([*TINY, *few, "--eval_every", "99", "--out", str(tmp_path / name), *map(str, flags)])
         return tmp_path / name
 
     return start

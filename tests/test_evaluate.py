@@ -54,7 +54,7 @@ def test_a_resnet_borrows_a_vit_for_segmentation(voc, run, resnet50, encoder, tm
 
 def test_a_score_of_the_training_samples_says_so(tmp_path, run, capsys):
     labelled_clip(tmp_path / "in/images", tmp_path / "in/masks", TWO_BOXES)
-    folder = run("--model", "slot_attention", "--data", "folder", "--data_dir", tmp_path / "in")
+    folder = run("--model", "slot_attention", "--data", "folder", "--data_dir", tmp_path / "in", "--eval_every", 1)
     evaluate.main([str(folder), "--device", "cpu"])
     records.main([str(folder), "--out", str(tmp_path / "p.png")])
     lines = [line for line in capsys.readouterr().out.splitlines() if "training samples" in line]

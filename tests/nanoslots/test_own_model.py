@@ -22,6 +22,7 @@ from tests.helpers.commands import fails
 from tests.helpers.own_module import BRIEF, CLIPS, MASKS, VAL, Palette
 
 
+@pytest.mark.curves
 def test_a_module_is_trained_in_place_scored_by_its_masks_and_loaded_again(tmp_path):
     model, before = Palette(), Palette().colours
     scores = train.fit(model=model, data=(CLIPS, MASKS), val=VAL, out=tmp_path, **BRIEF | dict(steps=4, lr=0.1))

@@ -11,7 +11,6 @@ import dinosaur
 import motok
 import train
 from nanoslots import checkpoint, prepare
-from nanoslots.training import pictures
 
 
 @pytest.mark.parametrize("name, paper", [("motok", motok.MoTok), ("dinosaur", dinosaur.Dinosaur)])
@@ -89,8 +88,6 @@ def test_an_edit_to_any_method_of_a_paper_shows_in_the_next_run(module, kind, na
     flags |= dict(height=32, width=32, dim=16, **OTHER_FLAGS.get(kind, {}))
     if module is dinosaur:
         flags |= dict(encoder=encoder, frames=1)
-
-    monkeypatch.setattr(pictures.Album, "write_gif", lambda *_: None)  # the GIF takes most of so short a run
 
     def outcome(folder):
         found = train.fit(**flags, out=tmp_path / folder)

@@ -26,6 +26,7 @@ def test_the_reader_equals_tfds_exactly(samples, tmp_path):
     assert 1 not in moving and 3 not in moving[:12] and 3 in moving[12]
 
 
+@pytest.mark.curves
 def test_tfds_own_files_from_download_to_pictures(samples, server, run, tmp_path):
     server.root = samples / "movi_tfds"
     out = run(

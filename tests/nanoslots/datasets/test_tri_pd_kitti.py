@@ -107,6 +107,7 @@ def test_from_tri_pd_to_kitti(tri_pd, kitti, run):
     assert "--motion flow" in fails(run, *flags, "--motion", "files", "--out", kitti / "out")
 
 
+@pytest.mark.curves
 def test_real_kitti_frames(samples, run):
     out = run("--data", "kitti", "--data_dir", samples / "kitti")
     assert Image.open(out / "masks.gif").n_frames == 8 and "no score" in scores(out)["note"]
