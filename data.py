@@ -502,7 +502,7 @@ def npy_clip(folder: Path, stems: dict[str, str], optional: Iterable[str]) -> Cl
 def check_array(name: str, stem: str, file: Any, video: Any, place: object) -> None:
     """Check one entry of a clip now, so that it cannot stop or mislead training later. `place` is for messages."""
     try:
-        array = as_array(file).view()
+        array = as_array(file).view()  # an .npz archive under this name has no `view`, so it fails here
     except (ValueError, EOFError, AttributeError):
         raise InputError(f"{place} is damaged, or is not a NumPy array") from None
     if array.dtype.kind not in "buif":
@@ -568,7 +568,8 @@ def border(x: np.ndarray) -> np.ndarray:
 
 def renumbered(path: Path, has_void: bool, is_scored: bool) -> Iterator[np.ndarray]:
     """A file's id maps, with the objects numbered 1, 2, 3 and so on, whatever ids they had."""
-    array = as_array(path).reshape(as_array(path).shape[:3])
+    array = as_array(path)
+    array = array.reshape(array.shape[:3])  # (frames, H, W), without a channel axis
     if array.dtype in (bool, np.float16):  # SciPy takes neither
         array = array.astype(np.float32)
     values = np.unique(np.concatenate([np.unique(ids) for ids in array]))

@@ -27,7 +27,7 @@ import numpy as np
 from PIL import Image
 
 import dinosaur
-from data import Clip, InputError, are_close, spread_over, thumbnails
+from data import Clip, InputError, are_close, atomic, spread_over, thumbnails
 from nanoslots import after_training, cache, checkpoint, cli, own_model, prepare, visualize
 from nanoslots.cli import Settings
 from nanoslots.datasets import coco_voc
@@ -118,7 +118,7 @@ def introduce(clips: list[Clip], source: Source, args: argparse.Namespace, slots
     if args.task == "discovery":
         samples.announce(clips, source, slots)
     if args.show_labels:
-        with cache.new_file(args.show_labels, overwrite=True) as draft:
+        with atomic(args.show_labels) as draft:
             Image.fromarray(visualize.labels(clips)).save(draft, "PNG")
 
 

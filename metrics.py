@@ -308,7 +308,9 @@ def score_clips(clips: Iterable[Iterable[Any]], make_tally: Callable[[str], Any]
         tallies: dict[str, Tally] = {}
         for predictions, truth in frames:
             for method, pred in predictions.items():
-                tallies.setdefault(method, make_tally(method)).add(pred, truth)
+                if method not in tallies:
+                    tallies[method] = make_tally(method)
+                tallies[method].add(pred, truth)
         for method, tally in tallies.items():
             for name, values in tally.scores().items():
                 scores[method][name] += values

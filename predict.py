@@ -152,9 +152,10 @@ def main(argv: list[str] | None = None) -> None:
         try:
             segment_file(model, path, names[path], out, args)
         except Exception as error:  # one bad file must not stop the other files
-            if not one_line(error):
+            problem = one_line(error)
+            if not problem:
                 raise
-            problems.append(str(one_line(error)))
+            problems.append(problem)
     if problems:
         sys.exit("\n".join(f"error: {problem}" for problem in problems))
 

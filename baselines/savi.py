@@ -142,9 +142,8 @@ class Encoder(nn.Module):
     def forward(self, video: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Frames (B, T, 3, H, W) and the memory of earlier ones give features (B, T, N, D), and the new memory."""
         B, T = video.shape[:2]
-        encoded = self.resnet(for_convolutions(video.flatten(0, 1) * 2 - 1)).unflatten(
-            0, (B, T)
-        )  # (B, T, 2 * channels, h, w)
+        frames = for_convolutions(video.flatten(0, 1) * 2 - 1)  # (B * T, 3, H, W)
+        encoded = self.resnet(frames).unflatten(0, (B, T))  # (B, T, 2 * channels, h, w)
         empty = encoded.new_zeros(B, self.conv_gru.candidate.out_channels, *encoded.shape[3:])
         features = []
         for x in encoded.unbind(1):

@@ -125,7 +125,7 @@ def filled(path: Path, job: Job) -> Path:
 
 
 def stacked(folder: Path, inputs: list[Any], maps: Iterable[np.ndarray]) -> Path:
-    """A .npy file of labels, which no check is made of. Pass a generator: it runs only if the file is not there."""
+    """Store label maps as a .npy file, unchecked. Pass a generator: it runs only if the file is missing."""
     return filled(folder / f"{key(*inputs)}.npy", (inputs, lambda: maps))
 
 

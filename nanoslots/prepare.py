@@ -132,7 +132,7 @@ def clips(source: Source, split: str, model: Model) -> Any:
 
 @dataclass
 class NoMotion:
-    """In place of an array of zeros, which each loader process would get a whole copy of."""
+    """Empty motion masks, made when read. A real array of zeros would be copied into every loader process."""
 
     frame_shape: tuple[int, ...]
 

@@ -11,7 +11,7 @@ from pytest import approx
 from torch.testing import assert_close
 
 import motok
-from tests.helpers.models import SMALL_MOTOK, motok_batch, plain_motok
+from tests.helpers.models import SMALL_MOTOK, assert_frame_by_frame_equals_the_whole_clip, motok_batch, plain_motok
 
 
 def motion_loss(masks, segments):
@@ -206,16 +206,9 @@ def test_every_parameter_gets_a_gradient(decoder, space):
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
-@torch.no_grad()
 def test_frame_by_frame_equals_the_whole_clip():
     model = motok.MoTok(replace(SMALL_MOTOK, space="flow")).eval()
-    video = motok_batch(T=5)["video"]
-    whole, state = model({"video": video})["masks"], None
-    for t in range(5):
-        out = model({"video": video[:, t : t + 1]}, state)
-        state = out["state"]
-        assert_close(out["masks"][:, 0], whole[:, t])
-    assert_close(whole.sum(2), torch.ones(2, 5, 4, 6))
+    assert_frame_by_frame_equals_the_whole_clip(model)
 
 
 def test_paper_presets_are_appendix_d():

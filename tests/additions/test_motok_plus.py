@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import motok
 from additions import motok_plus
 from additions.motok_plus import FAR, Background, Centroids
-from tests.helpers.models import SMALL_MOTOK_PLUS, motok_batch, plain_motok
+from tests.helpers.models import SMALL_MOTOK_PLUS, assert_frame_by_frame_equals_the_whole_clip, motok_batch, plain_motok
 
 
 def test_dice_by_hand():
@@ -274,15 +274,10 @@ def test_the_paper_preset_adds_nothing_to_the_papers_own():
 
 
 @pytest.mark.parametrize("background", [False, True])
-@torch.no_grad()
-def test_frame_by_frame_equals_the_whole_clip(background):
-    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, space="flow", background=background)).eval()
-    video = motok_batch(T=5)["video"]
-    whole, state = model({"video": video})["masks"], None
-    for t in range(5):
-        out = model({"video": video[:, t : t + 1]}, state)
-        state = out["state"]
-        assert_close(out["masks"][:, 0], whole[:, t])
+@pytest.mark.parametrize("centroids", [False, True])
+def test_frame_by_frame_equals_the_whole_clip(centroids, background):
+    model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, space="flow", centroids=centroids, background=background)).eval()
+    assert_frame_by_frame_equals_the_whole_clip(model)
 
 
 @pytest.mark.parametrize("decoder", ["linear", "perceiver"])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch.testing import assert_close
 
 import dinosaur
 import motok
@@ -68,3 +69,15 @@ def small_common_fate(encoder, **changes):
     return common_fate.Model(
         replace(common_fate.preset("quick", "toy"), encoder=encoder, height=64, width=64, **changes)
     )
+
+
+@torch.no_grad()
+def assert_frame_by_frame_equals_the_whole_clip(model):
+    """A small MoTok gives the same masks in both ways, and they sum to 1 over the slots."""
+    video = motok_batch(T=5)["video"]
+    whole, state = model({"video": video})["masks"], None
+    for t in range(5):
+        out = model({"video": video[:, t : t + 1]}, state)
+        state = out["state"]
+        assert_close(out["masks"][:, 0], whole[:, t])
+    assert_close(whole.sum(2), torch.ones(2, 5, 4, 6))
