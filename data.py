@@ -804,11 +804,14 @@ def drafts_for(path: Path) -> Iterator[Path]:
 
 def sweep(folder: Path, depth: int = 0) -> None:
     """Remove the drafts that killed runs have left, down to so many folders deep."""
-    for level in range(depth + 1):
-        for name in glob.glob("*/" * level + ".draft-" + "[0-9a-f]" * 32 + "/*", root_dir=folder):
-            with suppress(OSError):  # the lock is taken if the draft is still in use
-                FileLock((folder / name).with_name(".lock")).acquire(timeout=0).lock.release()
-                shutil.rmtree((folder / name).parent)
+    patterns = ["*/" * level + ".draft-" + "[0-9a-f]" * 32 for level in range(depth + 1)]
+    drafts = [folder / name for pattern in patterns for name in glob.glob(pattern, root_dir=folder)]
+    if drafts:
+        time.sleep(1)  # a living run may have made its draft just now, and needs a moment to take the lock
+    for draft in filter(Path.exists, drafts):
+        with suppress(OSError):  # the lock is taken if the draft is still in use
+            FileLock(draft / ".lock").acquire(timeout=0).lock.release()
+            shutil.rmtree(draft)
 
 
 def save_clip(folder: Path, arrays: dict[str, np.ndarray]) -> None:

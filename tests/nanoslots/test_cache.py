@@ -82,17 +82,23 @@ def test_the_next_run_removes_the_drafts_of_a_killed_one_but_not_of_a_living_one
     assert not list(tmp_path.rglob(".draft-*")) and (tmp_path / "cache/living").read_text() == "whole"
 
 
-def test_a_sweep_passes_over_a_draft_that_another_run_finishes_meanwhile(tmp_path, monkeypatch):
-    finishing, killed = tmp_path / f"clips/.draft-{'a' * 32}", tmp_path / f"other/deeper/.draft-{'b' * 32}"
-    finishing.mkdir(parents=True)
-    (killed / "files").mkdir(parents=True)
-    scandir = os.scandir
+@pytest.mark.parametrize("content", [[], [".lock"], ["x.npy"], [".lock", "x.npy"]])
+def test_a_draft_is_swept_at_whatever_moment_its_run_was_killed(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(data.time, "sleep", lambda _: None)
+    (killed := tmp_path / f".draft-{'a' * 32}").mkdir()
+    for name in content:
+        (killed / name).touch()
+    data.sweep(tmp_path)
+    assert not list(tmp_path.iterdir())
 
-    def just_too_late(path):
-        if str(path).rstrip(os.sep) == str(finishing):
-            raise FileNotFoundError(path)
-        return scandir(path)
 
-    monkeypatch.setattr(os, "scandir", just_too_late)
+def test_a_sweep_passes_over_drafts_that_other_runs_lock_or_finish_meanwhile(tmp_path, monkeypatch):
+    starting, finishing, killed = (tmp_path / name / f".draft-{'a' * 32}" for name in ("a", "b", "c/deeper"))
+    for draft in starting, finishing, killed:
+        draft.mkdir(parents=True)
+    lock = data.FileLock(starting / ".lock")
+    monkeypatch.setattr(data.time, "sleep", lambda _: (lock.acquire(), finishing.rmdir()))
     data.sweep(tmp_path, depth=3)
+    assert starting.exists() and not finishing.exists()
+    lock.release()
     assert not killed.exists()
