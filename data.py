@@ -75,6 +75,7 @@ class Clip:
     name: str = ""  # the clip's name in its data set
     stems: tuple[str, ...] = ()  # the names of its frames, if each frame was a file
     stored_ids: Callable[[int], np.ndarray] | None = None  # returns a frame's truth, with the data set's original ids
+    window: int = 0  # 0 shows the whole frame; each other number shows one random part of it, as in `read_window`
 
     @property
     def is_photo(self) -> bool:
@@ -106,6 +107,8 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
     if name.startswith("features"):  # a file of features holds only the frames in clip.frames
         rows = [clip.frames.index(t) for t in frames]
         return torch.from_numpy(as_array(path)[rows])
+    if clip.window and size:
+        return read_window(clip, name, size, frames)
 
     array = read_image(path, name, size, crop) if is_image(path) else as_array(path)[frames]
     kind = np.int32 if name in IDS else {"video": np.uint8}.get(name, np.float32)
@@ -117,6 +120,18 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
     if name == "motion":
         return torch.stack([as_bytes(ids) for ids in x[:, 0]])
     return x[:, 0] if name in IDS else x
+
+
+def read_window(clip: Clip, name: str, size: Size, frames: list[int]) -> Tensor:
+    """A part of the frames, enlarged to `size`. Every second window is also mirrored."""
+    rng = np.random.default_rng(clip.window)
+    zoom, across, down = rng.uniform(1, 1.6), rng.random(), rng.random()
+    height, width = size
+    larger = round(zoom * height), round(zoom * width)
+    x = read_packed(replace(clip, window=0), name, larger, frames, crop=(across, down))
+    top, left = round(down * (larger[0] - height)), round(across * (larger[1] - width))
+    x = x[..., top : top + height, left : left + width]
+    return mirror(name, x) if clip.window % 2 else x
 
 
 def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarray:
@@ -200,6 +215,26 @@ def as_photos(clips: list[Clip], count: int) -> list[Clip]:
     return photos
 
 
+def enough_photos(clips: list[Clip], frames: int, total: int) -> list[Clip]:
+    """Take `frames` frames of each clip. If the clips are few, take more, for up to `total` photos in all.
+
+    A model that sees few photos learns them by heart, and then needs no objects to reconstruct them.
+    """
+    share = total // len(clips)  # so many photos should come from each clip
+    photos: list[Clip] = []
+    for clip in clips:
+        photos += as_photos([clip], max(frames, share))
+        if len(clip.frames) == 1:  # a photo has no more frames, so we add up to 15 windows of it
+            for _ in range(min(share, 16) - 1):
+                photos.append(replace(clip, window=len(photos)))
+    return photos
+
+
+def different_photos(photos: list[Clip]) -> int:
+    """How many really differ. All windows of a frame count as one, and so do three successive frames of a clip."""
+    return len({(id(photo.files["video"]), photo.frames[0] // 3) for photo in photos})
+
+
 @lru_cache(maxsize=2)
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
@@ -259,7 +294,7 @@ class Batches(torch.utils.data.Dataset):
         return sample
 
 
-def make_batches(model: Any, clips: Any, batch_size: int, seed: int, places: Callable) -> Batches:
+def make_batches(model: Any, clips: Any, batch_size: int, settings: dict[str, Any], places: Callable) -> Batches:
     """The training batches for this model. `places` says where to keep features; see `store_features`."""
     c = model.config
     size, crop = (c.height, c.width), getattr(c, "crop", False)
@@ -272,7 +307,11 @@ def make_batches(model: Any, clips: Any, batch_size: int, seed: int, places: Cal
     # A video model takes a short sequence of frames. An image model takes frames one by one, as photos.
     frames = c.frames if model.temporal else 1
     if is_fixed and not model.temporal:
-        clips = as_photos(clips, c.frames)
+        clips = enough_photos(clips, c.frames, getattr(c, "photo_count", 0))
+        count = different_photos(clips)
+        if hasattr(c, "photo_count") and count < 500 and not settings["init_from"]:
+            cure = "use the trained checkpoints/dinosaur.pt as it is, or start from it with --init_from"
+            warn(f"this data has {count} different photos, and DINOSAUR needs about 500 to learn from; {cure}")
 
     # A frozen encoder gives a frame the same features in every epoch, and running it is most of the work. So we
     # compute the features once. The batches then hold features instead of pixels, unless the model needs both.
@@ -281,7 +320,18 @@ def make_batches(model: Any, clips: Any, batch_size: int, seed: int, places: Cal
         if "features" in clips[0].files:  # the package's `places` gives no paths if its disk is too full
             names = model.needs if "features" in model.needs else ["features", *set(names) - {"video"}]
 
-    return Batches(clips, names, size, batch_size, frames, c.flip, crop, seed, getattr(c, "frame_gap", 1))
+    return Batches(clips, names, size, batch_size, frames, c.flip, crop, settings["seed"], getattr(c, "frame_gap", 1))
+
+
+def limited_steps(batches: Batches, settings: dict[str, Any]) -> int:
+    """The run's number of steps. --max_epochs lowers it if the photos are few."""
+    steps: int = settings["steps"]
+    if not settings.get("max_epochs") or not isinstance(batches.clips, list):
+        return steps
+    most = math.ceil(settings["max_epochs"] * different_photos(batches.clips) / settings["batch_size"])
+    if most < steps:
+        print(f"{most} steps in place of {steps}, as more would overfit this data; give --steps to choose")
+    return min(steps, most)
 
 
 def has_fixed_features(model: Any) -> bool:
@@ -402,7 +452,7 @@ def prepare(model: Any, settings: dict[str, Any], batch_size: int, scratch: Path
         val_clips = [replace(clip, frames=clip.frames[:48]) for clip in (val_clips or clips)[:4]]
     if not model.temporal:
         val_clips = as_photos(val_clips, model.config.frames)
-    return make_batches(model, clips, batch_size, settings["seed"], places), val_clips
+    return make_batches(model, clips, batch_size, settings, places), val_clips
 
 
 def listing(folder: Path) -> list[Path]:

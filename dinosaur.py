@@ -57,6 +57,21 @@ class SlotAttention(nn.Module):
         self.gru = nn.GRUCell(dim, dim)
         self.mlp = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim))
 
+    @torch.no_grad()
+    def start_as_k_means(self) -> None:
+        """Ours. Choose the initial weights so that a round is roughly a step of soft k-means.
+
+        With random weights, the model must first learn that a slot should keep what it read, and look for it again.
+        """
+        for layer in self.query[1], self.key, self.value:  # a slot attends to the features that are similar to it
+            nn.init.eye_(layer.get_parameter("weight"))
+        for weight in self.gru.weight_ih, self.gru.weight_hh, self.mlp.get_parameter("3.weight"):  # little noise
+            weight *= 0.1
+        _, _, candidate = self.gru.weight_ih.chunk(3)  # the GRU stacks its reset gate, update gate and candidate
+        _, update_gate, _ = self.gru.bias_ih.chunk(3)
+        candidate += 0.7 * torch.eye(len(candidate))  # the GRU proposes what the slot read,
+        update_gate.fill_(-2)  # and keeps only 12% of the old slot
+
     def first_slots(self, photos: int, slots: int) -> Tensor:
         """All slots start as samples of one Gaussian. No slot has a fixed role, so you can choose their number."""
         if self.training:
@@ -65,6 +80,17 @@ class SlotAttention(nn.Module):
             noise = torch.randn(slots, len(self.mean), generator=torch.Generator().manual_seed(0))
             noise = noise.to(self.mean.device).expand(photos, -1, -1)
         return self.mean + self.log_std.exp() * noise
+
+    def warmed(self, slots: Tensor, features: Tensor, iterations: int) -> Tensor:
+        """Ours. Run some rounds with no gradient, as in Chang et al. 2022 and Jia et al. 2023.
+
+        More rounds give better masks. But a gradient that passes through many rounds is slow and noisy.
+        """
+        if not iterations:
+            return slots
+        with torch.no_grad():
+            moved, _ = self(slots, features, iterations)
+        return slots + (moved - slots).detach()  # this has the value of `moved`, and `mean` still gets a gradient
 
     def forward(self, slots: Tensor, features: Tensor, iterations: int = 3) -> tuple[Tensor, Tensor]:
         """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
@@ -134,7 +160,7 @@ class BroadcastMLP(nn.Module):
         # For speed: the first layer is a matrix A, and A (z + p) = A z + A p. That is K + N products, not K x N.
         x = (self.first(slots) + F.linear(positions, self.first.weight)).relu_()  # (B, K, N, hidden)
         for layer in self.middle:
-            x = layer(x).relu_()
+            x = layer(x).relu()
 
         # Eq. 2: y = sum_k y_k m_k, with m_k = softmax_k(alpha_k) and the guess y_k = feature(x_k).
         # The slots compete again, now to predict each patch. Their shares m_k are the decoder's masks.
@@ -231,9 +257,13 @@ class Config:
     half_life: int = 100_000  # steps in which the exponential schedule halves the learning rate
     clip: float = 1.0  # largest gradient norm allowed
 
-    # Ours: two aids for short runs.
+    # Ours: aids for short runs, and for small data sets.
     sample: int = 0  # MLP decoder: train on this many random patches in a step; 0 is all
     final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
+    head_start: bool = False  # slot attention starts as soft k-means, and not with random weights
+    warm_iterations: int = 0  # rounds of competition with no gradient, before the --iterations that have one
+    photo_count: int = 0  # take more frames of each clip, or crops of each photo, up to this many photos in all
+    max_epochs: int = 0  # shorten the run to this many passes over the different photos; 0 or --steps turns it off
 
     def __post_init__(self) -> None:
         if self.layers < 2 and self.decoder == "mlp":
@@ -261,6 +291,8 @@ class Dinosaur(nn.Module):
             raise ValueError(f"--height and --width must be multiples of the encoder's patch, {patch}")
         self.project = self.make_projection(features)
         self.slot_attention = SlotAttention(c.dim)
+        if c.head_start:  # Ours.
+            self.slot_attention.start_as_k_means()
         self.decoder = self.make_decoder(features, c.height // patch, c.width // patch)
 
     def make_projection(self, features: int) -> nn.Module:
@@ -297,8 +329,11 @@ class Dinosaur(nn.Module):
 
     def group(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features (B, h, w, E) give slots (B, K, D), and slot attention's masks (B, K, h, w)."""
-        first = self.slot_attention.first_slots(len(features), self.config.slots)
-        slots, attention = self.slot_attention(first, self.project(features.flatten(1, 2)), self.config.iterations)
+        c = self.config
+        x = self.project(features.flatten(1, 2))  # (B, N, D)
+        slots = self.slot_attention.first_slots(len(x), c.slots)
+        slots = self.slot_attention.warmed(slots, x, c.warm_iterations)  # Ours.
+        slots, attention = self.slot_attention(slots, x, c.iterations)
         return slots, attention.unflatten(2, features.shape[1:3])
 
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -347,12 +382,17 @@ def preset(name: str, data: str) -> Config:
 
     c = Config(encoder="dinov2_small", dim=128, decoder="mlp", layers=3, hidden=256, masks="attention")
     c = replace(c, frames=1, flip=False, steps=2400, batch_size=16, lr=1e-3, warmup=100, schedule="linear")
-    c = replace(c, optimizer="muon", sample=32, final_norm=True)  # Ours.
+    # Ours. The last line keeps a small data set from being learned by heart.
+    c = replace(c, optimizer="muon", sample=32, final_norm=True)
+    c = replace(c, head_start=True, warm_iterations=4, iterations=2)
+    c = replace(c, photo_count=1600, max_epochs=32)
+    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
+        c = replace(c, slots=min(many, 20), steps=1600)  # spare slots split objects (Table 10)
+    if data.startswith(("movi", "scenes")):  # few of their clips are scored
+        c = replace(c, frames=2)
     if name == "gpu":
         c = replace(c, dim=256, hidden=1024, flip=True, steps=40_000, batch_size=64, lr=4e-4, warmup=1000)
-        c = replace(c, frames=6 if data.startswith("movi") else 1, sample=64)
-    if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
-        c = replace(c, slots=many)
+        c = replace(c, sample=64, photo_count=15_000, max_epochs=200)
     if data in ("folder", "davis", "kitti", "tri_pd"):
         c = replace(c, frames=32)
     return c
@@ -369,6 +409,7 @@ ENCODERS = {  # short names for --encoder; any other is a repository on the hub,
     "dino_vitb16": "timm/vit_base_patch16_224.dino",
     "dinov2_small": "facebook/dinov2-small",
     "dinov2_base": "facebook/dinov2-base",
+    "supervised_vits16": "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
     "supervised_vitb16": "google/vit-base-patch16-224",
 }
 ENDINGS = ".safetensors", ".pth", ".pt", ".bin"

@@ -77,10 +77,7 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Hooks, models: dict[st
     `hooks` holds the functions that load the data and score the model. With the five files alone, those are
     `data.prepare` and `metrics.evaluate`. In the whole project, the package passes versions that do more.
     """
-    out, seed, steps = Path(settings["out"]), settings["seed"], settings["steps"]
-    eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
-    save_every = settings["save_every"] or min(1000, math.ceil(steps / 10))
-    log_every = math.ceil(steps / 100)
+    out, seed = Path(settings["out"]), settings["seed"]
     micro_batches = settings["grad_accum"]
     batch_size, rest = divmod(settings["batch_size"], hooks.processes * micro_batches)
     if rest:
@@ -108,9 +105,15 @@ def train(settings: Settings, resumed: Checkpoint, hooks: Hooks, models: dict[st
         run.facts |= hooks.summary(batches)  # such as thumbnails, so that --resume notices a change of the data
         if resumed:
             run.resume(resumed)
+        else:
+            settings["steps"] = model.config.steps = data.limited_steps(batches, settings)
         learner, loader = hooks.model_and_loader(run, batches)
 
         # The steps. Each time round the loop, `descend` has made one step.
+        steps = settings["steps"]
+        eval_every = settings["eval_every"] or min(10_000, math.ceil(steps / 4))
+        save_every = settings["save_every"] or min(1000, math.ceil(steps / 10))
+        log_every = math.ceil(steps / 100)
         schedule = [lr_factor(step, model.config) for step in range(run.step, steps)]
         clip = model.config.clip
         descent = descend(learner, loader, run.optimizers, schedule, clip, micro_batches, dtype, run.scaler)
@@ -679,7 +682,8 @@ class Flags:
 # On --resume you may give these anew. Any other change would make it a different run.
 MAY_CHANGE = set("steps data_dir val_samples encoder out eval_every save_every device precision grad_accum".split())
 # These settings say how to train, and not which layers there are.
-RECIPE = "slots height width frames flip motion steps batch_size optimizer lr warmup schedule half_life clip".split()
+RECIPE = """slots height width frames flip motion photo_count max_epochs
+steps batch_size optimizer lr warmup schedule half_life clip""".split()
 # These settings must be above 0.
 SIZES = """slots channels blocks memory dim tokens token_dim iterations first_reads frame_gap layers hidden heads
 stages doublings height width frames steps batch_size lr half_life clip zoom vit_every stride
@@ -746,6 +750,8 @@ def read_flags(argv: list[str], models: dict[str, Any], add_flags: Callable) -> 
         settings |= resumed["settings"] | {"overwrite": False}
     elif given.get("partial") and not init_settings:
         raise InputError("--partial needs --init_from")
+    if "steps" in given and "max_epochs" in settings:  # the user's own number of steps is not lowered
+        settings["max_epochs"] = 0
     return settings | given | {"out": str(out)}, resumed
 
 

@@ -23,6 +23,7 @@ class Config(dinosaur.Config):
     """The settings of dinosaur.py, plus our additions. The defaults turn all additions off."""
 
     input_mlp: bool = True  # use an MLP before slot attention; if off, one linear layer, at a quarter of the cost
+    input_norm: bool = False  # keep the LayerNorm before that, even if --final_norm has normalised the features
     top_k: int = 0  # MLP decoder: reconstruct each patch from only the k slots that attend to it most; 0 is all
     zoom: float = 1.0  # outside training, enlarge photos by this factor, for finer masks
     extra_iterations: int = 0  # outside training, let the slots compete for this many more rounds
@@ -49,6 +50,7 @@ def preset(name: str, data: str) -> Config:
     if data.startswith(("movi", "toy", "shapes", "scenes", "npy")):
         # Smoothing would merge the small objects of these data sets. Enlarging their small frames adds no detail.
         return c
+    c = replace(c, head_start=False, warm_iterations=0, iterations=3)  # the recipe of checkpoints/dinosaur_plus.pt
     return replace(c, zoom=1.5, smooth=12, refine=160)
 
 
@@ -111,7 +113,7 @@ class Model(Dinosaur):
 
     def make_projection(self, features: int) -> nn.Module:
         c = self.config
-        return projection(features, c.dim, norm=not c.final_norm, mlp=c.input_mlp)
+        return projection(features, c.dim, norm=c.input_norm or not c.final_norm, mlp=c.input_mlp)
 
     def make_decoder(self, features: int, h: int, w: int) -> Any:
         c = self.config

@@ -52,9 +52,8 @@ class Config(dinosaur_plus.Config):
 
 
 def preset(name: str, data: str) -> Config:
-    """DINOSAUR's, with the MLP decoder as in Appendix C.1, and without what acts after training."""
-    c = Config(**asdict(replace(dinosaur_plus.preset(name, data), decoder="mlp", crop=False)))
-    c = replace(c, zoom=1.0, smooth=0, refine=0, extra_iterations=0)
+    """That of dinosaur.py, with the MLP decoder as in Appendix C.1. With no flag, this model trains as that one."""
+    c = Config(**asdict(replace(dinosaur.preset(name, data), decoder="mlp", crop=False)), input_norm=True)
     return replace(c, doublings=2, channels=16) if name == "quick" else c
 
 

@@ -37,7 +37,7 @@ from torch import Tensor, nn
 import dinosaur
 from additions.dinosaur_plus import projection
 from additions.motok_plus import colours_and_places
-from baselines.savi import centred, start_as_k_means
+from baselines.savi import centred
 from dinosaur import BroadcastMLP, SlotAttention, ViT, read_weights, some_patches
 from motok import coordinates
 from slot_attention import resnet34
@@ -59,7 +59,6 @@ class Config(dinosaur.Config):
     decoder: Literal["mlp"] = "mlp"  # the paper uses only the MLP decoder in these experiments
     # Options that the paper lacks:
     input_mlp: bool = True  # pass features through an MLP before the slots; if off, one cheaper linear layer
-    head_start: bool = False  # slot attention starts out as k-means
     waves: bool = False  # with --scratch: slots read centred features, and a fixed code of colour and place
     spotlight: bool = False  # with --scratch: a slot reconstructs mostly near where it attended; see `spotlights`
     stages: Literal[1, 2, 3, 4] = 4  # with --scratch: ResNet stages; each after the first halves the grid
@@ -78,7 +77,7 @@ def preset(name: str, data: str) -> Config:
     if name == "paper":
         return Config(slots=dinosaur.preset("quick", data).slots)
     c = Config(**asdict(dinosaur.preset(name, data)))
-    c = replace(c, encoder=RESNET50, teacher=c.encoder, input_mlp=False, head_start=True, waves=True, spotlight=True)
+    c = replace(c, encoder=RESNET50, teacher=c.encoder, input_mlp=False, waves=True, spotlight=True)
     if name == "gpu":
         return replace(c, channels=32, blocks=2, stride=2)
     return replace(c, channels=16, blocks=1, stages=3, stride=4, steps=1000 if data == "shapes" else 2000)
@@ -197,7 +196,7 @@ class Model(nn.Module):
         self.waves = Waves(c.dim) if c.scratch and c.waves else None
         self.slot_attention = SlotAttention(c.dim)
         if c.head_start:
-            start_as_k_means(self.slot_attention)
+            self.slot_attention.start_as_k_means()
         self.decoder = BroadcastMLP(c.dim, features, c.hidden, c.layers, c.height // patch, c.width // patch)
 
     def frozen_encoder(self) -> ViT | ResNet50:
@@ -238,6 +237,7 @@ class Model(nn.Module):
             x = self.project(centred(seen.flatten(1, 2)) + self.position(grid))
             x = centred(x) + centred(self.waves(photos, cell=c.stride * 2 ** (c.stages - 1)))
         first = self.slot_attention.first_slots(B * T, c.slots)
+        first = self.slot_attention.warmed(first, x, c.warm_iterations)
         slots, attention = self.slot_attention(first, x, c.iterations)
 
         patches = some_patches(target, c.sample if self.training else 0)

@@ -30,6 +30,7 @@ import motok
 import predict
 from metrics import PALETTE
 from nanoslots import checkpoint, prepare, toy, visualize
+from nanoslots.datasets import rendered
 from nanoslots.lab import experiments
 from nanoslots.lab.explain import main_directions, sheet
 from nanoslots.media import frames, imaging
@@ -164,6 +165,19 @@ def wild() -> None:
     save("wild.jpg", [inputs, {f"its masks, clip {n}": slots(run, clip, 12) for n, clip in enumerate(clips)}])
 
 
+def features_or_motion(runs: Path) -> None:
+    """Both papers' models on the first validation clips of `scenes`, which are not picked for their looks."""
+    rows = []
+    for folder in rendered.cached("scenes", "val", 4, prepare.Source().cache):
+        clip = data.npy_clip(folder, {"truth": "segment"}, optional=[])
+        truth = clip.read("truth", SIZE, [6])[0].numpy()
+        row = {"input": frame(clip, 6), "truth": visualize.overlay(frame(clip, 6), truth, background=True)}
+        row["DINOSAUR"] = slots(runs / "dinosaur_scenes", clip, 6)
+        row["MoTok"] = slots(runs / "motok_scenes", clip, 6)
+        rows.append(row)
+    save("features_or_motion.jpg", rows)
+
+
 def shapes(runs: Path) -> None:
     """MoTok on the first validation clips of `shapes`, which are not picked for their looks."""
     model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
@@ -218,8 +232,8 @@ def real_photos(runs: Path, photos: list[data.Clip]) -> None:
     rows = []
     for photo in photos:
         row = {"input": frame(photo), "slots from pixels": slots(runs / "coco_pixels", photo)}
-        row["the ViT's features"] = features(runs / "coco", photo)
-        row["slots from features"] = slots(runs / "coco", photo)
+        row["the ViT's features"] = features(ROOT / "checkpoints" / "dinosaur.pt", photo)
+        row["slots from features"] = slots(ROOT / "checkpoints" / "dinosaur.pt", photo)
         rows.append(row)
     save("photos.jpg", rows)
 
@@ -229,7 +243,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     for picture in rounds, flow, scores, targets, wild:
         picture()
-    for of_runs in shapes, forming, toy_runs:
+    for of_runs in shapes, forming, toy_runs, features_or_motion:
         of_runs(Path(sys.argv[1]))
     if sys.argv[3:]:
         crossing(Path(sys.argv[2]), Path(sys.argv[3]))

@@ -18,6 +18,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -35,10 +36,34 @@ from nanoslots.datasets import coco_voc
 from nanoslots.prediction import inference
 
 ROWS = json.loads(RAW.read_text())
+SIDE_BY_SIDE = "motok_scenes", "dinosaur_scenes", "motok_stand_in", "dinosaur_stand_in"
+
+
+def on_frames(run: Path) -> dict[str, float]:
+    """Scores on two frames of each clip, so that a video model and an image model are scored alike.
+
+    "still" and "moving" are the mean best IoU of the objects that stand still in that frame, and of those that move.
+    """
+    model, settings = checkpoint.load_model(run)
+    scores = defaultdict(list)
+    for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
+        truths, moving = (np.load(clip.files["video"].with_name(name)) for name in ("segment.npy", "moving.npy"))
+        outs = list(inference.run_clip(model, clip)) if model.temporal else []  # it sees the earlier frames too
+        for photo in data.as_photos([clip], 2):
+            (t,) = photo.frames
+            out = outs[t] if outs else next(inference.run_clip(model, photo))
+            truth = truths[t].squeeze()
+            pred = metrics.to_ids(out["masks"], truth.shape)
+            scores["fg_ari"].append(metrics.fg_ari(pred, truth))
+            scores["mbo"].append(metrics.mbo(pred, truth))
+            ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
+            for i in np.unique(truth[truth > 0]):
+                scores["moving" if i in moving[t] else "still"].append(ious[i])
+    return metrics.percent(scores)
 
 
 def still_and_moving(run: Path) -> dict[str, float]:
-    """The mean best IoU of the objects that stand still, and of those that move."""
+    """The mean best IoU over whole clips, of the objects that stand still, and of those that move."""
     model, settings = checkpoint.load_model(run)
     best: dict[str, list[float]] = {"still": [], "moving": []}
     for clip in prepare.clips(cli.fill(prepare.Source, settings), "val", model):
@@ -47,7 +72,7 @@ def still_and_moving(run: Path) -> dict[str, float]:
         ious = metrics.iou(metrics.overlaps(pred, truth)).max(1)
         for i in np.unique(truth[truth > 0]):
             best["moving" if i in moving else "still"].append(ious[i])
-    return {name: round(100 * float(np.mean(ious)), 2) for name, ious in best.items()}
+    return metrics.percent(best)
 
 
 def coco_photos(args: argparse.Namespace) -> Path:
@@ -101,6 +126,8 @@ def measure(name: str, args: argparse.Namespace) -> None:
         scores["last"] = {key: round(float(np.mean([row[key] for row in log])), 4) for key in losses}
     if name.partition("@")[0] == "motok_toy":
         scores |= still_and_moving(out)
+    if name.partition("@")[0] in SIDE_BY_SIDE:
+        scores["frames"] = on_frames(out)
 
     if "scores" in ROWS[name] and not args.replace:
         ours = ROWS[name]["scores"]
@@ -155,7 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("--hardware", default=platform.machine(), help="the CPU's name, for the record")
     parser.add_argument("--coco", metavar="DIR", help="where COCO is, or is to go; default: in the cache")
     parser.add_argument("--davis", metavar="DIR", help="the same for DAVIS")
-    parser.add_argument("--given", metavar="DIR", help="the folder that holds kubric/ and movi_real/")
+    parser.add_argument("--given", metavar="DIR", help="the folder that holds kubric/, movi_real/, stand_in/ and voc/")
     args = parser.parse_args()
     for row in set(args.rows) - ROWS.keys():
         parser.error(f"there is no row {row}")

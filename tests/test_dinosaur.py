@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import data
 import dinosaur
 from tests.helpers.commands import fails
 from tests.helpers.models import as_eq_2, small_dinosaur, vit_weights
@@ -144,6 +145,40 @@ def test_slot_attention_equals_its_plain_form():
     assert_close(fast, (slots[None], masks[None]))
 
 
+def test_with_the_head_start_a_round_is_close_to_a_step_of_k_means():
+    layer, centres = dinosaur.SlotAttention(64), torch.randn(1, 4, 64)
+    features = centres.repeat(1, 20, 1) + torch.randn(1, 80, 64) / 2
+    guesses = centres + torch.randn(1, 4, 64)
+
+    def likeness():
+        return torch.cosine_similarity(layer(guesses, features, 1)[0], centres, dim=2).min()
+
+    assert likeness() < 0.6
+    layer.start_as_k_means()
+    assert likeness() > 0.9 and layer(guesses, features, 5)[1][0].argmax(0).tolist() == [0, 1, 2, 3] * 20
+
+
+def test_warm_rounds_count_as_rounds_but_pass_the_gradient_straight_through(encoder):
+    model, features = small_dinosaur(encoder, warm_iterations=3, iterations=2).eval(), torch.randn(2, 2, 2, 64)
+    warm = model.group(features)
+    model.config = replace(model.config, warm_iterations=0, iterations=5)
+    assert_close(warm, model.group(features))
+
+    layer = model.slot_attention
+    layer.warmed(layer.first_slots(1, 3), model.project(features[:1].flatten(1, 2)), 3).sum().backward()
+    learning = [name for name, weight in model.named_parameters() if weight.grad is not None]
+    assert learning == ["slot_attention.mean", "slot_attention.log_std"] and (layer.mean.grad == 3).all()
+
+
+@pytest.mark.parametrize("preset, least", [("quick", 1200), ("gpu", 10_000)])
+@pytest.mark.parametrize("kind, clips", [("toy", (600, 10_000)), ("scenes", (200, 1000)), ("movi_e", (190, 1400))])
+def test_a_preset_takes_enough_photos_from_its_clips_and_their_features_fit(preset, least, kind, clips):
+    c, length = dinosaur.preset(preset, kind), 12 if kind == "toy" else 24
+    found = [data.Clip({"video": [n]}, range(length)) for n in range(clips[preset == "gpu"])]
+    photos = data.enough_photos(found, c.frames, c.photo_count)
+    assert len(photos) >= least and len(photos) * (1 + c.flip) * 256 * 384 * 2 < 6e9
+
+
 def test_eq_2_against_a_loop(encoder):
     config = dinosaur.Config(encoder, slots=4, dim=8, decoder="mlp", hidden=16, height=32, width=48)
     model, slots, attention = dinosaur.Model(config), torch.randn(2, 4, 8), torch.rand(2, 4, 2, 3)
@@ -157,8 +192,8 @@ def test_eq_2_against_a_loop(encoder):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["dino_vits16", "dino_vitb16"])
-def test_the_real_dino_equals_timms(name, timm):
+@pytest.mark.parametrize("name", ["dino_vits16", "dino_vitb16", "supervised_vits16"])
+def test_the_real_weights_equal_timms(name, timm):
     file = from_hub(dinosaur.ENCODERS[name])
     theirs = timm.create_model(dinosaur.ENCODERS[name].removeprefix("timm/"), checkpoint_path=file).eval()
     ours, photo = dinosaur.ViT(name), torch.rand(1, 3, 224, 224)

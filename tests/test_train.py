@@ -49,7 +49,7 @@ def test_the_loop_equals_a_plain_one(tmp_path, parts):
     torch.manual_seed(3)
     model = train.make_model(saved["settings"])
     clips = prepare.clips(cli.fill(prepare.Source, saved["settings"]), "train", model)
-    batches = data.make_batches(model, clips, 2 // parts, 3, None)
+    batches = data.make_batches(model, clips, 2 // parts, saved["settings"], None)
     adam, losses = torch.optim.Adam(model.parameters()), []
     for step in range(3):
         torch.manual_seed(3 * 10**7 + step)

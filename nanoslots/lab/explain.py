@@ -111,7 +111,8 @@ def reconstructed_features(
     each = {f"slot {k}": (decode([k])[0] * shares[k].numpy()).astype(np.uint8) for k in shown}
 
     rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
-    for n in range(min(model.config.iterations + after_training.of(model).extra_iterations, MOST)):
+    count = model.config.warm_iterations + model.config.iterations + after_training.of(model).extra_iterations
+    for n in range(min(count, MOST)):
         slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
         ids = metrics.to_ids(attention.view(-1, h, w), rgb.shape[:2])
         rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids)

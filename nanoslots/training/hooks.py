@@ -87,7 +87,7 @@ class Hooks(ExitStack):
         if self.resumed and settings.get("crop") and not all(clip.is_photo for clip in clips):
             vars(model.config)["crop"] = False  # an earlier release took this flag for clips, and did nothing
         places = partial(features.places, model, (model.config.height, model.config.width), cache_dir)
-        batches = data.make_batches(model, clips, batch_size, settings["seed"], places)
+        batches = data.make_batches(model, clips, batch_size, settings, places)
         if settings.get("paste"):
             batches.frames = 1
         processes.data_is_ready()

@@ -1,6 +1,6 @@
 """DINOSAUR's Table 5."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -11,10 +11,9 @@ from torch.testing import assert_close
 
 import predict
 import train
-from additions import dinosaur_plus
 from baselines import dinosaur_ablation
-from nanoslots import checkpoint, cli
-from tests.helpers.commands import fails
+from nanoslots import checkpoint
+from tests.helpers.commands import fails, weights
 from tests.helpers.models import as_eq_2
 
 
@@ -23,15 +22,12 @@ def small(encoder, **changes):
     return dinosaur_ablation.Model(replace(config, **changes))
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, {"masks": "decoder", "final_norm": False}, {"smooth": 2, "extra_iterations": 1}]
-)
-def test_frozen_features_are_dinosaur(encoder, changes):
-    model, batch = small(encoder, **changes).eval(), {"video": torch.rand(2, 1, 3, 48, 32)}
-    plain = dinosaur_plus.Model(cli.fill(dinosaur_plus.Config, asdict(model.config))).eval()
-    plain.load_state_dict(model.state_dict())
-    for name in ("loss", "masks", "slots"):
-        assert_close(model(batch)[name], plain(batch)[name])
+@pytest.mark.parametrize("changes", [{}, {"masks": "decoder", "final_norm": False}])
+def test_with_frozen_features_it_trains_the_weights_of_the_papers_class(encoder, changes, tmp_path):
+    flags = dict(encoder=encoder, height=32, width=32, dim=16, steps=2, train_samples=2, val_samples=1, **changes)
+    for name in "dinosaur", "dinosaur_ablation":
+        train.fit(model=name, **flags, device="cpu", out=tmp_path / name)
+    assert_close(weights(tmp_path / "dinosaur"), weights(tmp_path / "dinosaur_ablation"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("vit, target", list(product(["frozen", "tuned", "new"], ["features", "pixels"])))
