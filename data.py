@@ -75,7 +75,6 @@ class Clip:
     name: str = ""  # the clip's name in its data set
     stems: tuple[str, ...] = ()  # the names of its frames, if each frame was a file
     stored_ids: Callable[[int], np.ndarray] | None = None  # returns a frame's truth, with the data set's original ids
-    window: int = 0  # 0 shows the whole frame; each other number shows one random part of it, as in `read_window`
 
     @property
     def is_photo(self) -> bool:
@@ -107,8 +106,6 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
     if name.startswith("features"):  # a file of features holds only the frames in clip.frames
         rows = [clip.frames.index(t) for t in frames]
         return torch.from_numpy(as_array(path)[rows])
-    if clip.window and size:
-        return read_window(clip, name, size, frames)
 
     array = read_image(path, name, size, crop) if is_image(path) else as_array(path)[frames]
     kind = np.int32 if name in IDS else {"video": np.uint8}.get(name, np.float32)
@@ -120,18 +117,6 @@ def read_packed(clip: Clip, name: str, size: Size | None, frames: Any, crop: Cro
     if name == "motion":
         return torch.stack([as_bytes(ids) for ids in x[:, 0]])
     return x[:, 0] if name in IDS else x
-
-
-def read_window(clip: Clip, name: str, size: Size, frames: list[int]) -> Tensor:
-    """A part of the frames, enlarged to `size`. Every second window is also mirrored."""
-    rng = np.random.default_rng(clip.window)
-    zoom, across, down = rng.uniform(1, 1.6), rng.random(), rng.random()
-    height, width = size
-    larger = round(zoom * height), round(zoom * width)
-    x = read_packed(replace(clip, window=0), name, larger, frames, crop=(across, down))
-    top, left = round(down * (larger[0] - height)), round(across * (larger[1] - width))
-    x = x[..., top : top + height, left : left + width]
-    return mirror(name, x) if clip.window % 2 else x
 
 
 def read_image(path: Path, name: str, size: Size | None, crop: Crop) -> np.ndarray:
@@ -215,23 +200,8 @@ def as_photos(clips: list[Clip], count: int) -> list[Clip]:
     return photos
 
 
-def enough_photos(clips: list[Clip], frames: int, total: int) -> list[Clip]:
-    """Take `frames` frames of each clip. If the clips are few, take more, for up to `total` photos in all.
-
-    A model that sees few photos learns them by heart, and then needs no objects to reconstruct them.
-    """
-    share = total // len(clips)  # so many photos should come from each clip
-    photos: list[Clip] = []
-    for clip in clips:
-        photos += as_photos([clip], max(frames, share))
-        if len(clip.frames) == 1:  # a photo has no more frames, so we add up to 15 windows of it
-            for _ in range(min(share, 16) - 1):
-                photos.append(replace(clip, window=len(photos)))
-    return photos
-
-
 def different_photos(photos: list[Clip]) -> int:
-    """How many really differ. All windows of a frame count as one, and so do three successive frames of a clip."""
+    """How many of these really differ. Three successive frames of a clip count as one."""
     return len({(id(photo.files["video"]), photo.frames[0] // 3) for photo in photos})
 
 
@@ -307,7 +277,10 @@ def make_batches(model: Any, clips: Any, batch_size: int, settings: dict[str, An
     # A video model takes a short sequence of frames. An image model takes frames one by one, as photos.
     frames = c.frames if model.temporal else 1
     if is_fixed and not model.temporal:
-        clips = enough_photos(clips, c.frames, getattr(c, "photo_count", 0))
+        # A model that sees few photos learns them by heart, and then needs no objects to reconstruct them.
+        # So if the clips are few, we take more frames of each.
+        enough = getattr(c, "photo_count", 0) // len(clips)
+        clips = as_photos(clips, max(c.frames, enough))
         count = different_photos(clips)
         if hasattr(c, "photo_count") and count < 500 and not settings["init_from"]:
             cure = "use the trained checkpoints/dinosaur.pt as it is, or start from it with --init_from"

@@ -82,7 +82,7 @@ class SlotAttention(nn.Module):
         return self.mean + self.log_std.exp() * noise
 
     def warmed(self, slots: Tensor, features: Tensor, iterations: int) -> Tensor:
-        """Ours. Run some rounds with no gradient, as in Chang et al. 2022 and Jia et al. 2023.
+        """Ours. Run some rounds with no gradient, as in BO-QSA (Jia et al. 2023).
 
         More rounds give better masks. But a gradient that passes through many rounds is slow and noisy.
         """
@@ -262,7 +262,7 @@ class Config:
     final_norm: bool = False  # take the features after the ViT's last LayerNorm, not before
     head_start: bool = False  # slot attention starts as soft k-means, and not with random weights
     warm_iterations: int = 0  # rounds of competition with no gradient, before the --iterations that have one
-    photo_count: int = 0  # take more frames of each clip, or crops of each photo, up to this many photos in all
+    photo_count: int = 0  # if the clips are few, take more than --frames of each, up to this many photos in all
     max_epochs: int = 0  # shorten the run to this many passes over the different photos; 0 or --steps turns it off
 
     def __post_init__(self) -> None:

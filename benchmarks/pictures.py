@@ -232,8 +232,8 @@ def real_photos(runs: Path, photos: list[data.Clip]) -> None:
     rows = []
     for photo in photos:
         row = {"input": frame(photo), "slots from pixels": slots(runs / "coco_pixels", photo)}
-        row["the ViT's features"] = features(ROOT / "checkpoints" / "dinosaur.pt", photo)
-        row["slots from features"] = slots(ROOT / "checkpoints" / "dinosaur.pt", photo)
+        row["the ViT's features"] = features(runs / "coco", photo)
+        row["slots from features"] = slots(runs / "coco", photo)
         rows.append(row)
     save("photos.jpg", rows)
 

@@ -1,11 +1,13 @@
 """Clips become batches: their order, their frames, and how they are resized and mirrored."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import data
+import dinosaur
 from tests.helpers.models import small_dinosaur
 from tests.helpers.pictures import picture
 
@@ -15,7 +17,7 @@ SETTINGS = {"seed": 5, "init_from": None}
 @pytest.mark.parametrize("flip, crop", [(True, False), (False, True)])
 def test_flip_and_crop_reach_the_batches(encoder, flip, crop, tmp_path):
     picture(tmp_path / "x.jpg")
-    model = small_dinosaur(encoder, flip=flip, crop=crop, photo_count=0)
+    model = small_dinosaur(encoder, flip=flip, crop=crop)
     batches = data.make_batches(model, [data.Clip({"video": tmp_path / "x.jpg"})], 8, SETTINGS, lambda _: [])
     assert (batches.flip, batches.crop, batches.seed) == (flip, crop, 5) and len(batches[0]["video"].unique(dim=0)) > 1
 
@@ -27,42 +29,24 @@ def test_crop_is_refused_for_clips_as_it_would_do_nothing(encoder):
 
 
 @pytest.mark.parametrize(
-    "clips, length, frames, total, whole, windows, different",
+    "preset, kind, clips, length, photos, steps",
     [
-        (190, 24, 2, 1600, 1520, 0, 1520),  # MOVi's quick slice
-        (190, 24, 2, 0, 380, 0, 380),
-        (5000, 24, 2, 1600, 10_000, 0, 10_000),
-        (3000, 1, 1, 1600, 3000, 0, 3000),
-        (400, 1, 9, 1600, 400, 1200, 400),
-        (2, 1, 1, 1600, 2, 30, 2),
-        (20, 60, 2, 1600, 1200, 0, 400),
-        (1, 20_000, 32, 1600, 1600, 0, 1600),  # one long video is not a small data set
+        ("quick", "movi_e", 190, 24, 1520, 1600),
+        ("quick", "npy", 5000, 24, 5000, 1600),
+        ("quick", "npy", 20, 60, 1200, 800),  # 400 differ
+        ("quick", "coco", 3000, 1, 3000, 2400),
+        ("quick", "folder", 100, 1, 100, 200),
+        ("quick", "folder", 1, 20_000, 1600, 2400),  # one long video is not a small data set
+        ("gpu", "movi_e", 1400, 24, 14_000, 35_000),  # 11,200 differ
+        ("gpu", "scenes", 1000, 24, 15_000, 25_000),
+        ("paper", "movi_e", 190, 24, 1710, 500_000),
     ],
 )
-def test_few_clips_give_more_photos_each(clips, length, frames, total, whole, windows, different):
-    photos = data.enough_photos([data.Clip({"video": [n]}, range(length)) for n in range(clips)], frames, total)
-    assert len({(photo.files["video"][0], photo.frames, photo.window) for photo in photos}) == len(photos)
-    assert sum(photo.window > 0 for photo in photos) == windows == len(photos) - whole
-    assert data.different_photos(photos) == different
-
-
-@pytest.mark.parametrize("is_file", [True, False])
-def test_a_window_is_an_enlarged_part_of_the_frame_and_its_labels_agree(is_file, tmp_path):
-    y, x = np.mgrid[:120, :120].astype(np.uint8)
-    files = {"video": np.dstack([2 * y, 2 * x, 0 * x])[None], "truth": x[None]}  # a pixel's colour is its place
-    if is_file:
-        for name, array in files.items():
-            files[name] = tmp_path / f"{name}.png"
-            Image.fromarray(array[0]).save(files[name])
-    corners = set()
-    for window in range(1, 17):
-        clip = data.Clip(files, window=window)
-        rows, columns, _ = clip.read("video", (60, 60))[0] * 255 / 2
-        height, width = rows[-1, 0] - rows[0, 0], columns[0, -1] - columns[0, 0]
-        assert 70 < height < 120 and width == pytest.approx(-height if window % 2 else height, abs=1)
-        assert (clip.read("truth", (60, 60))[0] - columns).abs().max() < 1.5
-        corners.add((rows.min().item(), columns.min().item()))
-    assert len(corners) > 12
+def test_dinosaurs_photos_and_steps_follow_the_size_of_the_data(preset, kind, clips, length, photos, steps):
+    model = SimpleNamespace(config=dinosaur.preset(preset, kind), needs=["video"], temporal=False)
+    found = [data.Clip({"video": [n]}, range(length)) for n in range(clips)]
+    batches = data.make_batches(model, found, 1, SETTINGS, None)
+    assert len(batches.clips) == photos and data.limited_steps(batches, vars(model.config)) == steps
 
 
 def test_an_epoch_takes_every_clip_once_in_a_new_order(tmp_path):

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-import data
 import dinosaur
 from tests.helpers.commands import fails
 from tests.helpers.models import as_eq_2, small_dinosaur, vit_weights
@@ -170,15 +169,6 @@ def test_warm_rounds_count_as_rounds_but_pass_the_gradient_straight_through(enco
     assert learning == ["slot_attention.mean", "slot_attention.log_std"] and (layer.mean.grad == 3).all()
 
 
-@pytest.mark.parametrize("preset, least", [("quick", 1200), ("gpu", 10_000)])
-@pytest.mark.parametrize("kind, clips", [("toy", (600, 10_000)), ("scenes", (200, 1000)), ("movi_e", (190, 1400))])
-def test_a_preset_takes_enough_photos_from_its_clips_and_their_features_fit(preset, least, kind, clips):
-    c, length = dinosaur.preset(preset, kind), 12 if kind == "toy" else 24
-    found = [data.Clip({"video": [n]}, range(length)) for n in range(clips[preset == "gpu"])]
-    photos = data.enough_photos(found, c.frames, c.photo_count)
-    assert len(photos) >= least and len(photos) * (1 + c.flip) * 256 * 384 * 2 < 6e9
-
-
 def test_eq_2_against_a_loop(encoder):
     config = dinosaur.Config(encoder, slots=4, dim=8, decoder="mlp", hidden=16, height=32, width=48)
     model, slots, attention = dinosaur.Model(config), torch.randn(2, 4, 8), torch.rand(2, 4, 2, 3)
@@ -278,7 +268,7 @@ def test_paper_presets_are_table_14():
     coco = dict(encoder="dino_vitb16", slots=7, dim=256, iterations=3, decoder="transformer", layers=4, hidden=2048)
     coco |= dict(heads=8, masks="decoder", height=224, width=224, frames=9, flip=True, crop=False, steps=500_000)
     coco |= dict(batch_size=64, optimizer="adam", lr=4e-4, warmup=10_000, schedule="exponential", half_life=100_000)
-    coco |= dict(clip=1, sample=0, final_norm=False)
+    coco |= dict(clip=1, sample=0, final_norm=False, head_start=False, warm_iterations=0, photo_count=0, max_epochs=0)
     movi = coco | dict(encoder="dino_vitb8", dim=128, decoder="mlp", hidden=1024, flip=False)
     assert vars(dinosaur.preset("paper", "coco")) == coco
     assert vars(dinosaur.preset("paper", "voc")) == coco | dict(slots=6, heads=4, crop=True, steps=250_000)

@@ -112,10 +112,11 @@ def reconstructed_features(
 
     rounds, slots = {}, model.slot_attention.first_slots(1, len(everyone))
     count = model.config.warm_iterations + model.config.iterations + after_training.of(model).extra_iterations
-    for n in range(min(count, MOST)):
+    for n in range(count):
         slots, attention = model.slot_attention(slots, model.project(target), iterations=1)
         ids = metrics.to_ids(attention.view(-1, h, w), rgb.shape[:2])
-        rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids)
+        if n < MOST - 1 or n == count - 1:  # the first rounds, and the last
+            rounds[f"round {n + 1}"] = visualize.overlay(rgb, ids)
     return first, {"What each slot reconstructs alone, where the decoder asks it": each, "Slot attention": rounds}
 
 

@@ -34,7 +34,7 @@ def places(model: Any, size: Size, cache_dir: Path, views: list[tuple[Clip, str]
     config = getattr(getattr(network, "config", None), "__dict__", {})
     settings = {name: x for name, x in config.items() if name not in vars(interface.Recipe())}
     made_by = cache.key(type(network).__name__, settings, device)
-    names = [file_name(clip, name, size) for clip, name in views]
+    names = [f"{cache.key(clip.files['video'], clip.frames, name, size)}.npy" for clip, name in views]
     paths = cache.checked(cache_dir, "features", names, is_same, views[0][0].files["video"], made_by)
 
     missing = sum(len(clip.frames) for (clip, _), path in zip(views, paths, strict=True) if not path.exists())
@@ -43,12 +43,6 @@ def places(model: Any, size: Size, cache_dir: Path, views: list[tuple[Clip, str]
         print(f"features are computed live, because their {needed / 1e9:.1f} GB would not fit in {cache_dir}")
         return []
     return paths
-
-
-def file_name(clip: Clip, name: str, size: Size) -> str:
-    if clip.window:
-        name += f", window {clip.window}"
-    return f"{cache.key(clip.files['video'], clip.frames, name, size)}.npy"
 
 
 def attach(model: Any, clips: list[Clip], size: Size, cache_dir: Path) -> None:

@@ -75,6 +75,7 @@ def test_an_edit_that_shows_only_on_the_runs_own_photos_is_found(encoder, monkey
 
 def test_the_features_of_two_settings_are_both_kept(encoder, tmp_path):
     flags = BRIEF | dict(model="dinosaur", encoder=encoder, cache_dir=tmp_path / "cache", overwrite=True, out=tmp_path)
+    flags["photo_count"] = 0
     for final_norm in True, False:
         train.fit(**flags, final_norm=final_norm)
     files = stored(tmp_path / "cache")

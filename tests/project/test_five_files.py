@@ -144,22 +144,16 @@ def test_a_validation_frame_goes_through_the_model_once(either, monkeypatch, tmp
 # ---- DINOSAUR on little data -------------------------------------------------------------------
 
 
-def test_on_few_photos_a_default_run_warns_first_adds_windows_and_is_short(either, encoder, tmp_path, monkeypatch):
+def test_on_few_photos_a_default_run_warns_first_and_is_short(either, encoder, tmp_path, monkeypatch):
     for n in range(3):
         picture(tmp_path / f"photos/{n}.jpg", seed=n)
     flags = SMALL | dict(model="dinosaur", encoder=encoder, data="folder", data_dir=tmp_path / "photos")
     flags |= dict(steps=None, batch_size=16, dim=16)
     events, store = [], data.store_features
-
-    def watched(model, photos, *rest):
-        store(model, photos, *rest)
-        events.append(len({photo.read("features").numpy().tobytes() for photo in photos}))
-
     monkeypatch.setattr(data, "warn", events.append)
-    monkeypatch.setattr(data, "store_features", watched)
+    monkeypatch.setattr(data, "store_features", lambda *arguments: events.append("features") or store(*arguments))
     either.fit(**flags, out=tmp_path / "short")
-    warning, different_features = events
-    assert "3 different photos" in warning and "--init_from" in warning and different_features == 3 * 16
+    assert "3 different photos" in events[0] and "--init_from" in events[0] and events[1:] == ["features"]
     saved = either.read_checkpoint(tmp_path / "short")
     assert saved["step"] == saved["settings"]["steps"] == 32 * 3 / 16
     assert saved["log"][-1]["lr"] == pytest.approx(1e-3 * (1 / 6) / 0.4)  # the schedule is that of the shorter run
@@ -168,7 +162,7 @@ def test_on_few_photos_a_default_run_warns_first_adds_windows_and_is_short(eithe
     events.clear()
     either.fit(**flags | dict(steps=7), init_from=tmp_path / "short", out=tmp_path / "chosen")
     assert [either.read_checkpoint(tmp_path / name)["step"] for name in ("short", "chosen")] == [8, 7]
-    assert events == [3 * 16]
+    assert events == ["features"]
 
 
 # ---- The run's folder --------------------------------------------------------------------------

@@ -54,7 +54,7 @@ def test_no_stored_file_holds_a_path_of_the_machine_that_made_it():
 
 
 @pytest.mark.parametrize(
-    "name, model", [("motok_plus", "motok_plus"), ("dinosaur", "dinosaur_plus"), ("video", "common_fate")]
+    "name, model", [("motok_plus", "motok_plus"), ("dinosaur_plus", "dinosaur_plus"), ("video", "common_fate")]
 )
 def test_checkpoints_from_before_the_plus_names_open_under_them(name, model):
     assert checkpoint.load(ROOT / f"checkpoints/{name}.pt")["settings"]["model"] == model

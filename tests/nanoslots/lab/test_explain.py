@@ -33,7 +33,7 @@ def test_motoks_panels_come_from_the_parts_that_they_name(rows):
 def test_dinosaurs_last_round_is_its_masks(rows, run, encoder):
     folder = run("--model", "dinosaur", "--encoder", encoder, "--height", 64, "--width", 64, "--extra_iterations", 4)
     first, _, _, rounds = predict.find(SHAPES_RGB[0], folder, "cpu").explain()
-    assert np.array_equal(rounds["round 7"], first["the slots' masks"])
+    assert np.array_equal(rounds["round 10"], first["the slots' masks"]) and len(rounds) == 8
     assert not np.array_equal(rounds["round 1"], rounds["round 7"])
     assert not np.array_equal(first["all slots reconstruct"], first["the ViT's features"])
 
