@@ -280,11 +280,12 @@ def make_batches(model: Any, clips: Any, batch_size: int, settings: dict[str, An
         # A model that sees few photos learns them by heart, and then needs no objects to reconstruct them.
         # So if the clips are few, we take more frames of each.
         enough = getattr(c, "photo_count", 0) // len(clips)
-        clips = as_photos(clips, max(c.frames, enough))
-        count = different_photos(clips)
-        if hasattr(c, "photo_count") and count < 500 and not settings["init_from"]:
+        photos = as_photos(clips, max(c.frames, enough))
+        worth = min(different_photos(photos), 8 * len(clips))  # even a long clip shows only one scene
+        if hasattr(c, "photo_count") and worth < 500 and not settings["init_from"]:
             cure = "use the trained checkpoints/dinosaur.pt as it is, or start from it with --init_from"
-            warn(f"this data has {count} different photos, and DINOSAUR needs about 500 to learn from; {cure}")
+            warn(f"this data is worth {worth} different photos, and DINOSAUR needs about 500 to learn from; {cure}")
+        clips = photos
 
     # A frozen encoder gives a frame the same features in every epoch, and running it is most of the work. So we
     # compute the features once. The batches then hold features instead of pixels, unless the model needs both.

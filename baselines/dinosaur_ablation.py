@@ -17,6 +17,9 @@ The loss falls far below the loss with a frozen encoder. This looks like success
 That is the loss of simply predicting the photo's mean feature for every patch, and it also falls. So the encoder
 has made all its features alike, and the slots have nothing left to explain.
 
+The paper draws pixels with a CNN, which learns slowly. So we add `--target patches`. There DINOSAUR's own MLP
+decoder predicts the pixels of each patch, and nothing but the target differs from DINOSAUR.
+
 Shapes: B photos, h x w = N patches, features of dimension E, K slots of dimension D.
 
 This file differs from the paper in the same ways as dinosaur.py. The `quick` preset also has a small pixel decoder.
@@ -39,7 +42,7 @@ from baselines.savi import BroadcastDecoder, blended
 class Config(dinosaur_plus.Config):
     """DINOSAUR's settings, and these."""
 
-    target: Literal["features", "pixels"] = "features"  # what the slots must reconstruct
+    target: Literal["features", "pixels", "patches"] = "features"  # what to reconstruct; patches: pixels, by the MLP
     vit: Literal["frozen", "tuned", "new"] = "frozen"  # keep the ViT fixed, fine-tune it, or train it from scratch
     tuning: float = 0.1  # with --vit tuned: the ViT's learning rate is --lr times this factor
     doublings: int = 4  # with --target pixels: the decoder starts at 8x8 pixels, and doubles that size N times
@@ -77,6 +80,9 @@ class Model(dinosaur_plus.Model):
         self.needs = ["video", "features"]
         if c.target == "pixels":  # Slot Attention's own decoder (Appendix C.2)
             self.decoder = BroadcastDecoder(c.dim, 3, c.channels, c.doublings + 1, kernel=5, strided=c.doublings)
+        if c.target == "patches":
+            patch = self.frozen.patch
+            self.decoder = self.make_decoder(3 * patch**2, c.height // patch, c.width // patch)
 
         # The copy learns. The original stays, as the target of a new encoder and for the k-means baseline.
         self.learner = None if c.vit == "frozen" else copy.deepcopy(self.frozen).requires_grad_(True)
@@ -100,10 +106,12 @@ class Model(dinosaur_plus.Model):
             target = features.float()
         if c.target == "pixels":
             target = video * 2 - 1
+        if c.target == "patches":  # all the pixels of a patch become one vector
+            target = F.pixel_unshuffle(video * 2 - 1, self.frozen.patch).movedim(2, 4)  # (B, T, h, w, 3 x patch^2)
         return features, target
 
     def decode(self, slots: Tensor, target: Tensor, attention: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.config.target == "features":
+        if self.config.target != "pixels":
             return super().decode(slots, target, attention)
         picture, masks = blended(*self.decoder(slots, 8, 8))  # (BT, 3, side, side), (BT, K, side, side)
         shrunk = F.interpolate(target, picture.shape[2:], mode="bilinear")
@@ -111,10 +119,15 @@ class Model(dinosaur_plus.Model):
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Any]:
         """DINOSAUR's, with more to look at."""
-        out = super().forward(batch)
-        if self.config.target == "pixels":
-            side = 8 * 2**self.config.doublings
-            out["reconstruction"] = out["y"].mT.reshape(*batch["video"].shape[:3], side, side)
+        c, out = self.config, super().forward(batch)
+        B, T = batch["video"].shape[:2]
+        if c.target == "pixels":
+            side = 8 * 2**c.doublings
+            out["reconstruction"] = out["y"].mT.reshape(B, T, 3, side, side)
+        if c.target == "patches" and not self.training:  # training predicts only a sample of the patches
+            patches = out["y"].mT.reshape(B, T, -1, *out["masks"].shape[3:])  # (B, T, 3 x patch^2, h, w)
+            out["reconstruction"] = F.pixel_shuffle(patches, self.frozen.patch)
+        if c.target != "features":
             out["losses"]["pixels"] = out["losses"].pop("features")
         out["losses"]["flat"] = out["target"].detach().var(dim=1, correction=0).mean()  # it is only logged
         return out

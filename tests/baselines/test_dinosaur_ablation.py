@@ -30,7 +30,7 @@ def test_with_frozen_features_it_trains_the_weights_of_the_papers_class(encoder,
     assert_close(weights(tmp_path / "dinosaur"), weights(tmp_path / "dinosaur_ablation"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("vit, target", list(product(["frozen", "tuned", "new"], ["features", "pixels"])))
+@pytest.mark.parametrize("vit, target", list(product(["frozen", "tuned", "new"], ["features", "pixels", "patches"])))
 def test_what_each_reads_redraws_and_learns(encoder, vit, target):
     model, video = small(encoder, vit=vit, target=target).eval(), torch.rand(1, 1, 3, 32, 32)
     pretrained = model.encode(video)[0]
@@ -44,6 +44,10 @@ def test_what_each_reads_redraws_and_learns(encoder, vit, target):
     if target == "pixels":
         colours, alpha = model.decoder(out["slots"][0], 8, 8)
         drawn, wanted = (colours * alpha.softmax(1)[:, :, None]).sum(1), video[0] * 2 - 1
+    elif target == "patches":
+        patches, _ = as_eq_2(model.decoder, out["slots"][0], model.decoder.positions(2, 2))
+        drawn, wanted = F.fold(patches.mT, 32, kernel_size=16, stride=16), video[0] * 2 - 1
+        assert_close(out["reconstruction"][0], drawn)
     else:
         drawn, _ = as_eq_2(model.decoder, out["slots"][0], model.decoder.positions(2, 2))
         wanted = pretrained.flatten(1, 2) + (vit == "tuned")

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,6 +164,18 @@ def test_on_few_photos_a_default_run_warns_first_and_is_short(either, encoder, t
     either.fit(**flags | dict(steps=7), init_from=tmp_path / "short", out=tmp_path / "chosen")
     assert [either.read_checkpoint(tmp_path / name)["step"] for name in ("short", "chosen")] == [8, 7]
     assert events == ["features"]
+
+
+@pytest.mark.parametrize(
+    "clips, frames, worth", [(2, 3000, 16), (62, 60, 496), (63, 60, 0), (249, 6, 498), (250, 6, 0)]
+)
+def test_many_frames_of_few_scenes_do_not_silence_that_warning(clips, frames, worth, monkeypatch):
+    videos = [data.Clip({"video": np.zeros((frames, 1, 1, 3), np.uint8)}, range(frames)) for _ in range(clips)]
+    model = SimpleNamespace(config=dinosaur.preset("quick", "folder"), needs=["video"], temporal=False)
+    warnings = []
+    monkeypatch.setattr(data, "warn", warnings.append)
+    data.make_batches(model, videos, 16, {"init_from": None, "seed": 0}, None)
+    assert [int(re.search(r"\d+", text)[0]) for text in warnings] == ([worth] if worth else [])
 
 
 # ---- The run's folder --------------------------------------------------------------------------
