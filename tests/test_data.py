@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from natsort import natsorted, ns
 
 import data
 import dinosaur
@@ -113,3 +114,11 @@ def test_a_photo_may_have_its_truth_in_an_array(tmp_path):
     np.save(tmp_path / "x.npy", ids)
     clip = data.Clip({"video": tmp_path / "x.jpg", "truth": tmp_path / "x.npy"})
     assert clip.read("truth").tolist() == ids.tolist()
+
+
+def test_files_are_listed_in_the_order_that_natsort_gives(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in rng.choice(2000, 60, replace=False):
+        start = rng.choice(["", "frame", "Frame", "take2_", "take10_"])
+        (tmp_path / f"{start}{number}.png").touch()
+    assert data.listing(tmp_path) == natsorted(tmp_path.iterdir(), key=lambda path: path.stem, alg=ns.IGNORECASE)
