@@ -92,7 +92,7 @@ def test_after_the_readmes_install_line_a_script_elsewhere_gets_the_students_edi
     subprocess.run([*pip, "--target", tmp_path / "site", *flags], cwd=tmp_path / "nanoslots", check=True)
     with (tmp_path / "nanoslots/motok.py").open("a") as file:
         file.write("EDITED = True\n")
-    script = "import site, sys; site.addsitedir('site'); "
-    script += "sys.path.sort(key=lambda place: 'site-packages' in place); "  # the tests' own Python may have a copy
+    script = "import site, sys; installed = sys.path[1:]; site.addsitedir('site'); "
+    script += "sys.path.sort(key=lambda place: place in installed); "  # the tests' own Python may have a copy
     script += "from nanoslots import motok, train; assert motok.EDITED and train.MODELS['motok'] is motok"
     subprocess.run([sys.executable, "-E", "-c", script], cwd=tmp_path, check=True)
