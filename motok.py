@@ -68,18 +68,11 @@ class SlotAttention(nn.Module):
         self.gru = nn.GRUCell(dim, dim)
         self.mlp = mlp(dim, 2 * dim)
 
-    def forward(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N)."""
-        logits, values = self.compare(slots, features)
-        return self.update(slots, logits, values)
-
-    def compare(self, slots: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, slots: Tensor, features: Tensor, bias: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """Slots (B, K, D) and features (B, N, D) give new slots, and masks (B, K, N). MoTok passes no `bias`."""
         keys, values = self.key_value(features).chunk(2, -1)  # (B, N, D) each
         logits = self.query(slots) @ keys.mT / keys.shape[-1] ** 0.5  # q k^T / sqrt(D): (B, K, N)
-        return logits, values
-
-    def update(self, slots: Tensor, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        masks, read = compete(logits.float(), values)  # (B, K, N), (B, K, D)
+        masks, read = compete(logits.float() + bias, values)  # (B, K, N), (B, K, D)
 
         # S = GRU(read, S), then S = S + MLP(S). The GRU learns how far a slot should move towards what it read.
         rows = self.gru(read.flatten(0, 1).to(slots.dtype), slots.flatten(0, 1))  # a row for each slot
@@ -216,6 +209,15 @@ def pull_together(a: Tensor, b: Tensor, weight: float = 1.0) -> Tensor:
     return F.mse_loss(b, a.detach()) + weight * F.mse_loss(a, b.detach())
 
 
+def vqvae_decoder(dim: int, channels: int) -> nn.Sequential:
+    """From a map of vectors (B, E, h, w) to an image (B, channels, H, W)."""
+    return nn.Sequential(
+        Residual(dim, dim, kernel=1), Residual(dim, dim, kernel=1),
+        nn.ConvTranspose2d(dim, dim, 4, 2, 1, bias=False), nn.BatchNorm2d(dim), nn.ReLU(),
+        nn.ConvTranspose2d(dim, channels, 4, 2, 1),
+    )  # fmt: skip
+
+
 class VQVAE(nn.Module):
     """An autoencoder whose code is a map of tokens. That map is what the slots must reconstruct."""
 
@@ -227,11 +229,7 @@ class VQVAE(nn.Module):
             Residual(dim, dim, kernel=1), Residual(dim, dim, kernel=1), nn.Conv2d(dim, dim, 1),
         )  # fmt: skip
         self.quantizer = Quantizer(tokens, dim)
-        self.decoder = nn.Sequential(
-            Residual(dim, dim, kernel=1), Residual(dim, dim, kernel=1),
-            nn.ConvTranspose2d(dim, dim, 4, 2, 1, bias=False), nn.BatchNorm2d(dim), nn.ReLU(),
-            nn.ConvTranspose2d(dim, channels, 4, 2, 1),
-        )  # fmt: skip
+        self.decoder = vqvae_decoder(dim, channels)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """An image (B, channels, H, W) gives z_q, the tokens' ids, the reconstruction, and the loss."""
@@ -481,6 +479,7 @@ class Config:
     dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
     ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
     head_start: bool = False  # use initial weights with which the slots learn to reconstruct sooner
+    pixel_decoder: Literal["paper", "vqvae"] = "paper"  # for a space without tokens; the VQ-VAE's decoder learns sooner
     slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
     weight_decay: float = 0.0  # with muon: how fast the other matrices shrink
 
@@ -524,11 +523,14 @@ class MoTok(nn.Module):
         if c.space.startswith("vq"):
             self.vqvae = VQVAE(outputs, c.tokens, c.token_dim, c.commitment)
         else:
-            self.pixel_decoder = pixel_decoder(c.token_dim, outputs)
+            make = vqvae_decoder if c.pixel_decoder == "vqvae" else pixel_decoder
+            self.pixel_decoder = make(c.token_dim, outputs)
 
         # Ours. A high learning rate suits the ResNet and the slot decoder. It makes the parts below unstable.
-        slow_parts = "conv_gru.", "mlp.", "slot_attention.", "predictor.", "vqvae."
-        self.slow_parts = slow_parts if c.slow_lr != 1 else ()
+        slow_parts = ["conv_gru.", "mlp.", "slot_attention.", "predictor.", "vqvae."]
+        if c.pixel_decoder == "vqvae":
+            slow_parts.append("pixel_decoder.")
+        self.slow_parts = tuple(slow_parts) if c.slow_lr != 1 else ()
         if c.ramp:
             self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
             self.clips_in_run = c.steps * c.batch_size  # set this if your own loop has another length
@@ -539,7 +541,7 @@ class MoTok(nn.Module):
         """Ours. Initial weights with which the slots learn to draw sooner."""
         for name, layer in self.named_modules():
             # The VQ-VAE's blocks start as identities, so that similar colours get similar tokens.
-            if isinstance(layer, Residual) and name.startswith("vqvae"):
+            if isinstance(layer, Residual) and name.startswith(("vqvae", "pixel_decoder")):
                 nn.init.zeros_(layer.get_parameter("body.2.1.weight"))  # the scale of the block's last BatchNorm
             # Large queries make the perceiver's attention sharp, so that a position attends to one slot, not to all.
             if type(layer) is PerceiverDecoder:
@@ -614,13 +616,17 @@ class MoTok(nn.Module):
         out["early_masks"] = reads_masks[:early_reads]
         return out | {"masks": out["masks"].unflatten(3, encoded.shape[3:]), "state": state}
 
+    def target(self, batch: dict[str, Tensor]) -> Tensor:
+        """What must be reconstructed: the frames, or with --space their flow or depth. (BT, channels, H, W)"""
+        scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
+        parts = [scaled[name](batch[name]) for name in SPACES[self.config.space]]
+        return for_convolutions(torch.cat(parts, 2).flatten(0, 1))
+
     def reconstruct(self, slots: Tensor, masks: Tensor, batch: dict[str, Tensor]) -> dict[str, Any]:
         """The reconstruction losses, the tokens and the reconstruction. Each frame is treated alone."""
         c = self.config
         B, T = slots.shape[:2]
-        scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
-        parts = [scaled[name](batch[name]) for name in SPACES[c.space]]
-        target = for_convolutions(torch.cat(parts, 2).flatten(0, 1))  # (BT, channels, H, W)
+        target = self.target(batch)
         decoded = self.decoder(slots.flatten(0, 1), masks.flatten(0, 1))  # (BT, E, h, w)
 
         if not c.space.startswith("vq"):  # L_recon is the squared error of pixels, flow or depth
@@ -665,8 +671,7 @@ class MoTok(nn.Module):
         c = self.config
         motion: Any = c.motion_weight
 
-        # Ours. The motion loss does not need colours. If it is strong from the start, the encoder learns to
-        # ignore them, and the slots can never reconstruct the frame. So its weight starts at 0, and rises.
+        # Ours. The weight of the motion loss starts at 0 and rises, so the first steps teach only reconstruction.
         if c.ramp:
             done = self.clips_seen / (c.ramp * self.clips_in_run)
             motion = motion * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
@@ -692,15 +697,15 @@ class MoTok(nn.Module):
         out["loss"] = sum(weights.get(name, 1.0) * term for name, term in losses.items())
         return out
 
-    def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
-        """The picture (B, 3, H, W), in 0..1, that slots (B, K, D) with masks (B, K, h, w) stand for.
-
-        Leave out one slot, and its object mostly disappears from the picture.
-        """
+    def paint(self, slots: Tensor, masks: Tensor) -> Tensor:
+        """The slots' own version of `target`. With tokens, the VQ-VAE's decoder gets the slots' map, not rounded."""
         decoded = self.decoder(slots, F.normalize(masks + 1e-8, p=1, dim=1))
-        # The VQ-VAE's decoder gets the slots' map in place of the tokens. We do not round the map first.
         to_picture = self.vqvae.decoder if self.config.space.startswith("vq") else self.pixel_decoder
-        painted = to_picture(decoded)
+        return to_picture(decoded)
+
+    def draw(self, slots: Tensor, masks: Tensor) -> Tensor:
+        """Slots (B, K, D) with masks (B, K, h, w) as a picture (B, 3, H, W) in 0..1. Try to leave out a slot."""
+        painted = self.paint(slots, masks)
         if SPACES[self.config.space] == ["video"]:
             return (painted / 2 + 0.5).clamp(0, 1)
         return painted.repeat(1, 3, 1, 1)[:, :3].sigmoid()  # flow or depth, repeated to fill three false colours
@@ -719,13 +724,11 @@ def preset(name: str, data: str) -> Config:
 
     # Ours: the aids at the end of Config, another optimiser, and other weights for the losses.
     c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
-    c = replace(c, dice=0.25, ramp=0.15, head_start=True)
+    c = replace(c, dice=0.25, ramp=0.15, head_start=True, pixel_decoder="vqvae")
     c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
     if name == "gpu":  # the ramp needs a few hundred steps, which is a smaller share of a long run
         c = replace(c, ramp=0.04)
-    # redraw_weight multiplies the last two terms of Eq. 8.
-    # token_weight is 1/12, so the term that moves the tokens still has a weight of 1.
-    return replace(c, motion_weight=0.6, redraw_weight=12.0, token_weight=0.083, commitment=0.1)
+    return replace(c, motion_weight=0.05, commitment=0.1)
 
 
 def sizes(name: str, data: str) -> Config:

@@ -37,7 +37,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from additions.motok_plus import FAR, Centroids, biased_read, with_background
+from additions.motok_plus import FAR, Centroids, with_background
 from dinosaur import BroadcastMLP, ViT, some_patches
 from motok import SlotAttention, coordinates, matched_loss, mlp, motion_cost, segments, self_attention
 
@@ -285,7 +285,7 @@ class Model(nn.Module):
 
         # A centre only says which patches form an object. To describe the object, each slot reads those patches.
         read = self.mlp(self.project(patches).detach() + self.position(coordinates(h, w, x.device)))
-        slots, _ = biased_read(self.slot_attention, slots, read, masks.clamp(min=1e-20).log())
+        slots, _ = self.slot_attention(slots, read, masks.clamp(min=1e-20).log())
         return masks, slots, foreground[:, 0]
 
     def track_fixed_slots(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
@@ -306,7 +306,7 @@ class Model(nn.Module):
             # Slot 0 gets the background. The other slots compete only for the foreground, so no slot
             # is wasted on the sky, or drifts onto the sky later.
             offered = with_background(foreground, pull).clamp(min=1e-20)
-            slots, attention = biased_read(self.slot_attention, slots, x, offered.log())  # (B, K, D), (B, K, N)
+            slots, attention = self.slot_attention(slots, x, offered.log())  # (B, K, D), (B, K, N)
             masks = with_background(foreground, attention.clamp(min=1e-20).log())
             centres = self.centroids.move(embedded, masks.square())  # (B, K, 16)
         return masks, (slots, centres)

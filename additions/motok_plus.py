@@ -59,6 +59,7 @@ def preset(name: str, data: str) -> Config:
     if name == "quick" and not data.startswith(("movi", "scenes", "shapes")):
         c = replace(c, lr=1e-3)
     c = replace(c, optimizer="muon", dice=0.15, head_start=True, token_weight=0.0, commitment=0.1)
+    c = replace(c, pixel_decoder="vqvae")
     if data == "shapes":  # this data is simple enough for the paper's own network
         c = replace(c, ramp=0.15, motion_weight=1.5, redraw_weight=12.0, fine_waves=True)
         c = replace(c, link=True, swap_idle=True, refine=64)
@@ -301,12 +302,6 @@ def with_background(foreground: Tensor, logits: Tensor) -> Tensor:
     return torch.cat([1 - foreground, foreground * shares], dim=1)
 
 
-def biased_read(layer: motok.SlotAttention, slots: Tensor, features: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Slot attention, with a bias (B, K, N) added to its logits."""
-    logits, values = layer.compare(slots, features)
-    return layer.update(slots, logits + bias, values)
-
-
 # ---- The model ---------------------------------------------------------------------------------
 
 
@@ -367,7 +362,7 @@ class Model(MoTok):
         if self.background is not None:
             bias = with_background(foreground.detach(), bias).clamp(min=1e-20).log()
 
-        slots, masks = biased_read(self.slot_attention, slots, features, bias)
+        slots, masks = self.slot_attention(slots, features, bias)
 
         # Slot attention decides which object a position belongs to. Only `self.background` decides
         # whether the position is background.

@@ -122,7 +122,7 @@ def measure(name: str, args: argparse.Namespace) -> None:
         (scores,) = scores.values()
     else:  # the last twentieth of the log, since one step's loss is noisy
         log = checkpoint.load(out)["log"][-5:]
-        losses = [key for key in log[0] if key.startswith("loss")]
+        losses = [key for key in log[0] if key.startswith(("loss", "tokens_in_use"))]
         scores["last"] = {key: round(float(np.mean([row[key] for row in log])), 4) for key in losses}
     if name.partition("@")[0] == "motok_toy":
         scores |= still_and_moving(out)
@@ -156,7 +156,7 @@ def cell(row: str, path: str) -> str:
         values.append(value)
     if values and isinstance(values[0], int):  # a count
         return f"{values[0]:,}"
-    digits = 2 if path.startswith(("drawing.error", "drawing.worst", "last.")) else 1  # these are not percent
+    digits = 2 if path.startswith(("drawing.", "last.loss")) else 1  # these are not percent
     spread = f" ± {np.std(values, ddof=1):.{digits}f}" if len(set(values)) > 1 else ""
     return f"{np.mean(values):.{digits}f}{spread}" if values else "not run"
 

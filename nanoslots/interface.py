@@ -70,6 +70,11 @@ def draws_frames(model: Any) -> bool:
     return hasattr(model, "draw") and not {"flow", "depth"} & set(model.needs)
 
 
+def paints_fields(model: Any) -> bool:
+    """Do the model's slots paint flow or depth, which we can compare with its `target`?"""
+    return hasattr(model, "paint") and hasattr(model, "target") and not draws_frames(model)
+
+
 def has_background(model: Model) -> bool:
     """A Config may say that slot 0 is the background."""
     return getattr(model.config, "background", False)

@@ -1,21 +1,34 @@
-"""More pictures than those of metrics.py: boxes, labels, GIFs and training curves."""
+"""More pictures than those of metrics.py: boxes, tokens, labels, GIFs and training curves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
-from scipy.ndimage import find_objects
-from torch import Tensor
+from scipy.ndimage import find_objects, maximum_filter, minimum_filter
+from torch import Tensor, nn
 
 import data
 import metrics
+import motok
 from data import Clip
 from metrics import PALETTE, VOID, overlay, stack, titled
 from nanoslots.media import video
 
 TILE = 160  # the height of one panel
+
+
+def see_through(rgb: np.ndarray, ids: np.ndarray, background: bool = False) -> np.ndarray:
+    """An overlay for use without the input beside it: strong along the outlines, and faint inside the masks."""
+    strong = overlay(rgb, ids, background)
+    band = 3 + 2 * (min(ids.shape) // 100)
+    is_near_outline = minimum_filter(ids, band) != maximum_filter(ids, band)
+    if background:
+        is_near_outline &= ids > 0
+    faint = rgb - rgb // 4 + strong // 4
+    return np.where(is_near_outline[..., None], strong, faint)
 
 
 def boxed(picture: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -41,6 +54,29 @@ def pixels(x: Tensor, low: float = 0) -> np.ndarray:
     else:
         x = (x - x.min()) / (x.max() - x.min() + 1e-8)
     return metrics.pixels(x[[0, 1 % len(x), -1]])
+
+
+def main_directions(features: Tensor) -> Callable[[Tensor], np.ndarray]:
+    """A way to see any map (h, w, E): along the three directions in which these features (h, w, E) vary most."""
+    rows = features.flatten(0, 1).float().cpu()
+    mean = rows.mean(0)
+    axes = torch.linalg.svd(rows - mean, full_matrices=False)[2][:3].T  # (E, 3)
+    low, high = ((rows - mean) @ axes).aminmax(dim=0)
+
+    def colours(x: Tensor) -> np.ndarray:
+        along = ((x.float().cpu() - mean) @ axes - low) / (high - low + 1e-8)
+        return pixels(along.clamp(0, 1).movedim(2, 0))
+
+    return colours
+
+
+def token_colours(model: nn.Module) -> np.ndarray:
+    """A colour for each token, (M, 3). It comes from the token's vector, so similar tokens look similar."""
+    for part in model.modules():
+        if isinstance(part, motok.Quantizer | nn.Embedding):  # MoTok's codebook, or that of SLATE and STEVE
+            vectors = next(part.parameters()).detach()[None]
+            return main_directions(vectors)(vectors)[0]
+    return PALETTE
 
 
 def write_gif(path: Path, frames: Iterable[np.ndarray], rate: float = 10) -> None:

@@ -57,7 +57,7 @@ def test_no_motion_gives_zero_loss_and_finite_gradients():
 def test_extreme_attention_stays_finite_under_autocast(dtype):
     bias = torch.tensor([1e4, -1e4]).view(1, 2, 1).requires_grad_()
     with torch.autocast("cpu", dtype):
-        slots, masks = motok.SlotAttention(8).update(torch.randn(1, 2, 8), bias.expand(1, 2, 4), torch.randn(1, 4, 8))
+        slots, masks = motok.SlotAttention(8)(torch.randn(1, 2, 8), torch.randn(1, 4, 8), bias)
         loss = motion_loss(masks, torch.tensor([[[1.0, 1, 0, 0], [0, 0, 1, 1]]])) + slots.sum()
     loss.backward()
     assert set(masks.unique().tolist()) == {0, 1} and loss.isfinite() and bias.grad.isfinite().all()
@@ -206,6 +206,23 @@ def test_every_parameter_gets_a_gradient(decoder, space):
     assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
+def test_quick_draws_pixels_with_the_vqvaes_layers_and_paper_with_its_own():
+    def shapes(module):
+        return [weight.shape for weight in module.parameters()]
+
+    quick = motok.preset("quick", "toy")
+    pixels = motok.MoTok(quick, space="rgb")
+    assert shapes(pixels.pixel_decoder) == shapes(motok.MoTok(quick).vqvae.decoder)
+    assert "pixel_decoder." in pixels.slow_parts
+    layers = motok.MoTok(motok.preset("paper", "movi_e"), space="rgb").pixel_decoder[::2]  # Appendix D.1
+    assert [(x.kernel_size[0], x.stride[0]) for x in layers] == [(5, 2), (5, 1), (5, 1), (5, 2), (5, 1), (3, 1)]
+
+
+def test_quick_has_the_papers_weights_in_eq_8_and_one_recipe_for_movi_and_scenes():
+    quick = motok.preset("quick", "movi_e")
+    assert (quick.redraw_weight, quick.token_weight) == (1, 1) and quick == motok.preset("quick", "scenes")
+
+
 def test_frame_by_frame_equals_the_whole_clip():
     model = motok.MoTok(replace(SMALL_MOTOK, space="flow")).eval()
     assert_frame_by_frame_equals_the_whole_clip(model)
@@ -218,7 +235,7 @@ def test_paper_presets_are_appendix_d():
     movi |= dict(token_weight=1, commitment=1, height=128, width=128, frames=6, flip=False, steps=76_000, batch_size=64)
     movi |= dict(optimizer="adam", lr=5e-4, warmup=3000, schedule="exponential", half_life=50_000, clip=1)
     movi |= dict(first_reads=2, every_read=False, warm_memory=0, frame_gap=1, link=False, dice=0, ramp=0)
-    movi |= dict(head_start=False, slow_lr=1, weight_decay=0)
+    movi |= dict(head_start=False, pixel_decoder="paper", slow_lr=1, weight_decay=0)
     driving = movi | dict(slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
     assert vars(motok.preset("paper", "movi_e")) == movi
     assert vars(motok.preset("paper", "movi_c")) == movi | dict(slots=11)

@@ -20,7 +20,7 @@ import slot_attention
 import train
 from additions import motok_plus
 from data import InputError
-from nanoslots import checkpoint, toy
+from nanoslots import checkpoint, toy, visualize
 from nanoslots.media import frames
 from nanoslots.prediction import objects
 from tests.helpers.commands import fails, scores, segment
@@ -54,6 +54,8 @@ def test_a_folder_of_frames_equals_the_gif(tmp_path):
         a, b = (np.stack([Image.open(p) for p in sorted((tmp_path / "out" / f"{c}{kind}").iterdir())]) for c in "ab")
         assert a.shape == (12, 40, 64) and np.array_equal(a, b)
     assert Image.open(tmp_path / "out/a_overlay.gif").n_frames == 12
+    colours = visualize.token_colours(checkpoint.load_model(SHIPPED)[0])
+    assert np.array_equal(Image.open(tmp_path / "out/b_tokens/00011.png").convert("RGB"), colours[b[11]])
 
 
 @pytest.mark.parametrize("bad", ["bad.jpg", "bad.gif", "bad.mp4", "bad.heic", "absent.png"])

@@ -3,7 +3,6 @@
 Each panel is the output of the part that its title names. Rows are added for the parts that a model has.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from nanoslots import after_training, interface, visualize
 from nanoslots.media import imaging
 from nanoslots.prediction import inference
 from nanoslots.prediction.inference import Frame
+from nanoslots.visualize import main_directions
 
 Row = dict[str, np.ndarray]  # RGB pictures by their titles
 MOST = 8  # slots that are shown one by one
@@ -44,20 +44,6 @@ def sheet(rows: dict[str, Row]) -> Image.Image:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-
-
-def main_directions(features: Tensor) -> Callable[[Tensor], np.ndarray]:
-    """A way to see any map (h, w, E): along the three directions in which these features (h, w, E) vary most."""
-    rows = features.flatten(0, 1).float().cpu()
-    mean = rows.mean(0)
-    axes = torch.linalg.svd(rows - mean, full_matrices=False)[2][:3].T  # (E, 3)
-    low, high = ((rows - mean) @ axes).aminmax(dim=0)
-
-    def colours(x: Tensor) -> np.ndarray:
-        along = ((x.float().cpu() - mean) @ axes - low) / (high - low + 1e-8)
-        return visualize.pixels(along.clamp(0, 1).movedim(2, 0))
-
-    return colours
 
 
 def over_ground(model: Any, out: Frame, slot: int, ground: int) -> np.ndarray:
@@ -84,8 +70,9 @@ def drawings(model: Any, out: Frame, shown: list[int], left_out: int) -> tuple[R
         return first, {"What each slot draws alone, times its mask": each}
     if "tokens" in out:
         _, drawn = model.vqvae.quantizer(model.decoder(out["slots"][None], out["coarse"][None]))
-        first["the slots' tokens"] = visualize.PALETTE[drawn[0].cpu().numpy() % 256]
-        first["the true tokens"] = visualize.PALETTE[out["tokens"].cpu().numpy() % 256]
+        colours = visualize.token_colours(model)
+        first["the slots' tokens"] = colours[drawn[0].cpu().numpy()]
+        first["the true tokens"] = colours[out["tokens"].cpu().numpy()]
     each = {f"slot {k}": over_ground(model, out, k, ground=shown[0]) for k in shown}
     return first, {f"What each slot draws, with only the largest, slot {shown[0]}, beside it": each}
 

@@ -22,17 +22,17 @@ OF_PHOTO = {"masks": ".png", "tokens": "_tokens.png", "overlay": "_overlay.jpg"}
 OF_CLIP = {"masks": "", "tokens": "_tokens", "overlay": "_overlay.gif", "video": "_overlay.mp4"} | EXTRAS
 
 
-def save_ids(ids: np.ndarray, path: Path, receipt: str = "") -> None:
-    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey, and a note that it is ours."""
+def save_ids(ids: np.ndarray, path: Path, receipt: str = "", palette: np.ndarray = PALETTE) -> None:
+    """A palette has room for 256 ids. Past those, the PNG has 16 bits of grey. A note says that it is ours."""
     notes = PngInfo()
+    notes.add_text("Software", "nanoslots")
     if receipt:
         notes.add_text("Receipt", receipt)
     if ids.max() < 256:
         image = Image.fromarray(ids.astype(np.uint8))
-        image.putpalette(PALETTE.tobytes())
+        image.putpalette(palette.tobytes())
     else:
         image = Image.fromarray(ids.astype(np.uint16))
-        notes.add_text("Software", "nanoslots")
     path.parent.mkdir(exist_ok=True)
     image.save(path, compress_level=3, pnginfo=notes)
 

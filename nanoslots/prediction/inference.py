@@ -14,7 +14,7 @@ from torch import Tensor
 import data
 from data import Clip, Crop, InputError, Size
 from metrics import Frame, run_model, to_ids
-from nanoslots import after_training, own_model
+from nanoslots import after_training, interface, own_model
 from nanoslots.interface import Model, Pretrained
 from nanoslots.media import imaging, surfaces
 from nanoslots.prediction import tracks
@@ -168,6 +168,17 @@ def drawing(model: Any, out: Frame, without: int | None = None) -> Tensor:
     """What the slots of a frame paint, (3, H, W); all of them, or all but one."""
     kept = [k for k in range(len(out["slots"])) if k != without]
     return model.draw(out["slots"][None, kept], out["coarse"][None, kept])[0].float().cpu()
+
+
+@torch.no_grad()
+def fields(model: Any, clip: Clip, t: int, out: Frame) -> tuple[Tensor, Tensor] | None:
+    """The flow or depth (channels, H, W) that the slots paint for frame t, and the true one, if the clip has it."""
+    names = [name for name in model.needs if name != "motion"]
+    if not interface.paints_fields(model) or any(name not in clip.files for name in names):
+        return None
+    painted = model.paint(out["slots"][None], out["coarse"][None])[0].float().cpu()
+    size = painted.shape[1], painted.shape[2]
+    return painted, model.target({name: clip.read(name, size, [t])[None] for name in names})[0]
 
 
 # ---- From a coarse grid to pixels --------------------------------------------------------------

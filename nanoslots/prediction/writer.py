@@ -38,7 +38,7 @@ def shrunk(array: np.ndarray, longest: int) -> np.ndarray:
 def draw(frame: np.ndarray, ids: np.ndarray, longest: int, background: bool) -> np.ndarray:
     """The overlay. With a `background`, the objects get boxes."""
     frame, ids = shrunk(frame, longest), shrunk(ids, longest)
-    picture = visualize.overlay(frame, ids, background)
+    picture = visualize.see_through(frame, ids, background)
     return visualize.boxed(picture, ids) if background else picture
 
 
@@ -63,6 +63,9 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
             f"--keep_names cannot be used on {path}: two frames have the same name, apart from case or extension"
         )
 
+    palettes = {"masks": visualize.PALETTE}
+    if args.tokens:
+        palettes["tokens"] = visualize.token_colours(model)
     taken: list[tuple[int, float]] = []
     seen: set[int] = set()
     kept = []
@@ -80,8 +83,8 @@ def write(model: Model, path: Path, to: dict[str, Path], args: argparse.Namespac
                 number = (number - taken[0][0]) // part.stride
             name = stems[number] if stems else f"{number:05d}"
             seen.update(i for i, _, _ in objects.visible(maps, background))
-            for kind in ["masks", "tokens"] if args.tokens else ["masks"]:
-                results.save_ids(maps[kind], to[kind] if is_photo else to[kind] / f"{name}.png")
+            for kind, palette in palettes.items():
+                results.save_ids(maps[kind], to[kind] if is_photo else to[kind] / f"{name}.png", palette=palette)
             overlay = draw(frame, maps["masks"], max(writers), background)
             for longest, append in writers.items():
                 append(shrunk(overlay, longest))

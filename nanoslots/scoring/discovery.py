@@ -84,10 +84,29 @@ def token_overlaps(tokens: np.ndarray, labels: dict[str, np.ndarray]) -> np.ndar
     return metrics.overlaps(tokens, imaging.resized(classes.astype(np.int32), tokens.shape))
 
 
+def token_fg_ari(tokens: np.ndarray, truth: np.ndarray) -> float:
+    """A frame's map of tokens, scored as if it were masks. NaN if the frame shows no object."""
+    enlarged = imaging.resized(tokens.astype(np.int32), (truth.shape[0], truth.shape[1]))
+    return metrics.fg_ari_per_frame(enlarged[None], truth[None])
+
+
+def purities(table: np.ndarray, has_classes: bool) -> dict[str, list[float]]:
+    """From a table of classes and tokens. Chance is the purity of a single token."""
+    tables = {"purity": table}
+    if has_classes and table[1:].any():  # most positions are background, which can hide what the objects' tokens do
+        tables["object_purity"] = table[1:]
+    found = {}
+    for name, part in tables.items():
+        tokens, classes, counts = metrics.cells(part)
+        found[f"token_{name}"] = [metrics.purity(tokens, classes, counts)]
+        found[f"chance_{name}"] = [metrics.purity(0 * tokens, classes, counts)]
+    return found
+
+
 def score(find: Finder, clips: list[Clip], source: Source, crop: Size, background: bool, outlines: bool) -> Report:
     """The scores of "model" and of any other method that `find` gives, and what was counted."""
     sizes, blank_frames, token_table = set(), 0, np.zeros((1, 1))
-    has_outlines = False
+    has_outlines, token_scores = False, []
 
     def compare(clip: Clip) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
         nonlocal blank_frames, token_table, has_outlines
@@ -97,7 +116,10 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
             labels = read_labels(clip, t, size, source)
             blank_frames += all((ids == VOID).all() for ids in labels.values())
             if "tokens" in found:
-                token_table = metrics.add_tables(token_table, token_overlaps(found.pop("tokens"), labels))
+                tokens = found.pop("tokens")
+                token_table = metrics.add_tables(token_table, token_overlaps(tokens, labels))
+                if "truth" in labels:
+                    token_scores.append(token_fg_ari(tokens, labels["truth"]))
             yield {method: np.asarray(ids) for method, ids in found.items()}, labels
 
     def make_tally(method: str) -> FullTally:
@@ -117,9 +139,8 @@ def score(find: Finder, clips: list[Clip], source: Source, crop: Size, backgroun
             found["fg_ari_with_objects"] = found["fg_ari"]
             found["fg_ari"] = found["fg_ari"] + [1.0] * empty
     if token_table.any():
-        tokens, classes, counts = metrics.cells(token_table)
-        scores["model"]["token_purity"] = [metrics.purity(tokens, classes, counts)]
-        scores["model"]["chance_purity"] = [metrics.purity(0 * tokens, classes, counts)]  # that of a single token
+        has_classes = all("classes" in clip.files for clip in clips) and source.protocol != "motok"
+        scores["model"] |= purities(token_table, has_classes) | {"token_fg_ari": token_scores}
 
     facts = {
         "data": source.data,
@@ -197,7 +218,12 @@ def remarks(scores: Report, settings: Settings) -> list[str]:
     if settings["data"] in ("folder", "davis") and settings["model"].startswith("motok"):
         lines.append("a short MoTok run finds little in real video; try --model common_fate, which is made for that")
     error = scores.get("drawing", {}).get("error", 0)
-    if error > NOT_DRAWN:
+    if error > NOT_DRAWN and settings.get("space", "rgb") not in ("vq", "rgb"):
+        lines.append(
+            f"warning: the slots did not learn --space {settings['space']}, so this run does not test that target: "
+            f"their error is {error:.2f} times that of each row's mean"
+        )
+    elif error > NOT_DRAWN:
         lines.append(
             f"warning: the slots do not draw the frame: their error is {error:.2f} times that of one flat colour"
         )

@@ -19,6 +19,15 @@ def drawing_errors(drawn: np.ndarray, frame: np.ndarray) -> tuple[float, float]:
     return float(np.square(drawn - frame).mean()), float(np.square(flat - frame).mean())
 
 
+def field_errors(painted: np.ndarray, field: np.ndarray) -> tuple[float, float]:
+    """The same for flow or depth. The error to beat is that of each row's mean.
+
+    The floor's depth changes from row to row. So a model could beat one flat value without drawing any object.
+    """
+    rows = field.mean(2, keepdims=True)
+    return float(np.square(painted - field).mean()), float(np.square(rows - field).mean())
+
+
 def removal(drawn: np.ndarray, without: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
     """How much a drawing (3, H, W) changes inside an object (H, W), and outside it, `without` that object's slot."""
     change = abs(drawn - without).mean(0)
@@ -26,20 +35,27 @@ def removal(drawn: np.ndarray, without: np.ndarray, inside: np.ndarray) -> tuple
 
 
 class Drawings:
-    """How well the slots reconstruct their frames. It takes no labels, but for `removal`."""
+    """How well the slots reconstruct their frames, flow or depth. It takes no labels, but for `removal`."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.errors = np.zeros((0, 2))  # of the drawing and of the flat colour, by the frame's place in its clip
         self.changes = np.zeros(2)
+        self.token_errors = np.zeros(2)  # the same two errors, for the picture that the VQ-VAE makes alone
 
     def add(self, clip: Clip, t: int, out: inference.Frame) -> None:
+        self.errors = add_tables(self.errors, np.zeros((len(clip.frames), 2)))
+        if fields := inference.fields(self.model, clip, clip.frames[t], out):
+            self.errors[t] += field_errors(fields[0].numpy(), fields[1].numpy())
         if not interface.draws_frames(self.model):
             return
         drawn = inference.drawing(self.model, out).numpy()
         size, frames = (drawn.shape[1], drawn.shape[2]), [clip.frames[t]]
-        self.errors = add_tables(self.errors, np.zeros((len(clip.frames), 2)))
-        self.errors[t] += drawing_errors(drawn, clip.read("video", size, frames)[0].numpy())
+        frame = clip.read("video", size, frames)[0].numpy()
+        self.errors[t] += drawing_errors(drawn, frame)
+        if hasattr(self.model, "vqvae") and "reconstruction" in out:
+            from_tokens = (out["reconstruction"].float().cpu().numpy() / 2 + 0.5).clip(0, 1)
+            self.token_errors += drawing_errors(from_tokens, frame)
 
         if "truth" in clip.files and t == len(clip.frames) // 2 and len(out["slots"]) > 1:
             truth = clip.read("truth", size, frames)[0].numpy()
@@ -56,6 +72,8 @@ class Drawings:
         ratios = {"error": errors[:, 0].sum() / errors[:, 1].sum(), "worst_frame": max(errors[:, 0] / errors[:, 1])}
         if self.changes[1]:
             ratios["removal"] = self.changes[0] / self.changes[1]
+        if self.token_errors[1]:
+            ratios["vqvae_error"] = self.token_errors[0] / self.token_errors[1]
         return {"drawing": {name: round(float(ratio), 3) for name, ratio in ratios.items()}}
 
 

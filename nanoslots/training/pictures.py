@@ -6,22 +6,27 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import metrics
 from data import Clip
-from metrics import PALETTE, Frame, stack, titled
+from metrics import Frame, stack, titled
 from nanoslots import interface
 from nanoslots.interface import Model
 from nanoslots.media import frames, imaging
 from nanoslots.prediction import inference
-from nanoslots.visualize import pixels, write_gif
+from nanoslots.visualize import pixels, token_colours, write_gif
 
 
 def panels(model: Model, clip: Clip, t: int, out: Frame, with_tokens: bool = True) -> dict[str, np.ndarray]:
     size = metrics.panel_size(model)
     row = metrics.panels(model, clip, t, out | {"masks": out["coarse"]}, inference.id_map(out, size))
+    if fields := inference.fields(model, clip, t, out):  # flow or depth, with one scale of colours for both
+        painted, true = np.hsplit(pixels(torch.cat(fields, dim=2)), 2)
+        row["what the slots draw"], row["their target"] = imaging.resized(painted, size), imaging.resized(true, size)
     if with_tokens and "tokens" in out:
-        row["the true tokens"] = PALETTE[imaging.resized(out["tokens"].byte().cpu().numpy(), size)]
+        tokens = imaging.resized(out["tokens"].int().cpu().numpy(), size)
+        row["the true tokens"] = token_colours(model).take(tokens, axis=0, mode="wrap")
         if "reconstruction" in out:  # no slot has a part in this picture
             row["those tokens, decoded"] = imaging.resized(pixels(out["reconstruction"], low=-1), size)
     elif "reconstruction" in out and not hasattr(model, "draw"):

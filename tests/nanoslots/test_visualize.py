@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from pytest import approx
 
+import motok
 from nanoslots import checkpoint, prepare, visualize
 from nanoslots.media import frames
 from nanoslots.prediction import inference, writer
@@ -26,7 +27,26 @@ def test_the_background_is_drawn_plain_and_objects_are_boxed():
     ids = np.zeros((30, 30), np.uint8)
     ids[5:20, 5:8], ids[17:20, 5:20] = 2, 2
     drawn = writer.draw(np.full((30, 30, 3), 100, np.uint8), ids, 640, background=True)
-    assert drawn[25, 25].tolist() == [50] * 3 and drawn[5, 19].tolist() == visualize.PALETTE[2].tolist()
+    assert drawn[25, 25].tolist() == [87] * 3 and drawn[5, 19].tolist() == visualize.PALETTE[2].tolist()
+
+
+def test_a_predictions_overlay_shows_both_the_photo_and_the_masks():
+    rgb = np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
+    ids = np.uint8([1, 2]).repeat(100)[None].repeat(200, 0)
+    drawn = writer.draw(rgb, ids, 640, background=False)
+    for channel in range(3):
+        assert np.corrcoef(drawn[:, :90, channel].ravel(), rgb[:, :90, channel].ravel())[0, 1] > 0.95
+    for column, slot in (98, 1), (102, 2):  # each side of the outline has its own slot's colour
+        tint = drawn[:, column].mean(0) - rgb[:, column, 1].mean() / 2
+        assert tint == approx(visualize.PALETTE[slot] / 2, abs=2)
+
+
+def test_similar_tokens_get_similar_colours():
+    quantizer = motok.Quantizer(16, 8)
+    quantizer.codebook.data[8:] = quantizer.codebook.data[:8] + 0.001 * torch.randn(8, 8)
+    colours = torch.from_numpy(visualize.token_colours(torch.nn.Sequential(quantizer))).float()
+    distances = torch.cdist(colours[:8], colours[8:])
+    assert distances.diagonal().max() < 5 and distances.mean() > 80
 
 
 def test_streamed_gif_reads_back(tmp_path):

@@ -43,6 +43,17 @@ def test_a_run_of_format_2_goes_on_as_motok_plus_under_the_command_that_began_it
     assert checkpoint.load(tmp_path)["step"] == 6
 
 
+def test_a_pixel_run_from_before_the_choice_of_decoder_keeps_the_papers_layers(tmp_path):
+    flags = dict(space="rgb", pixel_decoder="paper", batch_size=2, train_samples=2, val_samples=1, device="cpu")
+    train.fit(**flags, steps=1, out=tmp_path)
+    saved = checkpoint.load(tmp_path)
+    del saved["settings"]["pixel_decoder"]
+    train.write_checkpoint(tmp_path / "checkpoint.pt", saved)
+    assert len(train.load(tmp_path).pixel_decoder) == 11
+    train.fit(resume=tmp_path, steps=2)
+    train.fit(init_from=tmp_path, steps=1, train_samples=2, val_samples=1, device="cpu", out=tmp_path / "next")
+
+
 def test_a_new_run_of_motok_plus_does_not_go_on_under_the_papers_name(run):
     with pytest.raises(ValueError, match="started with --model motok_plus"):
         train.fit(model="motok", resume=run("--model", "motok_plus"))

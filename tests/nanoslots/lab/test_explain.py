@@ -20,7 +20,7 @@ def test_motoks_panels_come_from_the_parts_that_they_name(rows):
     blank = torch.zeros(1, 8, 16, 16)  # this decoder sees only the slots
     assert np.abs(first["all slots draw"] - visualize.pixels(model.draw(slots, blank)[0]).astype(int)).max() <= 1
     _, tokens = model.vqvae.quantizer(model.decoder(slots, blank))
-    assert np.array_equal(first["the slots' tokens"], visualize.PALETTE[tokens[0]])
+    assert np.array_equal(first["the slots' tokens"], visualize.token_colours(model)[tokens[0]])
     assert not np.array_equal(first["the slots' tokens"], first["the true tokens"])
 
     ground, largest, *_ = soft

@@ -117,3 +117,14 @@ def test_memory_does_not_grow_with_the_length_of_a_clip(scorer, tmp_path):
         return most
 
     assert peak(90) < peak(12) + 0.5 * 78 * 200 * 300  # less than half a byte for each added pixel
+
+
+def test_token_scores_by_hand():
+    table = np.array([[90.0, 0], [3, 1], [1, 5]])  # the background and two classes, against two tokens
+    found = {name: x for name, (x,) in discovery.purities(table, has_classes=True).items()}
+    assert found == pytest.approx(
+        {"token_purity": 0.95, "chance_purity": 0.9, "token_object_purity": 0.8, "chance_object_purity": 0.6}
+    )
+    assert "token_object_purity" not in discovery.purities(table[:2], has_classes=False)
+    truth = np.array([[1, 1, 2, 2]] * 2)
+    assert [discovery.token_fg_ari(np.array([tokens]), truth) for tokens in ([7, 300], [7, 7])] == [1, 0]
