@@ -1,23 +1,25 @@
 """Remake the pictures in docs/images, from the runs of results.py.
 
-    python benchmarks/pictures.py runs/results ASTRONAUT COFFEE CHELSEA
-    python benchmarks/pictures.py runs/results              only those of the built-in clips
+    python benchmarks/pictures.py                        all of them
+    python benchmarks/pictures.py tokens photos          only these; the functions below have the names
 
-The photos are `astronaut` (NASA, public domain), `coffee` (Rachel Michetti, CC0) and `chelsea` (Stefan van der
-Walt, CC0), from scikit-image's `data` folder, and Matplotlib's of Grace Hopper (US Navy, public domain).
+Most need a run in runs/results, and say which one is missing. The pictures of photos need `pip install scikit-image`.
+From its `data` folder come `astronaut` (NASA), `coffee` (Rachel Michetti), `camera` (Lav Varshney)
+and `coins` (Brooklyn Museum). Grace Hopper's photo (US Navy) is Matplotlib's. None has a known copyright restriction.
+The clips are the first validation clips of their kind, so they are not picked for their looks.
 """
 
-import json
+import argparse
 import sys
 from collections.abc import Iterator
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.cbook import get_sample_data
 from matplotlib.colors import hsv_to_rgb
-from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.ndimage import distance_transform_edt
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,32 +34,57 @@ from metrics import PALETTE
 from nanoslots import checkpoint, prepare, toy, visualize
 from nanoslots.datasets import rendered
 from nanoslots.lab import experiments
-from nanoslots.lab.explain import main_directions, sheet
-from nanoslots.media import frames, imaging
+from nanoslots.lab.explain import sheet
+from nanoslots.media import imaging
 from nanoslots.prediction import inference, writer
+from nanoslots.scoring.discovery import kmeans
 from nanoslots.training import pictures
+from train import plain_errors
 
 SIZE = 160, 160
+CHECKPOINTS = ROOT / "checkpoints"
+PLAIN = {"zoom": 1, "extra_iterations": 0, "smooth": 0, "refine": 0}  # DINOSAUR without the steps after training
 
 
-def slots(run: Path, clip: data.Clip, t: int = 0) -> np.ndarray:
-    """A run's slots over frame t."""
+def clips_of(kind: str, count: int) -> list[data.Clip]:
+    folders = rendered.cached(kind, "val", count, prepare.Source().cache)
+    stems = {"truth": "segment", "flow": "forward_flow", "depth": "depth"}
+    return [data.npy_clip(folder, stems, optional=[]) for folder in folders]
+
+
+def panels_of(run: Path, clip: data.Clip, t: int) -> dict[str, np.ndarray]:
+    """All that a run's masks.gif would show of frame t. A video model sees the earlier frames too."""
     model, _ = checkpoint.load_model(run)
-    clip = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
-    *_, out = inference.run_clip(model, clip)
-    return visualize.overlay(frame(clip, t), metrics.to_ids(out["masks"], SIZE))
+    seen = data.Clip(clip.files, range(t + 1) if model.temporal else range(t, t + 1))
+    *_, out = inference.run_clip(model, seen)
+    return pictures.panels(model, clip, t, out)
+
+
+def compared(name: str, clips: list[data.Clip], t: int, columns: dict[str, tuple[Path, str]]) -> None:
+    """A row for each clip: the input, the truth, and under each title one of a run's panels."""
+    rows = []
+    for clip in clips:
+        row = {}
+        for title, (run, panel) in columns.items():
+            panels = panels_of(run, clip, t)
+            row |= {"input": panels["input"], "truth": panels["truth"], title: panels[panel]}
+        rows.append(row)
+    save(name, rows)
+
+
+MASKS, DRAWING, TOKENS = "the slots' masks", "what the slots draw", "the true tokens"
 
 
 def frame(clip: data.Clip, t: int = 0) -> np.ndarray:
     return visualize.pixels(clip.read("video", SIZE, [t])[0])
 
 
-@torch.no_grad()
-def features(run: Path, clip: data.Clip) -> np.ndarray:
-    """The three main directions of a photo's features, as red, green and blue."""
-    model, _ = checkpoint.load_model(run)
-    x = model.encode(clip.read("video", inference.input_size(model))[None])[0, 0]
-    return imaging.resized(main_directions(x)(x), SIZE)
+def photo(name: str) -> np.ndarray:
+    return imaging.read_photo(Path(str(files("skimage.data") / name)))
+
+
+def square(name: str) -> np.ndarray:
+    return np.array(ImageOps.fit(Image.fromarray(photo(name)), (224, 224)))
 
 
 def save(name: str, rows: list[dict[str, np.ndarray]]) -> None:
@@ -74,7 +101,7 @@ def large(picture: np.ndarray) -> np.ndarray:
     return imaging.resized(picture, SIZE)
 
 
-def rounds() -> None:
+def rounds(_: Path) -> None:
     """Lesson 1: slot attention with nothing learned, on each pixel's colour and coordinates."""
     rgb = toy.make_shapes(10**6)["rgb"][0]
     values = torch.cat([torch.from_numpy(rgb).flatten(0, 1) / 255, 0.1 * motok.coordinates(64, 64)], dim=1)[None]
@@ -86,7 +113,7 @@ def rounds() -> None:
     save("rounds.png", [row])
 
 
-def flow() -> None:
+def flow(_: Path) -> None:
     """Lesson 4: from optical flow to motion segments."""
     rows = []
     for seed in 10**6, 10**6 + 2:
@@ -102,7 +129,7 @@ def flow() -> None:
     save("flow.png", rows)
 
 
-def scores() -> None:
+def scores(_: Path) -> None:
     """Lesson 6: three kinds of mistake, and what each score makes of them."""
     clip = toy.make_shapes(10**6)
     rgb, truth = large(clip["rgb"][0]), large(clip["segment"][0, ..., 0])
@@ -120,69 +147,74 @@ def scores() -> None:
     sheet({"": row}).save(IMAGES / "scores.png")
 
 
-def toy_runs(runs: Path) -> None:
-    """Lessons 2, 4 and 5, on the first three validation clips, which are not picked for their looks."""
-    model, _ = checkpoint.load_model(runs / "motok_toy")
-    clips = prepare.clips(prepare.Source(val_samples=3), "val", model)
-    figures = {
-        "texture.jpg": {"slots from pixels": "toy_pixels"},
-        "toy_models.jpg": {"MoTok without motion": "none_full", "MoTok": "motok_toy"},
-        "no_motion.jpg": {"pixels as the target": "none_full_rgb", "tokens as the target": "none_full"},
-    }
-    for name, columns in figures.items():
-        rows = []
-        for clip in clips:
-            masks = {title: slots(runs / run, clip, 6) for title, run in columns.items()}
-            rows.append({"input": frame(clip, 6)} | masks)
-        save(name, rows)
-
-    titles = "input", "the true tokens", "those tokens, decoded", "what the slots draw"
-    panels = [pictures.panels(model, clip, 6, list(inference.run_clip(model, clip))[6]) for clip in clips[:2]]
-    save("tokens.png", [{title: row[title] for title in titles} for row in panels])
+def pixels(runs: Path) -> None:
+    """Lesson 2: the model that reconstructs pixels, on plain shapes and on texture."""
+    plain, textured = CHECKPOINTS / "pixels.pt", runs / "toy_pixels"
+    compared("pixels.jpg", clips_of("shapes", 2), 0, {MASKS: (plain, MASKS), DRAWING: (plain, DRAWING)})
+    compared("texture.jpg", clips_of("toy", 2), 6, {MASKS: (textured, MASKS), DRAWING: (textured, DRAWING)})
 
 
-def targets() -> None:
-    """Lesson 5: each seed's scores, from results.json."""
-    rows = json.loads((ROOT / "benchmarks" / "results.json").read_text())
-    names = {"Nothing": "few_nothing", "Tokens that the slots cannot move": "few_plain", "Pixels": "few_rgb"}
-    names["Tokens, as in MoTok"] = "few"
-    figure = Figure(figsize=(8, 2.4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, (score, title) in zip(panels, {"fg_ari": "FG-ARI", "mbo": "mBO"}.items(), strict=True):
-        for target, name in names.items():
-            axes.plot([rows[name + seed]["scores"][score] for seed in ("", "@1", "@2")], [target] * 3, "o", alpha=0.7)
-        axes.axvline(rows["few"]["scores"]["block_pattern"][score], color="grey", linestyle=":")
-        axes.set(xlabel=f"{title} (dotted: a fixed grid)", xlim=(0, 70), ylim=(-0.5, 3.5))
-    panels[0].set_ylabel("The slots reconstruct")
-    figure.savefig(IMAGES / "targets.png")
+def motion(runs: Path) -> None:
+    """Lesson 4."""
+    columns = {"MoTok": (runs / "motok_toy", MASKS), "MoTok without motion": (runs / "toy_tokens", MASKS)}
+    compared("toy_models.jpg", clips_of("toy", 3), 6, columns)
 
 
-def wild() -> None:
-    """checkpoints/motok.pt on the first validation clips of scenes_track."""
-    run = ROOT / "checkpoints" / "motok.pt"
-    clips = prepare.clips(prepare.Source("scenes_track", val_samples=6), "val", checkpoint.load_model(run)[0])
-    inputs = {f"clip {n}, frame 12": frame(clip, 12) for n, clip in enumerate(clips)}
-    save("wild.jpg", [inputs, {f"its masks, clip {n}": slots(run, clip, 12) for n, clip in enumerate(clips)}])
+def tokens(runs: Path) -> None:
+    """Lesson 5, and the paper's Figure 6: the tokens of a plain VQ-VAE beside guided ones."""
+    columns = {}
+    for title, name in {"plain": "plain", "guided": "strong"}.items():
+        columns[f"{title} tokens"] = runs / f"toy_{name}", TOKENS
+    for title, name in {"plain": "plain", "guided": "strong"}.items():
+        columns[f"{title} tokens, decoded"] = runs / f"toy_{name}", "those tokens, decoded"
+    compared("tokens.jpg", clips_of("toy", 3), 6, columns)
+
+
+def targets(runs: Path) -> None:
+    """Table 1: every target's masks and drawing, on one frame."""
+    (clip,) = clips_of("scenes", 1)
+    rows: list[dict[str, np.ndarray]] = [{}, {}, {}]
+    for name in "tokens", "pixels", "flow", "depth":
+        panels = panels_of(runs / f"table_{name}", clip, 6)
+        rows[0] |= {"input": panels["input"], f"target: {name}": panels.get("their target", panels["input"])}
+        if name == "tokens":
+            rows[0]["target: tokens"] = panels[TOKENS]
+        rows[1] |= {"": np.full_like(panels["input"], 255), f"{name}: the slots draw": panels[DRAWING]}
+        rows[2] |= {"truth": panels["truth"], f"{name}: the masks": panels[MASKS]}
+    save("targets.jpg", rows)
+
+
+def no_motion(runs: Path) -> None:
+    """Lesson 5: two targets, without the motion loss."""
+    columns = {}
+    for name in "tokens", "pixels":
+        columns[f"{name}: the masks"] = runs / f"toy_{name}", MASKS
+        columns[f"{name}: the slots draw"] = runs / f"toy_{name}", DRAWING
+    compared("no_motion.jpg", clips_of("toy", 2), 6, columns)
+
+
+def drift(_: Path) -> None:
+    """Lesson 8: checkpoints/motok.pt through one clip."""
+    (clip,) = clips_of("scenes_track", 1)
+    frames = {t: panels_of(CHECKPOINTS / "motok.pt", clip, t) for t in (0, 6, 12, 18, 23)}
+    titles = {"input": "input", "truth": "truth", "masks": MASKS}
+    save("drift.jpg", [{f"{title}, frame {t}": x[key] for t, x in frames.items()} for title, key in titles.items()])
 
 
 def features_or_motion(runs: Path) -> None:
-    """Both papers' models on the first validation clips of `scenes`, which are not picked for their looks."""
-    rows = []
-    for folder in rendered.cached("scenes", "val", 4, prepare.Source().cache):
-        clip = data.npy_clip(folder, {"truth": "segment"}, optional=[])
-        truth = clip.read("truth", SIZE, [6])[0].numpy()
-        row = {"input": frame(clip, 6), "truth": visualize.overlay(frame(clip, 6), truth, background=True)}
-        row["DINOSAUR"] = slots(runs / "dinosaur_scenes", clip, 6)
-        row["MoTok"] = slots(runs / "motok_scenes", clip, 6)
-        rows.append(row)
-    save("features_or_motion.jpg", rows)
+    """Lesson 8: both papers' models on the same frames."""
+    columns = {"DINOSAUR": (runs / "dinosaur_scenes", MASKS), "MoTok": (runs / "motok_scenes", MASKS)}
+    compared("features_or_motion.jpg", clips_of("scenes", 4), 6, columns)
 
 
-def shapes(runs: Path) -> None:
-    """MoTok on the first validation clips of `shapes`, which are not picked for their looks."""
-    model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
-    clips = prepare.clips(prepare.Source("shapes", val_samples=2), "val", model)
+def curves(runs: Path) -> None:
     visualize.curves(checkpoint.load(runs / "motok_shapes")["log"], IMAGES)
+
+
+def shapes(_: Path) -> None:
+    """The README and the appendix."""
+    model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
+    clips = clips_of("shapes", 2)
     predict.find(toy.make_shapes(10**6 + 2)["rgb"], "checkpoints/shapes.pt").explain(3).save(IMAGES / "explained.png")
     experiments.edits(model).save(IMAGES / "edits.png")
     experiments.occlusion(model).save(IMAGES / "occlusion.png")
@@ -201,16 +233,11 @@ def shapes(runs: Path) -> None:
     animate("slots.gif", zip(*map(panels, clips), strict=True))
 
 
-def forming(runs: Path) -> None:
-    film = frames.read(runs / "shapes_pixels" / "forming.gif")
-    animate("forming.gif", ((picture[:, : 3 * (visualize.TILE + 2)],) for picture in film))
-
-
-def crossing(astronaut: Path, coffee: Path) -> None:
+def crossing(_: Path) -> None:
     """A made-up clip, in which things from three photos slide into each other, and what video.pt makes of it."""
     things = []
-    for path, height in (get_sample_data("grace_hopper.jpg", asfileobj=False), 170), (astronaut, 180), (coffee, 105):
-        rgb = imaging.read_photo(Path(path))
+    hopper = imaging.read_photo(Path(get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    for rgb, height in (hopper, 170), (photo("astronaut.png"), 180), (photo("coffee.png"), 105):
         inside = predict.find(rgb, "checkpoints/video.pt", photo_bias=0).ids[0] > 0
         thing = Image.fromarray(np.dstack([rgb, inside * np.uint8(255)]))
         things.append(thing.resize((height * thing.width // thing.height, height)))
@@ -225,26 +252,44 @@ def crossing(astronaut: Path, coffee: Path) -> None:
     found = predict.find(np.stack(clip))
     drawn = (writer.draw(rgb, ids, 640, background=True) for rgb, ids in zip(clip, found.ids, strict=True))
     visualize.write_gif(IMAGES / "video.gif", map(np.hstack, zip(clip, drawn, strict=True)), rate=8)
-    predict.find(astronaut).explain().save(IMAGES / "explained_photo.jpg", quality=88)
 
 
-def real_photos(runs: Path, photos: list[data.Clip]) -> None:
+def dinosaurs_masks(rgb: np.ndarray, slots: int = 7) -> np.ndarray:
+    return visualize.overlay(rgb, predict.find(rgb, CHECKPOINTS / "dinosaur.pt", slots=slots, **PLAIN).ids[0])
+
+
+def photos(_: Path) -> None:
+    """Lesson 3: what colours and features say about a photo, and the paper's model on it."""
+    model, settings = checkpoint.load_model(CHECKPOINTS / "dinosaur.pt", **PLAIN)
     rows = []
-    for photo in photos:
-        row = {"input": frame(photo), "slots from pixels": slots(runs / "coco_pixels", photo)}
-        row["the ViT's features"] = features(runs / "coco", photo)
-        row["slots from features"] = slots(runs / "coco", photo)
-        rows.append(row)
+    for name in "astronaut.png", "camera.png", "coffee.png":
+        rgb = square(name)
+        features = model.encode(imaging.as_tensor(rgb, (224, 224))[None, None])[0, 0]
+        clusters = kmeans(torch.from_numpy(rgb).flatten(0, 1), settings["slots"]).view(224, 224).numpy()
+        row = {"photo": rgb, "pixels, grouped by colour": PALETTE[clusters]}
+        row["the ViT's features"] = imaging.resized(visualize.main_directions(features)(features), (224, 224))
+        rows.append(row | {"DINOSAUR's masks": dinosaurs_masks(rgb)})
     save("photos.jpg", rows)
 
 
+def slot_counts(_: Path) -> None:
+    """Lesson 8: where DINOSAUR fails."""
+    rows = []
+    for rgb in square("astronaut.png"), square("coins.png"):
+        rows.append({"photo": rgb} | {f"{count} slots": dinosaurs_masks(rgb, count) for count in (3, 7, 20)})
+    save("slot_counts.jpg", rows)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    for picture in rounds, flow, scores, targets, wild:
-        picture()
-    for of_runs in shapes, forming, toy_runs, features_or_motion:
-        of_runs(Path(sys.argv[1]))
-    if sys.argv[3:]:
-        crossing(Path(sys.argv[2]), Path(sys.argv[3]))
-        real_photos(Path(sys.argv[1]), [data.Clip({"video": Path(path)}) for path in sys.argv[2:]])
+    of_the_course = [rounds, pixels, photos, flow, motion, tokens, no_motion, scores, curves]
+    of_the_course += [features_or_motion, drift, slot_counts]
+    makers = {make.__name__: make for make in [*of_the_course, targets, shapes, crossing]}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(makers)}")
+    parser.add_argument("--runs", type=Path, default=Path("runs/results"), help="as for results.py")
+    args = parser.parse_args()
+    for name in set(args.names) - makers.keys():
+        parser.error(f"there is no picture {name}")
+    with plain_errors():
+        for name in args.names or makers:
+            makers[name](args.runs)

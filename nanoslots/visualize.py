@@ -100,21 +100,27 @@ def labels(clips: list[Clip]) -> np.ndarray:
 
 
 def curves(log: list[dict[str, float]], out: Path) -> None:
-    groups = {"losses": ("loss",), "scores in percent": ("fg_ari", "mbo", "ari", "f1"), "in use": ("slots", "tokens")}
+    """The main columns of log.csv. Each panel has the columns' names, and the labels of their lines."""
+    losses = {name: name.removeprefix("loss_") for row in log for name in row if name.startswith("loss")}
+    panels = {
+        "losses": losses | {"loss": "total"},
+        "scores in percent": {"fg_ari": "FG-ARI", "mbo": "mBO"},
+        "in use": {"slots_in_use": "slots", "tokens_in_use": "tokens"},
+    }
     if "drawing_error" in log[-1]:
-        groups["drawing error (1 = one flat colour)"] = ("drawing_error", "drawing_worst")
-    figure = Figure(figsize=(4 * len(groups), 3.2), layout="constrained")
-    for axes, (title, prefixes) in zip(figure.subplots(1, len(groups)), groups.items(), strict=True):
-        names = dict.fromkeys(name for row in log for name in row if name.startswith(prefixes))
-        for name in names:
-            points = [(row["step"], row[name]) for row in log if name in row]
-            axes.plot(*zip(*points, strict=True), ".-", markersize=3, label=name)
+        panels["error of the drawing"] = {"drawing_error": "the slots", "drawing_vqvae_error": "the VQ-VAE"}
+    figure = Figure(figsize=(3 * len(panels), 3.4), layout="constrained")
+    for axes, (title, labels) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for name, label in labels.items():
+            if points := [(row["step"], row[name]) for row in log if name in row]:
+                axes.plot(*zip(*points, strict=True), ".-", markersize=3, label=label)
         axes.set(title=title, xlabel="step", yscale="log" if title == "losses" else "linear")
-        if "drawing_error" in names:
-            axes.axhline(1, color="grey", linestyle=":", label="one flat colour")
+        if "drawing_error" in labels:
+            axes.axhline(1, color="grey", linestyle=":", label="nothing learned")
+        if title != "losses":
             axes.set_ylim(bottom=0)
-        if names:
-            axes.legend()
+        if axes.lines:  # below the panel, where it hides no line
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2, frameon=False)
     with data.atomic(out / "curves.png", skip_if_locked=True) as draft:
         figure.savefig(draft)
 

@@ -11,7 +11,7 @@ from itertools import permutations, product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def verdict(check: Callable[..., str | None]) -> Callable[..., bool]:
@@ -61,6 +61,76 @@ def compete(function: Any, device: Any = "cpu") -> str | None:
 
 
 @verdict
+def slot_round(function: Any, device: Any = "cpu") -> str | None:
+    """function(slots (B, K, D), keys, values (B, N, D), layer) gives the new slots, and masks (B, K, N)."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        layer = nn.ModuleDict({"query": nn.Linear(4, 4), "gru": nn.GRUCell(4, 4), "mlp": nn.Linear(4, 4)}).to(device)
+    slots, keys, values = (4 * random(2, 3, 4).to(device), *(4 * random(2, 2, 5, 4).to(device) - 2))
+    result = function(slots, keys, values, layer)
+    if not isinstance(result, tuple) or [tuple(x.shape) for x in result] != [(2, 3, 4), (2, 3, 5)]:
+        return "return two tensors: the new slots (B, K, D), and then the masks (B, K, N)"
+    new, masks = result
+
+    products = layer["query"](slots) @ keys.mT
+    if close(masks.sum(2), torch.ones(2, 3)):
+        return "your softmax runs over positions. It must run over the slots, so that they compete"
+    if close(masks, products.softmax(1)):
+        return "divide the dot products by the square root of D, or the masks get sharper as D grows"
+    if not close(masks, (products / 2).softmax(1)):
+        return "the masks must be the softmax, over the slots, of layer.query(slots) times the keys, over sqrt(D)"
+
+    def gru(read: Tensor, old: Tensor) -> Tensor:
+        return torch.stack([layer["gru"](read[b], old[b]) for b in range(2)])
+
+    def with_mlp(x: Tensor) -> Tensor:
+        return x + layer["mlp"](x)
+
+    total = masks @ values
+    mean = total / masks.sum(2, keepdim=True)
+    mistakes = {
+        "a slot reads a sum of the values. Make it a mean": with_mlp(gru(total, slots)),
+        "the GRU's arguments are swapped. It takes what was read first, and the old slot second": with_mlp(
+            gru(slots, mean)
+        ),
+        "the GRU is missing, so a slot forgets what it was": with_mlp(mean),
+        "the MLP is missing": gru(mean, slots),
+        "add the MLP's output to the slot. It must not replace the slot": layer["mlp"](gru(mean, slots)),
+    }
+    for hint, wrong in mistakes.items():
+        if close(new, wrong):
+            return f"the masks are right, but {hint}"
+    if not close(new, with_mlp(gru(mean, slots))):
+        return "the masks are right. Now read the weighted mean, give it to layer.gru, and add layer.mlp of the result"
+    if not new.requires_grad or not masks.requires_grad:
+        return "the values are right, but they have no gradient. Do not detach anything here"
+    idle, _ = function(slots, 1e4 * keys[:, :1], values[:, :1], layer)  # one position, so two slots win nothing
+    return None if idle.isfinite().all() else "nearly. A slot that wins no position divides 0 by 0. Add 1e-8"
+
+
+@verdict
+def seg_loss(function: Any, device: Any = "cpu") -> str | None:
+    """function(masks (B, K, N), segments (B, C, N)) gives the binary cross-entropy of every pair, (B, C, K)."""
+    masks, segments = (0.1 + 0.8 * random(2, 3, 5)).to(device), random(2, 4, 5).to(device)
+    cost = function(masks.requires_grad_(), segments)
+    if not isinstance(cost, Tensor) or cost.shape != (2, 4, 3):
+        return "return (B, C, K): a row for each segment, and a column for each slot"
+    m, a = segments[:, :, None], masks[:, None]
+    inside, outside = -(m * a.log()).mean(3), -((1 - m) * (1 - a).log()).mean(3)
+    mistakes = {
+        "the sign is wrong. A cost must be low for a good mask": -(inside + outside),
+        "the second term is missing, so a mask could cover the whole frame at no cost": inside,
+        "take the mean over the positions, not the sum": 5 * (inside + outside),
+    }
+    for hint, wrong in mistakes.items():
+        if close(cost, wrong):
+            return hint
+    if not close(cost, inside + outside):
+        return "take the logarithm of the masks. The segments are the weights, and may lie between 0 and 1"
+    return None if cost.requires_grad else "the value is right, but the masks get no gradient"
+
+
+@verdict
 def matched_loss(function: Any) -> str | None:
     """function(cost (C, K)) gives the least total cost of giving each segment a slot of its own."""
     crafted = torch.tensor([[1.0, 2.0, 9.0], [1.5, 8.0, 7.0]])  # here each shortcut gives a total of its own
@@ -81,6 +151,54 @@ def matched_loss(function: Any) -> str | None:
             return hints.get(loss.item(), f"the cheapest matching costs {least:.2f}, and you gave {loss:.2f}")
         if not loss.requires_grad:
             return "the value is right, but has no gradient. Choose the pairs on a copy, and then index `cost` itself"
+    return None
+
+
+@verdict
+def quantize(function: Any, device: Any = "cpu") -> str | None:
+    """function(z_e (N, E), codebook (M, E)) gives the nearest tokens z_q (N, E), and their ids (N,)."""
+    z_e, codebook = (2 * random(40, 3) - 1).to(device), (3 * random(7, 3) - 1).to(device)
+    result = function(z_e, codebook.requires_grad_())
+    if not isinstance(result, tuple) or [tuple(x.shape) for x in result] != [(40, 3), (40,)]:
+        return "return two tensors: z_q (N, E), and then the ids (N,)"
+    z_q, ids = result
+    distances = (z_e[:, None] - codebook).square().sum(2)
+    if ids.equal(distances.argmax(1)):
+        return "you chose the farthest token"
+    if ids.equal((z_e @ codebook.T).argmax(1)):
+        return "the largest dot product prefers long tokens. Eq. 6 takes the smallest distance"
+    if not ids.equal(distances.argmin(1)):
+        return "each id must be the row of the codebook with the smallest Euclidean distance"
+    if not close(z_q, codebook[ids]):
+        return "the ids are right. z_q must be those rows of the codebook"
+    return None if z_q.requires_grad else "z_q is right, but the codebook gets no gradient, so the tokens cannot learn"
+
+
+@verdict
+def eq_8(function: Any, device: Any = "cpu") -> str | None:
+    """function(decoded, z_q, token_weight) gives the last two terms of Eq. 8."""
+    decoded, z_q = (x.clone().requires_grad_() for x in random(2, 2, 4, 3, 5).to(device))
+    loss = function(decoded, z_q, 0.25)
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+        return "return one number, as a tensor with a gradient"
+    loss.backward()
+    if decoded.grad is None:
+        return "`decoded` gets no gradient, so the slots learn nothing. Look at where you detach"
+    if z_q.grad is None:
+        return "z_q gets no gradient, so the slots cannot move the tokens. The middle term is missing"
+
+    # How strongly each side is pulled, where 1 is the pull of one mean squared error.
+    unit = (2 * (decoded - z_q) / decoded.numel()).norm().item()
+    pulls = round(decoded.grad.norm().item() / unit, 2), round(z_q.grad.norm().item() / unit, 2)
+    hints = {
+        (0.25, 1.0): "token_weight is on the wrong term. It belongs to the one that moves z_q",
+        (1.25, 1.25): "both terms move both sides. In each term, detach the side that must stand still",
+        (1.0, 1.0): "token_weight must multiply the term that moves z_q",
+    }
+    if pulls in hints:
+        return hints[pulls]
+    if pulls != (1.0, 0.25) or not close(loss, 1.25 * (decoded - z_q).square().mean()):
+        return "each term is a mean of squared differences, and the loss is their sum"
     return None
 
 
@@ -122,6 +240,27 @@ def broadcast(function: Any, device: Any = "cpu") -> str | None:
             return "a mask must go as exp(alpha), and alpha is the last number of mlp(slot + position)"
         if not close(y[b, n], shares @ said[:, :-1]):
             return "the masks are right. A patch's feature is now the sum of the slots' guesses, weighted by them"
+    return None
+
+
+@verdict
+def decoder(kind: Any, device: Any = "cpu") -> str | None:
+    """kind(D, E, N) is a module with `positions` (N, D) and `mlp`. It turns slots into features and masks."""
+    module, slots = kind(4, 6, 5).to(device), random(2, 3, 4).to(device)
+    positions, mlp = getattr(module, "positions", None), getattr(module, "mlp", None)
+    if not isinstance(positions, nn.Parameter) or positions.shape != (5, 4):
+        return "self.positions must be an nn.Parameter of shape (N, D). The optimiser does not see a plain tensor"
+    if close(positions[0], positions[1]):
+        return "all patches have the same position code, so a slot cannot draw a shape. Start them at random"
+    if not isinstance(mlp, nn.Module) or mlp(slots).shape != (2, 3, 7):
+        return "self.mlp must map D numbers to E + 1: a feature, and alpha"
+    if close(mlp(5 * slots) + mlp(-5 * slots), 2 * mlp(0 * slots)):
+        return "your MLP is linear. The masks would then be the same at all patches. Put ReLUs between its layers"
+    result, said = module(slots), mlp(slots[:, :, None] + positions)
+    masks = said[..., -1].softmax(1)
+    features = torch.einsum("bkn,bkne->bne", masks, said[..., :-1])
+    if not isinstance(result, tuple) or not (close(result[0], features) and close(result[-1], masks)):
+        return "the layers are right. `forward` must return what `broadcast` makes of them"
     return None
 
 

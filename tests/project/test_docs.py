@@ -125,7 +125,10 @@ def test_links_lead_somewhere():
 
 
 NO_ACCELERATOR = "import torch; torch.cuda.is_available = torch.backends.mps.is_available = lambda: False"
-LABS = {"tutorial": (3, "motok.matched_loss is over_frames"), "dinosaur": (2, "decodes and measures")}
+LABS = {
+    "tutorial": (7, "motok.matched_loss is over_frames and all(RIGHT.values()) and 'none' in table"),
+    "dinosaur": (4, "groups and decodes and builds and measures and len(scores['colours']) == 3"),
+}
 
 
 @pytest.mark.parametrize("lab", LABS)
@@ -155,6 +158,15 @@ def test_a_lab_installs_the_project_and_runs_with_its_solutions(lab, tmp_path):
     settings = os.environ | pip | {"PYTHONPATH": str(tmp_path / "site"), "NANOSLOTS_STEPS": "2"}
     said = subprocess.check_output([sys.executable, "notebook.py"], cwd=tmp_path, env=settings, text=True)
     assert re.findall("not yet|right!", said) == ["not yet", "right!"] * exercises
+
+
+@pytest.mark.parametrize("lab", LABS)
+def test_a_lab_keeps_small_outputs_with_no_local_path(lab):
+    text = (ROOT / f"docs/{lab}.ipynb").read_text("utf-8")
+    outputs = [output for cell in json.loads(text)["cells"] for output in cell.get("outputs", [])]
+    printed = "".join("".join(output.get("text", "")) for output in outputs)
+    assert "mbo" in printed.lower() and not re.search(r"(^|\s)(/\w|\w:\\)", printed)
+    assert sum("data" in output for output in outputs) >= 3 and len(text) < 400_000
 
 
 @pytest.mark.parametrize(

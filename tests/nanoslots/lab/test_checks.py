@@ -7,11 +7,54 @@ import sys
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
+from torch import nn
+from torch.nn.functional import mse_loss
 
 from nanoslots.lab import checks
 from tests.helpers.project import ROOT
 
+
+def edited_solution(name, old, new):
+    """A lab's own solution, with one mistake planted in its text."""
+
+    def answer(*arguments):
+        text = "\n".join(code_of("dinosaur" if name in ("slot_round", "Decoder") else "tutorial")[0])
+        assert old in text
+        names = {"torch": torch, "nn": nn}
+        exec(text.replace(old, new), names)
+        return names[name](*arguments)
+
+    return answer
+
+
+PLANTED = [
+    ("slot_round", "logits.softmax(dim=1)", "logits.softmax(dim=2)", "runs over positions"),
+    ("slot_round", " / D**0.5", "", "square root"),
+    ("slot_round", "layer.query(slots)", "slots", "layer.query"),
+    ("slot_round", "weights @ values", "masks @ values", "Make it a mean"),
+    ("slot_round", "gru(read_rows, slot_rows)", "gru(slot_rows, read_rows)", "swapped"),
+    ("slot_round", "layer.gru(read_rows, slot_rows)", "read_rows", "GRU is missing"),
+    ("slot_round", "slots + layer.mlp(slots)", "slots", "MLP is missing"),
+    ("slot_round", "slots + layer.mlp(slots)", "layer.mlp(slots)", "not replace"),
+    ("slot_round", " + 1e-8", "", "0 by 0"),
+    ("seg_loss", "-(inside + outside)", "(inside + outside)", "sign"),
+    ("seg_loss", "-(inside + outside)", "-inside", "second term"),
+    ("seg_loss", "outside) / N", "outside)", "not the sum"),
+    ("quantize", "argmin", "argmax", "farthest"),
+    ("quantize", "torch.cdist(z_e, codebook)", "-z_e @ codebook.T", "long tokens"),
+    ("quantize", "codebook[ids]", "codebook[ids].detach()", "tokens cannot learn"),
+    ("Decoder", "nn.Parameter(torch.randn(N, D))", "torch.randn(N, D)", "nn.Parameter"),
+    ("Decoder", "torch.randn(N, D)", "torch.zeros(N, D)", "same position code"),
+    ("Decoder", "nn.ReLU()", "nn.Identity()", "is linear"),
+    ("Decoder", "64, E + 1", "64, E", "E + 1"),
+]
 MISTAKES = [
+    *((getattr(checks, name.lower()), edited_solution(name, old, new), hint) for name, old, new, hint in PLANTED),
+    (checks.eq_8, lambda f, z, w: mse_loss(f, z.detach()), "middle term"),
+    (checks.eq_8, lambda f, z, w: mse_loss(f.detach(), z), "slots learn nothing"),
+    (checks.eq_8, lambda f, z, w: (1 + w) * mse_loss(f, z), "both terms"),
+    (checks.eq_8, lambda f, z, w: mse_loss(f, z), "must multiply"),
+    (checks.eq_8, lambda f, z, w: w * mse_loss(f, z.detach()) + mse_loss(f.detach(), z), "wrong term"),
     (checks.compete, lambda x, v: (x.softmax(2), x.softmax(2) @ v), "over positions"),
     (checks.compete, lambda x, v: (x.softmax(0), x.softmax(0) @ v), "sum to 1"),
     (checks.compete, lambda x, v: (x.softmax(1), x.softmax(1) @ v), "Make it a mean"),
@@ -54,6 +97,7 @@ def code_of(lab):
 
 ON_A_GPU = """
 import contextlib, torch
+from torch import nn
 from scipy.optimize import linear_sum_assignment
 from tests.helpers import pretend_device
 from tests.helpers.models import motok_batch, plain_motok
@@ -69,7 +113,7 @@ with pretend_device.Mode(), pretend_device.Fn():
     ours = model(batch)["loss"].item()
 
     exec(LABS)
-    assert motok.matched_loss is over_frames and motok.compete is compete and passes and decodes and measures
+    assert motok.matched_loss is over_frames and all(RIGHT.values()) and groups and decodes and builds and measures
     out = model(batch)
     out["loss"].backward()
     assert abs(out["loss"].item() - ours) < 1e-4 and out["losses"]["motion"].device.type == DEVICE
@@ -86,8 +130,9 @@ def test_the_checks_and_the_training_agree_on_a_pretend_accelerator():
     code = []
     for lab in "tutorial", "dinosaur":
         solutions, cells = code_of(lab)
+        code += ["RIGHT = {}"] if lab == "tutorial" else []
         code += solutions + [cell for cell in cells if " = checks." in cell]
-        code += [cell.partition("train.fit(")[0] for cell in cells if "def over_frames" in cell]
+        code += [cell for cell in cells if "def over_frames" in cell]
     labs = "\n".join(code)
-    assert "cost.detach().numpy()" in labs and labs.count(", DEVICE)") == 4
+    assert "cost.detach().numpy()" in labs and labs.count(", DEVICE)") == 10
     subprocess.run([sys.executable, "-c", f"LABS = {labs!r}\n{ON_A_GPU}"], cwd=ROOT, check=True)
