@@ -25,6 +25,7 @@ Departures from the paper, which students can skip:
     starts all blocks with the same weights; here each has its own.
   - Layers start as PyTorch has them; that code has Xavier's rule for the projections, and the MLPs' biases at 0.
   - The learning rate decays from the first step, not from the end of the warm-up, so it is 7% below the authors'.
+  - `paper` has the paper's ViT-B/8 on MOVi, and 250,000 steps on VOC. The authors' configs have ViT-S/8 and 300,000.
   - MOVi's frames are enlarged bilinearly, not bicubically.
   - DINOv2's position code is resized as in the `transformers` library. DINOv2's own code shifts the grid
     by 0.1, and its features differ from these by 2.8%.

@@ -33,7 +33,6 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
@@ -89,7 +88,7 @@ def self_attention(dim: int) -> nn.Module:
     return nn.TransformerEncoderLayer(dim, 8, 4 * dim, 0.0, batch_first=True, norm_first=True)
 
 
-# ---- The motion loss (Section 3.1) -------------------------------------------------------------
+# ---- The motion loss (Section 3.1, from Bao et al. 2022) ---------------------------------------
 
 
 def seg_loss(masks: Tensor, moving: Tensor) -> Tensor:
@@ -199,7 +198,7 @@ class Quantizer(nn.Module):
         return z_e + (z_q - z_e).detach()
 
     def contrast(self) -> Tensor:
-        """Eq. 9: |identity - softmax(codebook codebook^T)|. A token should resemble itself more than any other."""
+        """Eq. 9, optional: |identity - softmax(codebook codebook^T)|. A token should resemble only itself."""
         similarity = (self.codebook @ self.codebook.T).float().softmax(dim=1)  # (M, M)
         return F.mse_loss(similarity, torch.eye(len(similarity), device=similarity.device))
 
@@ -453,8 +452,8 @@ class Config:
     motion: Motion = "flow"  # where the motion masks come from; see docs/data.md
     motion_weight: float = 1.0  # lambda of Eq. 10; lower it if the motion masks are poor
     contrast_weight: float = 0.05  # lambda_c of Eq. 10; 0 turns Eq. 9 off
-    redraw_weight: float = 1.0  # weight of the slots' reconstruction loss; raise it if they draw nothing
-    token_weight: float = 1.0  # weight of Eq. 8's middle term; 0 stops the slots from moving the tokens
+    redraw_weight: float = 1.0  # weight of Eq. 8's last two terms; 0 leaves the slots only the motion loss
+    token_weight: float = 1.0  # weight of Eq. 8's guidance loss; 0 stops the slots from moving the tokens
     commitment: float = 1.0  # weight of the last term of Eq. 7; lower it if the tokens become too similar
 
     height: int = 128  # frames are resized to this many rows
@@ -477,7 +476,6 @@ class Config:
     frame_gap: int = 1  # the frames of a training clip are up to this far apart, so that objects move more
     link: bool = False  # a motion segment prefers the slot that covered its place one frame earlier
     dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
-    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
     head_start: bool = False  # use initial weights with which the slots learn to reconstruct sooner
     pixel_decoder: Literal["paper", "vqvae"] = "paper"  # for a space without tokens; the VQ-VAE's decoder learns sooner
     slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
@@ -531,9 +529,6 @@ class MoTok(nn.Module):
         if c.pixel_decoder == "vqvae":
             slow_parts.append("pixel_decoder.")
         self.slow_parts = tuple(slow_parts) if c.slow_lr != 1 else ()
-        if c.ramp:
-            self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
-            self.clips_in_run = c.steps * c.batch_size  # set this if your own loop has another length
         if c.head_start:
             self.head_start()
 
@@ -637,8 +632,8 @@ class MoTok(nn.Module):
         z_q, ids, picture, vqvae_loss = self.vqvae(target)
 
         # Eq. 8: L_recon = L_VQVAE + |sg[decoded] - z_q| + |sg[z_q] - decoded|
-        # The last term teaches the slots to reconstruct the tokens. The middle term moves the tokens towards
-        # what the slots decode. Motion shapes the slots, so through that term motion also guides the tokens.
+        # The last term is the reconstruction loss, which teaches the slots. The middle term is the guidance loss,
+        # which moves the tokens towards what the slots decode. Motion shapes the slots, so it also guides the tokens.
         losses = {"vqvae": vqvae_loss, "redraw": pull_together(z_q, decoded, c.token_weight)}
         losses["contrast"] = self.vqvae.quantizer.contrast()  # Eq. 9
         return {"losses": losses, "tokens": ids.unflatten(0, (B, T)), "reconstruction": picture.unflatten(0, (B, T))}
@@ -648,15 +643,15 @@ class MoTok(nn.Module):
         c, masks = self.config, out["masks"].flatten(3)  # (B, T, K, N)
         cost = motion_cost(masks.flatten(0, 1), moving, c.dice)  # (BT, C, K)
 
-        # Ours. Eq. 1 matches each frame alone, so two slots could swap their objects at no cost. This term
-        # makes a segment prefer the slot that covered its place one frame earlier. It only changes the
-        # matching: it shows in the logged loss, but has no gradient.
+        # Ours. Eq. 1 matches each frame alone, so two slots could swap their objects at no cost.
+        # With `link`, a segment prefers the slot that covered its place one frame earlier.
+        # This term changes only the matching. It shows in the logged loss, but has no gradient.
         if c.link:
             before = torch.cat([masks[:, :1], masks[:, :-1]], dim=1)  # the first frame has no earlier one
             cost = cost + 0.3 * dice_loss(before.detach().flatten(0, 1), moving)
 
-        # Ours. The extra reads of the first frame get the loss too. So a read learns to leave good masks as
-        # they are, and slots that trained on two frames can hold their objects through a long clip.
+        # Ours. The extra reads of the first frame get the loss too. This teaches a read not to damage good masks.
+        # The slots need that in a long clip, because they train on only two frames.
         if c.every_read and out["early_masks"]:
             first = moving[:: masks.shape[1]].repeat(len(out["early_masks"]), 1, 1)  # each clip's first frame
             early = motion_cost(torch.cat(out["early_masks"]), first, c.dice)  # (reads x B, C, K)
@@ -669,13 +664,7 @@ class MoTok(nn.Module):
     def loss_weights(self) -> dict[str, Any]:
         """A term that is not named here has a weight of 1."""
         c = self.config
-        motion: Any = c.motion_weight
-
-        # Ours. The weight of the motion loss starts at 0 and rises, so the first steps teach only reconstruction.
-        if c.ramp:
-            done = self.clips_seen / (c.ramp * self.clips_in_run)
-            motion = motion * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
-        return {"motion": motion, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
+        return {"motion": c.motion_weight, "contrast": c.contrast_weight, "redraw": c.redraw_weight}
 
     def forward(self, batch: dict[str, Tensor], state: State | None = None) -> dict[str, Any]:
         """The outputs of `track` and `reconstruct`, and the loss of Eq. 10."""
@@ -688,9 +677,6 @@ class MoTok(nn.Module):
         if "motion" in batch:
             most = max(32, self.config.slots + 8)  # a fixed limit, as counting the segments would stall a GPU
             losses |= self.motion_losses(out, segments(batch["motion"].flatten(0, 1), most))
-            if self.config.ramp and self.training:  # Ours. On several GPUs, each sees a part of the batch.
-                processes = dist.get_world_size() if dist.is_initialized() else 1
-                self.clips_seen.add_(len(batch["video"]) * processes)
 
         # Eq. 10: L = lambda L_motion + L_recon + lambda_c L_contrastive, where L_recon is "vqvae" + "redraw"
         weights = self.loss_weights()
@@ -722,13 +708,11 @@ def preset(name: str, data: str) -> Config:
     if name == "paper":
         return c
 
-    # Ours: the aids at the end of Config, another optimiser, and other weights for the losses.
-    c = replace(c, first_reads=4, every_read=True, warm_memory=2, frame_gap=6, link=True)
-    c = replace(c, dice=0.25, ramp=0.15, head_start=True, pixel_decoder="vqvae")
-    c = replace(c, optimizer="muon", slow_lr=0.3, weight_decay=0.05)
-    if name == "gpu":  # the ramp needs a few hundred steps, which is a smaller share of a long run
-        c = replace(c, ramp=0.04)
-    return replace(c, motion_weight=0.05, commitment=0.1)
+    # Ours. docs/results.md shows what each of these lines is worth.
+    c = replace(c, optimizer="muon", slow_lr=0.3)  # learn more in each step
+    c = replace(c, motion_weight=0.05, commitment=0.1, head_start=True, pixel_decoder="vqvae")  # learn to draw
+    c = replace(c, dice=0.25, first_reads=4, every_read=True)  # find small objects, and keep good masks
+    return replace(c, link=True, frame_gap=6, warm_memory=2, weight_decay=0.05)  # for long, crowded clips
 
 
 def sizes(name: str, data: str) -> Config:
@@ -783,6 +767,9 @@ def sizes(name: str, data: str) -> Config:
 #   - The ResNet's widths, the one-layer ConvGRU and perceiver, and the learned first slots.
 #   - Eq. 1-2 match each frame alone and sum over its real masks. Frames are then averaged; their
 #     code averages masks and sums clips, so that its loss grows with the batch.
+#   - The settings for driving. Their code has a slot dimension of 128, batches of 4, and AdamW with a learning
+#     rate of 4e-4 and a weight decay of 0.05. On KITTI it has lambda_c = 1, and clips gradients at 1.
+#   - The motion loss on MOVi. Their released train_movi.py has none.
 # It differs from both in these points:
 #   - By default the motion masks come from geometry, not from a trained detector. They are
 #     averaged down to the grid, not sampled, so that small objects survive.
@@ -796,6 +783,8 @@ def sizes(name: str, data: str) -> Config:
 #     code each head is 64 wide and the MLP has a GEGLU: 202,000. Slot attention's q, k and v have no biases.
 #   - Convolutions start as PyTorch has them; their code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
+#   - The pixel decoder is --token_dim wide, which is 8 under `quick`. Theirs is 64 or more, with 4x4 kernels
+#     where it doubles the size. `quick` and `gpu` use the VQ-VAE's decoder in its place.
 #   - On TRI-PD, their motion loss is 8/C times ours with true masks, and 40/C times ours with estimated ones.
 #   - Motion segments with high ids are ignored. The limit is 32, or the number of slots plus 8 if that is more.
 

@@ -571,7 +571,7 @@ def adapted(name: str, saved: Checkpoint, shape: torch.Size, config: Any) -> Ten
         more = torch.randn(shape[0], weight.shape[1], generator=torch.Generator().manual_seed(0))
         return torch.cat([weight, more])[: shape[0]]
     if name == "clips_seen":
-        # The weight of MoTok's motion loss rises with this count, over a share of the run. A longer run would
+        # The weight of motok_plus's motion loss rises with this count, over a share of the run. A longer run would
         # lower that weight again, so we raise the count.
         share = min(weight.item() / clips_in_ramp(saved["settings"]), 1)
         return weight.clamp(min=math.ceil(share * clips_in_ramp(vars(config)) - 1e-6))

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from motok import MoTok, PerceiverDecoder, Residual, State, conv, coordinates
 class Config(motok.Config):
     """The settings of motok.py, plus our additions. By default, all additions are off."""
 
+    ramp: float = 0.0  # the motion loss rises from 0 over this share of the run
     fine_waves: bool = False  # initialise the perceiver's position embedding with some high-frequency waves
     colour: bool = False  # write the mean colour and position of each slot's mask into the slot; see with_colour
     guide: bool = False  # the masks tell the perceiver where to draw each slot; see GuidedDecoder
@@ -313,6 +315,9 @@ class Model(MoTok):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.background = Background(config.dim) if config.background else None
+        if config.ramp:
+            self.clips_seen = nn.Buffer(torch.zeros((), dtype=torch.int64))
+            self.clips_in_run = config.steps * config.batch_size  # set this if your own loop has another length
         if config.fine_waves and isinstance(self.decoder, PerceiverDecoder):
             self.decoder.queries = motok.Queries(config.dim, config.height // 4, config.width // 4, fine=True)
 
@@ -385,6 +390,10 @@ class Model(MoTok):
         return super().reconstruct(slots, masks, batch)
 
     def motion_losses(self, out: dict[str, Any], moving: Tensor) -> dict[str, Tensor]:
+        if self.config.ramp and self.training:  # on several GPUs, each sees a part of the batch
+            processes = dist.get_world_size() if dist.is_initialized() else 1
+            self.clips_seen.add_(len(out["masks"]) * processes)
+
         first = int(self.config.background)  # slot 0 is the background, so it is not matched to a motion mask
         early = [masks[:, first:] for masks in out["early_masks"]]
         losses = super().motion_losses({"masks": out["masks"][:, :, first:], "early_masks": early}, moving)
@@ -400,4 +409,8 @@ class Model(MoTok):
 
     def loss_weights(self) -> dict[str, Any]:
         c = self.config
-        return super().loss_weights() | {"background": c.motion_weight, "clusters": c.cluster_weight}
+        weights = super().loss_weights() | {"background": c.motion_weight, "clusters": c.cluster_weight}
+        if c.ramp:  # the first steps teach only reconstruction
+            done = self.clips_seen / (c.ramp * self.clips_in_run)
+            weights["motion"] = c.motion_weight * done.clamp(max=1) ** 3  # the cube keeps it near 0 for longer
+        return weights

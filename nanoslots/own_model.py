@@ -219,7 +219,7 @@ def as_entry(model: Any, shape: tuple[int, ...] | None, keywords: Settings) -> A
 
     def build(config: Config) -> Adapter:
         made = make()
-        if hasattr(made, "clips_in_run"):  # MoTok's ramp is a share of this run, whatever its config expected
+        if hasattr(made, "clips_in_run"):  # motok_plus's ramp is a share of this run, whatever its config expected
             made.clips_in_run = config.steps * config.batch_size
         return Adapter(made, config)
 

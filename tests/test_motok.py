@@ -234,7 +234,7 @@ def test_paper_presets_are_appendix_d():
     movi |= dict(tokens=64, token_dim=64, motion="flow", motion_weight=1, contrast_weight=0.05, redraw_weight=1)
     movi |= dict(token_weight=1, commitment=1, height=128, width=128, frames=6, flip=False, steps=76_000, batch_size=64)
     movi |= dict(optimizer="adam", lr=5e-4, warmup=3000, schedule="exponential", half_life=50_000, clip=1)
-    movi |= dict(first_reads=2, every_read=False, warm_memory=0, frame_gap=1, link=False, dice=0, ramp=0)
+    movi |= dict(first_reads=2, every_read=False, warm_memory=0, frame_gap=1, link=False, dice=0)
     movi |= dict(head_start=False, pixel_decoder="paper", slow_lr=1, weight_decay=0)
     driving = movi | dict(slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
     assert vars(motok.preset("paper", "movi_e")) == movi

@@ -1,6 +1,7 @@
 """What we add to MoTok."""
 
 import math
+import sys
 from dataclasses import asdict, replace
 
 import pytest
@@ -10,6 +11,7 @@ from pytest import approx
 from torch.testing import assert_close
 
 import motok
+import train
 from additions import motok_plus
 from additions.motok_plus import FAR, Background, Centroids
 from tests.helpers.models import SMALL_MOTOK_PLUS, assert_frame_by_frame_equals_the_whole_clip, motok_batch, plain_motok
@@ -287,3 +289,15 @@ def test_every_parameter_gets_a_gradient_and_the_matching_is_solved_once(decoder
     model = motok_plus.Model(replace(SMALL_MOTOK_PLUS, decoder=decoder, link=True, every_read=True))
     model(motok_batch())["loss"].backward()
     assert len(calls) == 1 and all(p.grad is not None and p.grad.any() for p in model.parameters())
+
+
+@pytest.mark.parametrize("flag", ["resume", "init_from"])
+def test_a_ramp_that_has_ended_stays_ended_in_a_longer_run(flag, monkeypatch, tmp_path):
+    flags = dict(model="motok_plus", ramp=0.15, batch_size=2, train_samples=2, val_samples=1, device="cpu")
+    train.fit(**flags, steps=2, out=tmp_path / "short")
+    own = motok_plus.Model.loss_weights
+    monkeypatch.setattr(motok_plus.Model, "loss_weights", lambda self: sys.exit(own(self)))
+    with pytest.raises(SystemExit) as stop:
+        out = tmp_path / ("short" if flag == "resume" else "long")
+        train.fit(**flags | {"steps": 900, flag: tmp_path / "short"}, out=out)
+    assert stop.value.code["motion"] == pytest.approx(8)

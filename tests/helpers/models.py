@@ -51,7 +51,7 @@ def small_dinosaur_plus(encoder, **changes):
     return small_dinosaur(encoder, dinosaur_plus, **changes)
 
 
-SMALL_MOTOK = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False, ramp=0.0)
+SMALL_MOTOK = replace(motok.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
 SMALL_MOTOK_PLUS = replace(motok_plus.preset("quick", "toy"), height=16, width=24, slots=4, head_start=False)
 
 

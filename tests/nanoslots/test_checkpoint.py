@@ -30,7 +30,8 @@ def test_a_checkpoint_from_before_a_setting_keeps_its_behaviour():
 
 
 def test_init_from_takes_the_widths_along_and_may_drop_the_ramp(run):
-    second = run("--init_from", run("--channels", 8), "--ramp", 0, name="second")
+    first = run("--model", "motok_plus", "--channels", 8, "--ramp", 0.5)
+    second = run("--init_from", first, "--ramp", 0, name="second")
     assert checkpoint.load(second)["settings"]["channels"] == 8 and "clips_seen" not in weights(second)
 
 

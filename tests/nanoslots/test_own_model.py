@@ -15,6 +15,7 @@ import evaluate
 import metrics
 import motok
 import train
+from additions import motok_plus
 from data import InputError
 from dinosaur import Dinosaur
 from nanoslots import checkpoint, records
@@ -174,11 +175,11 @@ def test_a_setting_that_may_mean_something_else_is_asked_for(tmp_path, name, val
         train.fit(model=configured(frozen_dataclass(**{name: value})), data=CLIPS, device="cpu", out=tmp_path)
 
 
-def test_motoks_ramp_follows_the_run_and_not_its_config(tmp_path):
+def test_the_ramp_follows_the_run_and_not_its_config(tmp_path):
     def trained(steps):
         sizes = dict(slots=3, channels=8, blocks=1, memory=8, dim=16, height=32, width=32)
         torch.manual_seed(0)
-        model = motok.MoTok(**sizes, ramp=0.5, steps=steps, batch_size=2, lr=0.01)
+        model = motok_plus.Model(motok_plus.Config(**sizes, ramp=0.5, steps=steps, batch_size=2, lr=0.01))
         train.fit(model=model, data=CLIPS, motion=MASKS, out=tmp_path / str(steps), **BRIEF | dict(steps=3))
         assert model.config.steps == steps
         return model.state_dict()

@@ -275,14 +275,14 @@ def test_a_run_opens_from_another_folder_and_refuses_other_data(either, monkeypa
         either.fit(resume="../run", steps=5)
 
 
-@pytest.mark.parametrize("flag", ["resume", "init_from"])
-def test_a_ramp_that_has_ended_stays_ended_in_a_longer_run(either, flag, monkeypatch, tmp_path):
-    either.fit(**FEW, out=tmp_path / "short")
-    monkeypatch.setattr(motok.MoTok, "loss_weights", lambda self, own=motok.MoTok.loss_weights: sys.exit(own(self)))
-    with pytest.raises(SystemExit) as stop:
-        out = tmp_path / ("short" if flag == "resume" else "long")
-        either.fit(**FEW | {"steps": 900, flag: tmp_path / "short"}, out=out)
-    assert stop.value.code["motion"] == pytest.approx(0.6)
+def test_a_run_of_motok_that_had_a_ramp_opens_and_goes_on(either, tmp_path, capsys):
+    either.fit(**FEW, out=tmp_path)
+    saved = train.read_checkpoint(tmp_path)
+    saved["settings"]["ramp"], saved["weights"]["clips_seen"] = 0.15, torch.tensor(4)
+    train.write_checkpoint(tmp_path / "checkpoint.pt", saved)
+    assert_close(either.load(tmp_path).first_slots, saved["weights"]["first_slots"])
+    either.fit(resume=tmp_path, steps=saved["step"] + 1)
+    assert "--ramp does not exist here" in capsys.readouterr().err
 
 
 def test_init_from_brings_the_network_along_alone_too(alone, tmp_path):

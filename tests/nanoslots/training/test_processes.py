@@ -54,7 +54,7 @@ def test_two_processes(movi_tree, server, tmp_path, monkeypatch):  # noqa: F811
         return [torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)]
 
     flags = [*TINY, "--data", "movi_e", "--data_url", server.url, "--cache_dir", str(tmp_path / "cache")]
-    flags += "--height 32 --width 32 --schedule exponential --optimizer adam --lr 1e-4 --ramp 0".split()
+    flags += "--height 32 --width 32 --schedule exponential --optimizer adam --lr 1e-4".split()
     (first, seen_first), (second, seen_second) = torchrun(*flags, "--out", "two")
     assert_close(first, second, rtol=0, atol=0)
     assert not torch.equal(seen_first[0]["video"], seen_second[0]["video"])
