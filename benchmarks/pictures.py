@@ -156,7 +156,7 @@ def pixels(runs: Path) -> None:
 
 def motion(runs: Path) -> None:
     """Lesson 4."""
-    columns = {"MoTok": (runs / "motok_toy", MASKS), "MoTok without motion": (runs / "toy_tokens", MASKS)}
+    columns = {"MoTok": (runs / "motok_toy", MASKS), "MoTok without motion": (runs / "none_tokens", MASKS)}
     compared("toy_models.jpg", clips_of("toy", 3), 6, columns)
 
 
@@ -188,8 +188,8 @@ def no_motion(runs: Path) -> None:
     """Lesson 5: two targets, without the motion loss."""
     columns = {}
     for name in "tokens", "pixels":
-        columns[f"{name}: the masks"] = runs / f"toy_{name}", MASKS
-        columns[f"{name}: the slots draw"] = runs / f"toy_{name}", DRAWING
+        columns[f"{name}: the masks"] = runs / f"none_{name}", MASKS
+        columns[f"{name}: the slots draw"] = runs / f"none_{name}", DRAWING
     compared("no_motion.jpg", clips_of("toy", 2), 6, columns)
 
 
@@ -208,7 +208,7 @@ def features_or_motion(runs: Path) -> None:
 
 
 def curves(runs: Path) -> None:
-    visualize.curves(checkpoint.load(runs / "motok_shapes")["log"], IMAGES)
+    visualize.curves(checkpoint.load(runs / "motok_toy")["log"], IMAGES)
 
 
 def shapes(_: Path) -> None:

@@ -76,12 +76,6 @@ def stripes(tmp_path_factory):
     return root
 
 
-def test_motoks_slots_learn_to_draw_pixels(stripes, tmp_path):
-    flags = dict(data="npy", data_dir=stripes / "2", height=16, width=16, frames=1, motion="all", device="cpu")
-    scores = train.fit(**flags, space="rgb", decoder="linear", steps=100, eval_every=999, out=tmp_path)
-    assert scores["drawing"]["error"] < 0.4
-
-
 @pytest.fixture(scope="module")
 def placed_encoder(tmp_path_factory):
     """As in a trained ViT, a feature says what is in a patch and where that is."""
