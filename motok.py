@@ -348,6 +348,11 @@ def pixel_decoder(dim: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.ConvTranspose2d(dim, outputs, 3, padding=1))
 
 
+def short_run_decoder(dim: int, outputs: int) -> nn.Sequential:
+    """Ours. The VQ-VAE's decoder, on a centred map. A map that is all negative would pass no ReLU, and never learn."""
+    return nn.Sequential(nn.BatchNorm2d(dim, affine=False), vqvae_decoder(dim, outputs))
+
+
 # ---- Encoder (Section 3.1) ---------------------------------------------------------------------
 
 
@@ -521,7 +526,7 @@ class MoTok(nn.Module):
         if c.space.startswith("vq"):
             self.vqvae = VQVAE(outputs, c.tokens, c.token_dim, c.commitment)
         else:
-            make = vqvae_decoder if c.pixel_decoder == "vqvae" else pixel_decoder
+            make = short_run_decoder if c.pixel_decoder == "vqvae" else pixel_decoder
             self.pixel_decoder = make(c.token_dim, outputs)
 
         # Ours. A high learning rate suits the ResNet and the slot decoder. It makes the parts below unstable.

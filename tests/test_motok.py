@@ -218,6 +218,12 @@ def test_quick_draws_pixels_with_the_vqvaes_layers_and_paper_with_its_own():
     assert [(x.kernel_size[0], x.stride[0]) for x in layers] == [(5, 2), (5, 1), (5, 1), (5, 2), (5, 1), (3, 1)]
 
 
+def test_a_map_that_is_all_negative_still_learns_from_pixels():
+    decoded = (0.1 * torch.randn(2, 8, 4, 4) - 1).requires_grad_()
+    motok.MoTok(motok.preset("quick", "toy"), space="rgb").pixel_decoder(decoded).square().mean().backward()
+    assert decoded.grad.abs().min() > 0
+
+
 def test_quick_has_the_papers_weights_in_eq_8_and_one_recipe_for_movi_and_scenes():
     quick = motok.preset("quick", "movi_e")
     assert (quick.redraw_weight, quick.token_weight) == (1, 1) and quick == motok.preset("quick", "scenes")
