@@ -16,14 +16,14 @@ of each frame, and are then handed on to the next frame. Two losses push each sl
 
 The file starts with the ideas: slots, the motion loss and tokens. The decoders and the encoder follow, and
 the class MoTok joins them all. `--model motok` builds that class, so your edits show in the next run.
-The paper trains for a day on four GPUs. Lines marked "Ours" help a run of minutes. They add no layer,
-and they are off under `--preset paper`.
+On MOVi-E the paper trains for a day on four GPUs. Lines marked "Ours" help a run of minutes. They add
+no layer to the paper's model with tokens, and they are off under `--preset paper`.
 
 Shapes: B clips, T frames, H x W pixels, h x w = N positions (one for each 4x4 patch), K slots of
 dimension D, M tokens of dimension E, C motion segments. In formulas, m is a segment, S the slots and
 A their masks. The paper writes W for A, and F for `decoded`.
 
-We follow the authors' code where it differs from the paper: each |a - b| of Eq. 7-9 is a mean square,
+In four points we follow the authors' code, and not the paper: each |a - b| of Eq. 7-9 is a mean square,
 a GRU updates each slot, the slots attend to each other between frames, and they read the first frame
 more than once. The end of the file lists the smaller departures.
 """

@@ -163,10 +163,9 @@ def motion(runs: Path) -> None:
 def tokens(runs: Path) -> None:
     """Lesson 5, and the paper's Figure 6: the tokens of a plain VQ-VAE beside guided ones."""
     columns = {}
-    for title, name in {"plain": "plain", "guided": "strong"}.items():
-        columns[f"{title} tokens"] = runs / f"toy_{name}", TOKENS
-    for title, name in {"plain": "plain", "guided": "strong"}.items():
-        columns[f"{title} tokens, decoded"] = runs / f"toy_{name}", "those tokens, decoded"
+    for title, name in {"plain": "toy_plain", "guided": "toy_strong"}.items():
+        columns[f"{title} tokens"] = runs / name, TOKENS
+        columns[f"{title} tokens, decoded"] = runs / name, "those tokens, decoded"
     compared("tokens.jpg", clips_of("toy", 3), 6, columns)
 
 

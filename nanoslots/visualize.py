@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from scipy.ndimage import find_objects, maximum_filter, minimum_filter
@@ -15,6 +16,7 @@ import metrics
 import motok
 from data import Clip
 from metrics import PALETTE, VOID, overlay, stack, titled
+from nanoslots import interface
 from nanoslots.media import video
 
 TILE = 160  # the height of one panel
@@ -70,12 +72,20 @@ def main_directions(features: Tensor) -> Callable[[Tensor], np.ndarray]:
     return colours
 
 
+@torch.no_grad()
 def token_colours(model: nn.Module) -> np.ndarray:
     """A colour for each token, (M, 3). It comes from the token's vector, so similar tokens look similar."""
     for part in model.modules():
-        if isinstance(part, motok.Quantizer | nn.Embedding):  # MoTok's codebook, or that of SLATE and STEVE
-            vectors = next(part.parameters()).detach()[None]
-            return main_directions(vectors)(vectors)[0]
+        if isinstance(part, motok.VQVAE):
+            # Unused tokens lie far away, and would leave the others almost one colour. So the range of
+            # colours is that of the tokens which a fixed chart of random squares gets.
+            channels, codebook = part.get_parameter("encoder.0.0.weight").shape[1], part.quantizer.codebook
+            squares = torch.rand(1, channels, 12, 12, generator=torch.Generator().manual_seed(0)) * 1.5 - 0.75
+            with interface.evaluating(part):
+                z_q, *_ = part(F.interpolate(squares, scale_factor=8).to(codebook.device))
+            return main_directions(z_q[0].movedim(0, 2))(codebook[None])[0]
+        if isinstance(part, nn.Embedding):  # the tokens of SLATE and STEVE
+            return main_directions(part.weight[None])(part.weight[None])[0]
     return PALETTE
 
 

@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 from pytest import approx
 
-import motok
 from nanoslots import checkpoint, prepare, visualize
 from nanoslots.media import frames
 from nanoslots.prediction import inference, writer
@@ -41,12 +40,13 @@ def test_a_predictions_overlay_shows_both_the_photo_and_the_masks():
         assert tint == approx(visualize.PALETTE[slot] / 2, abs=2)
 
 
-def test_similar_tokens_get_similar_colours():
-    quantizer = motok.Quantizer(16, 8)
-    quantizer.codebook.data[8:] = quantizer.codebook.data[:8] + 0.001 * torch.randn(8, 8)
-    colours = torch.from_numpy(visualize.token_colours(torch.nn.Sequential(quantizer))).float()
-    distances = torch.cdist(colours[:8], colours[8:])
-    assert distances.diagonal().max() < 5 and distances.mean() > 80
+def test_similar_tokens_get_similar_colours_and_an_unused_one_changes_none():
+    model, _ = checkpoint.load_model(ROOT / "checkpoints/shapes.pt")
+    codebook = model.vqvae.quantizer.codebook.data
+    codebook[0] = 100
+    colours = torch.from_numpy(visualize.token_colours(model)[1:]).float()
+    distances = torch.stack([torch.pdist(colours), torch.pdist(codebook[1:])])
+    assert distances.corrcoef()[0, 1] > 0.5 and distances[0].mean() > 80
 
 
 def test_streamed_gif_reads_back(tmp_path):
