@@ -729,7 +729,7 @@ def sizes(name: str, data: str) -> Config:
     if data in ("toy", "npy"):  # data.py finds these motion masks by itself
         paper = replace(paper, motion="plane" if data == "toy" else "auto")
     if name == "paper":
-        # On KITTI the paper starts from a TRI-PD run (Section 4.4): pass one as --init_from.
+        # KITTI's steps count both cameras. The paper starts it from a TRI-PD run (Section 4.4): use --init_from.
         driving = replace(paper, slots=45, tokens=128, frames=5, batch_size=8, clip=0.05, motion="files")
         if data == "tri_pd":
             return replace(driving, height=480, width=968, steps=58_000)
