@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ from train import plain_errors
 
 SIZE = 160, 160
 CHECKPOINTS = ROOT / "checkpoints"
-PLAIN = {"zoom": 1, "extra_iterations": 0, "smooth": 0, "refine": 0}  # DINOSAUR without the steps after training
+PLAIN: dict[str, Any] = {"zoom": 1, "extra_iterations": 0, "smooth": 0, "refine": 0}  # no steps after training
 
 
 def clips_of(kind: str, count: int) -> list[data.Clip]:
@@ -64,7 +65,7 @@ def compared(name: str, clips: list[data.Clip], t: int, columns: dict[str, tuple
     """A row for each clip: the input, the truth, and under each title one of a run's panels."""
     rows = []
     for clip in clips:
-        row = {}
+        row: dict[str, np.ndarray] = {}
         for title, (run, panel) in columns.items():
             panels = panels_of(run, clip, t)
             row |= {"input": panels["input"], "truth": panels["truth"], title: panels[panel]}
@@ -210,7 +211,7 @@ def curves(runs: Path) -> None:
     visualize.curves(checkpoint.load(runs / "motok_toy")["log"], IMAGES)
 
 
-def shapes(_: Path) -> None:
+def shapes(runs: Path) -> None:
     """The README and the appendix."""
     model, _ = checkpoint.load_model(ROOT / "checkpoints" / "shapes.pt")
     clips = clips_of("shapes", 2)
