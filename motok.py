@@ -713,7 +713,7 @@ def preset(name: str, data: str) -> Config:
     if name == "paper":
         return c
 
-    # Ours. docs/results.md shows what each of these lines is worth.
+    # Ours. docs/results.md has the scores with and without these aids.
     c = replace(c, optimizer="muon", slow_lr=0.3)  # learn more in each step
     c = replace(c, motion_weight=0.05, commitment=0.1, head_start=True, pixel_decoder="vqvae")  # learn to draw
     c = replace(c, dice=0.25, first_reads=4, every_read=True)  # find small objects, and keep good masks

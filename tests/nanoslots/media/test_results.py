@@ -121,7 +121,7 @@ def test_an_old_result_stays_until_the_new_one_is_whole(tmp_path, monkeypatch):
     segment(tmp_path / "c.mp4", "--out", tmp_path / "out")
     before, real = {p: p.read_bytes() for p in (tmp_path / "out").rglob("*.*")}, results.save_ids
 
-    def interrupted(ids, path):
+    def interrupted(ids, path, **_):
         real(ids * 0, path)
         if path.stem == "00002":
             raise KeyboardInterrupt
