@@ -225,7 +225,8 @@ def shapes(runs: Path) -> None:
         largest = int(areas.argsort()[-2])  # after the background
         for t, out in enumerate(outs):
             masks = visualize.overlay(frame(clip, t), metrics.to_ids(out["masks"], SIZE))
-            row = {"a clip, with no labels": frame(clip, t), "each slot's mask": masks}
+            truth = visualize.overlay(frame(clip, t), clip.read("truth", SIZE, [t])[0].numpy(), background=True)
+            row = {"the input": frame(clip, t), "the truth, not for training": truth, "each slot's mask": masks}
             for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
                 row[title] = imaging.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
             yield visualize.titled(row)
