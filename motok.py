@@ -245,7 +245,7 @@ class VQVAE(nn.Module):
 
 
 # ---- Slot decoders (Section 3.2) ----------------------------------------------------------------
-# Each turns slots (B, K, D) and masks (B, K, h, w) into the map `decoded` (B, E, h, w).
+# Each turns slots (B, K, D) and masks (B, K, h, w) into the map `decoded` (B, E, h, w). Table 1 compares them.
 
 
 def coordinates(h: int, w: int, device: torch.device | None = None) -> Tensor:
@@ -293,9 +293,6 @@ class PerceiverDecoder(nn.Module):
         # decoded = CrossAttention(P, S, S) = softmax(q k^T / sqrt(D)) v. The masks are not used here.
         # So a slot must itself store where its object is, or the object is drawn in the wrong place.
         return F.scaled_dot_product_attention(queries, keys, values)
-
-
-# Table 1 compares the perceiver with the decoders below.
 
 
 class LinearDecoder(nn.Module):
@@ -482,7 +479,7 @@ class Config:
     link: bool = False  # a motion segment prefers the slot that covered its place one frame earlier
     dice: float = 0.0  # weight of an overlap term in the motion loss, for small objects
     head_start: bool = False  # use initial weights with which the slots learn to reconstruct sooner
-    pixel_decoder: Literal["paper", "vqvae"] = "paper"  # for a space without tokens; the VQ-VAE's decoder learns sooner
+    pixel_decoder: Literal["paper", "vqvae"] = "paper"  # without tokens; vqvae learns sooner, and standardises depth
     slow_lr: float = 1.0  # with muon: a factor on the learning rate of the matrices in MoTok.slow_parts
     weight_decay: float = 0.0  # with muon: how fast the other matrices shrink
 
@@ -619,6 +616,8 @@ class MoTok(nn.Module):
     def target(self, batch: dict[str, Tensor]) -> Tensor:
         """What must be reconstructed: the frames, or with --space their flow or depth. (BT, channels, H, W)"""
         scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
+        if self.config.pixel_decoder == "vqvae":  # Ours. Raw depth is far from 0, and a short run never learns it.
+            scaled["depth"] = lambda x: F.layer_norm(x.log1p(), x.shape[2:])
         parts = [scaled[name](batch[name]) for name in SPACES[self.config.space]]
         return for_convolutions(torch.cat(parts, 2).flatten(0, 1))
 

@@ -218,6 +218,13 @@ def test_quick_draws_pixels_with_the_vqvaes_layers_and_paper_with_its_own():
     assert [(x.kernel_size[0], x.stride[0]) for x in layers] == [(5, 2), (5, 1), (5, 1), (5, 2), (5, 1), (3, 1)]
 
 
+def test_quick_standardises_the_depth_of_each_frame_and_paper_does_not():
+    logs = torch.tensor([[1.0, 3.0], [7.0, 6.0]]).view(1, 2, 1, 1, 2)  # two frames of two pixels
+    for preset, expected in {"quick": [-1, 1, 1, -1], "paper": [1, 3, 7, 6]}.items():
+        model = motok.MoTok(motok.preset(preset, "toy"), space="depth")
+        assert model.target({"depth": logs.expm1()}).flatten().tolist() == approx(expected, abs=1e-3)
+
+
 def test_a_map_that_is_all_negative_still_learns_from_pixels():
     decoded = (0.1 * torch.randn(2, 8, 4, 4) - 1).requires_grad_()
     motok.MoTok(motok.preset("quick", "toy"), space="rgb").pixel_decoder(decoded).square().mean().backward()
