@@ -194,11 +194,23 @@ def no_motion(runs: Path) -> None:
 
 
 def drift(_: Path) -> None:
-    """Lesson 8: checkpoints/motok.pt through one clip."""
+    """Lesson 8: checkpoints/motok.pt through one clip. The last row has the object that is most split between slots."""
     (clip,) = clips_of("scenes_track", 1)
-    frames = {t: panels_of(CHECKPOINTS / "motok.pt", clip, t) for t in (0, 6, 12, 18, 23)}
-    titles = {"input": "input", "truth": "truth", "masks": MASKS}
-    save("drift.jpg", [{f"{title}, frame {t}": x[key] for t, x in frames.items()} for title, key in titles.items()])
+    model, _ = checkpoint.load_model(CHECKPOINTS / "motok.pt")
+    ids = np.stack([metrics.to_ids(out["masks"], SIZE) for out in inference.run_clip(model, clip)])
+    truth = clip.read("truth", SIZE).numpy()
+    areas = metrics.overlaps(ids, truth)[1:]  # (objects, slots)
+    split = 1 + (areas.sum(1) - areas.max(1)).argmax()
+
+    rows: list[dict[str, np.ndarray]] = [{}, {}, {}, {}]
+    for t in 0, 6, 12, 18, 23:
+        rgb = frame(clip, t)
+        masks = visualize.overlay(rgb, ids[t])
+        rows[0][f"input, frame {t}"] = rgb
+        rows[1][f"truth, frame {t}"] = visualize.overlay(rgb, truth[t], background=True)
+        rows[2][f"masks, frame {t}"] = masks
+        rows[3][f"on one object, frame {t}"] = np.where(truth[t, ..., None] == split, masks, 240)
+    save("drift.jpg", rows)
 
 
 def features_or_motion(runs: Path) -> None:
