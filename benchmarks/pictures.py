@@ -196,7 +196,7 @@ def no_motion(runs: Path) -> None:
 def drift(_: Path) -> None:
     """Lesson 8: checkpoints/motok.pt through one clip. The last row has the object that is most split between slots."""
     (clip,) = clips_of("scenes_track", 1)
-    model, _ = checkpoint.load_model(CHECKPOINTS / "motok.pt")
+    model = checkpoint.load_model(CHECKPOINTS / "motok.pt")[0]
     ids = np.stack([metrics.to_ids(out["masks"], SIZE) for out in inference.run_clip(model, clip)])
     truth = clip.read("truth", SIZE).numpy()
     areas = metrics.overlaps(ids, truth)[1:]  # (objects, slots)
