@@ -616,8 +616,8 @@ class MoTok(nn.Module):
     def target(self, batch: dict[str, Tensor]) -> Tensor:
         """What must be reconstructed: the frames, or with --space their flow or depth. (BT, channels, H, W)"""
         scaled = {"video": lambda x: x * 2 - 1, "flow": lambda x: x, "depth": torch.log1p}
-        if self.config.pixel_decoder == "vqvae":  # Ours. Raw depth is far from 0, and a short run never learns it.
-            scaled["depth"] = lambda x: F.layer_norm(x.log1p(), x.shape[2:])
+        if self.config.pixel_decoder == "vqvae":  # Ours. Log depth is far from 0, and a short run does not learn it.
+            scaled["depth"] = lambda x: F.layer_norm(x.log1p(), x.shape[2:])  # each frame gets mean 0 and variance 1
         parts = [scaled[name](batch[name]) for name in SPACES[self.config.space]]
         return for_convolutions(torch.cat(parts, 2).flatten(0, 1))
 
@@ -788,7 +788,7 @@ def sizes(name: str, data: str) -> Config:
 #   - Convolutions start as PyTorch has them; their code has Kaiming's rule in the ResNet and Xavier's in the VQ-VAE.
 #   - The VQ-VAE's encoder ends in one more 1x1 convolution, and its blocks have their ReLU last.
 #   - The pixel decoder is --token_dim wide, which is 8 under `quick`. Theirs is 64 or more, with 4x4 kernels
-#     where it doubles the size. `quick` and `gpu` use the VQ-VAE's decoder in its place.
+#     where it doubles the size. `quick` and `gpu` use the VQ-VAE's decoder in its place, and standardise depth.
 #   - On TRI-PD, their motion loss is 8/C times ours with true masks, and 40/C times ours with estimated ones.
 #   - Motion segments with high ids are ignored. The limit is 32, or the number of slots plus 8 if that is more.
 
