@@ -236,9 +236,10 @@ def shapes(runs: Path) -> None:
         areas = torch.stack([out["masks"] for out in outs]).sum((0, 2, 3))
         largest = int(areas.argsort()[-2])  # after the background
         for t, out in enumerate(outs):
-            masks = visualize.overlay(frame(clip, t), metrics.to_ids(out["masks"], SIZE))
-            truth = visualize.overlay(frame(clip, t), clip.read("truth", SIZE, [t])[0].numpy(), background=True)
-            row = {"the input": frame(clip, t), "the truth, not for training": truth, "each slot's mask": masks}
+            rgb = frame(clip, t)
+            masks = visualize.overlay(rgb, metrics.to_ids(out["masks"], SIZE))
+            truth = visualize.overlay(rgb, clip.read("truth", SIZE, [t])[0].numpy(), background=True)
+            row = {"the input": rgb, "the truth, not for training": truth, "each slot's mask": masks}
             for title, without in {"what the slots draw": None, "with one slot left out": largest}.items():
                 row[title] = imaging.resized(visualize.pixels(inference.drawing(model, out, without)), SIZE)
             yield visualize.titled(row)
